@@ -1,0 +1,5 @@
+"""Filtering, sampling and rejection for language models, in XLA and in Pallas. Needs only jax."""
+
+from pallas_kernels.ops import chain_speculative_sampling, filtered_probs
+
+__all__ = ["chain_speculative_sampling", "filtered_probs"]

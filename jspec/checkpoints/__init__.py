@@ -1,0 +1,1 @@
+"""Files to configs, weights and tokenizers."""

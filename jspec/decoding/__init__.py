@@ -1,0 +1,1 @@
+"""Array code: the state of a batch, and the functions that advance it."""

@@ -1,0 +1,81 @@
+"""The compiled functions, and a handle on the state that they update in place."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jspec.decoding.prefill import prefill_chunk
+from jspec.decoding.round import run_rounds
+from jspec.decoding.state import STOPPED, Models, Plan, Settings, State, Transcript, empty_state
+
+MIN_CAPACITY = 256
+SHORT_CHUNK, LONG_CHUNK = 64, 256
+
+
+def bucket(size: int, smallest: int = 1) -> int:
+    """Round up to a power of two, so that few shapes are ever compiled."""
+    return max(smallest, 1 << (size - 1).bit_length())
+
+
+@partial(jax.jit, donate_argnames="state")
+def _insert(state: State, row: State, slot: Array) -> State:
+    return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, slot, 0), state, row)
+
+
+_empty_state = jax.jit(empty_state, static_argnames=("rows", "capacity"))
+_prefill_chunk = jax.jit(prefill_chunk, static_argnames="size", donate_argnames="state")
+compiled_rounds = jax.jit(run_rounds, static_argnames="plan", donate_argnames="state")
+
+
+class RowProgress(NamedTuple):
+    """A copy on the host of what one row has produced. The transcript has no batch axis."""
+
+    length: int
+    status: int
+    active: bool
+    transcript: Transcript
+
+
+class Batch:
+    """`rows` slots of `capacity` tokens each."""
+
+    def __init__(self, models: Models, plan: Plan, rows: int, capacity: int):
+        self._models = models
+        self._plan = plan
+        self.state: State = _empty_state(models, rows, capacity)
+
+    def admit(self, slot: int, prompt: Sequence[int], settings: Settings) -> None:
+        """Start a request. It replaces all of the slot, so it sees nothing of the last one."""
+        capacity = self.state.capacity
+        tokens = np.zeros((1, capacity), np.int32)
+        tokens[0, : len(prompt)] = prompt
+        row = _empty_state(self._models, 1, capacity)
+        fields: Any = jax.device_put((settings, np.array([len(prompt)], np.int32), tokens))
+        transcript = row.transcript._replace(tokens=fields[2])
+        row = row._replace(settings=fields[0], length=fields[1], transcript=transcript)
+        start = 0
+        while (left := len(prompt) - 1 - start) > 0:
+            size = LONG_CHUNK if left >= LONG_CHUNK else SHORT_CHUNK
+            row = _prefill_chunk(self._models, row, np.array([start], np.int32), size)
+            start += size
+        alone = len(self.state.length) == 1
+        self.state = row if alone else _insert(self.state, row, np.int32(slot))
+
+    def stop(self, slot: int) -> None:
+        status = np.array(self.state.status)
+        status[slot] = STOPPED
+        self.state = self.state._replace(status=jax.device_put(status))
+
+    def advance(self, rounds: int) -> list[RowProgress]:
+        self.state = compiled_rounds(self._models, self.state, np.int32(rounds), self._plan)
+        # Copied, because a view would keep the next call from reusing these buffers.
+        host = jax.tree.map(np.array, self.state._replace(cache=(), drafter=()))
+        scalars = zip(host.length.tolist(), host.status.tolist(), host.active.tolist(), strict=True)
+        return [
+            RowProgress(length, status, active, Transcript(*(x[slot] for x in host.transcript)))
+            for slot, (length, status, active) in enumerate(scalars)
+        ]

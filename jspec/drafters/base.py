@@ -1,0 +1,57 @@
+"""What the round needs from a drafter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, Int
+
+# (draft slot, logits [B, W]) -> ids [B] below W, and the distribution [B, W] they were drawn from.
+Sample = Callable[[int, Array], tuple[Array, Array]]
+
+
+class Draft(NamedTuple):
+    """A chain of proposed tokens for each row."""
+
+    tokens: Int[Array, "B K"]  # -1 from where the row's draft ends
+    probs: Float[Array, "B K V"]  # what each token was really drawn from
+
+
+class Verified(NamedTuple):
+    """A block that the verifier has run, of which each row's first `count` positions are final."""
+
+    start: Int[Array, " B"]
+    count: Int[Array, " B"]
+    features: Sequence[Float[Array, "B T H"]]  # one for each of the drafter's taps
+    next_tokens: Int[Array, "B T"]  # the token that follows each position
+
+
+class Drafter(nnx.Module):
+    """A drafter that keeps nothing and proposes nothing, which gives plain decoding."""
+
+    def __init__(self, vocab_size: int, taps: Sequence[int] = ()):
+        self.vocab_size = vocab_size
+        self.taps = tuple(taps)
+
+    def empty_state(self, rows: int, capacity: int) -> Any:
+        """Return a pytree whose arrays all have `rows` as their first axis."""
+        return ()
+
+    def observe(self, state: Any, block: Verified) -> Any:
+        """Take in a piece of the prompt, or what a round committed."""
+        return state
+
+    def propose(
+        self,
+        state: Any,
+        tokens: Int[Array, "B S"],
+        length: Int[Array, " B"],
+        count: int,
+        sample: Sample,
+    ) -> tuple[Draft, Any]:
+        """Propose up to `count` tokens to follow each row's first `length`."""
+        shape = (len(tokens), count)
+        probs = jnp.zeros((*shape, self.vocab_size), jnp.float32)
+        return Draft(jnp.full(shape, -1, jnp.int32), probs), state

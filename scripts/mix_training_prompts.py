@@ -2,7 +2,7 @@
 
 Public prompt sets lean towards maths and code, so this takes a few rows of each and adds requests
 that the model writes itself: given its chat template up to the start of a user turn, an
-instruction-tuned model samples a plausible user message. Needs the `test` extra, for torch.
+instruction-tuned model samples a plausible user message.
 """
 
 import json
@@ -10,12 +10,15 @@ import random
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from jspec.checkpoints.tokenizer import Tokenizer
+from jspec.checkpoints.verifier import Checkpoint
+from jspec.training.answers import Question, answer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+USER_TURN = "<|im_start|>user\n"
 ROWS_BY_SOURCE = {
     "gsm8k_train": 550,
     "gpteacher_codegen": 650,
@@ -32,31 +35,31 @@ OPENINGS = [""] * 12 + [
 
 def model_written(count: int) -> list[str]:
     """Return `count` different user messages that the model finished by itself."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    checkpoint = Checkpoint.open(MODEL)
+    tokenizer = Tokenizer(checkpoint.folder)
+    starts = [tokenizer.encode(USER_TURN + opening) for opening in OPENINGS]
+    questions = [Question(n, random.choice(starts), n, temperature=0.9) for n in range(10 * count)]
+    ends = checkpoint.end_token_ids
     found: dict[str, None] = {}
     with tqdm(total=count, unit="prompt") as progress:
-        while len(found) < count:
-            start = tokenizer("<|im_start|>user\n" + random.choice(OPENINGS), return_tensors="pt")
-            rows = model.generate(
-                **start, do_sample=True, top_k=100, max_new_tokens=56, num_return_sequences=64
-            )
-            for row in rows.tolist():
-                text = tokenizer.decode(row, skip_special_tokens=True).removeprefix("user\n")
-                if tokenizer.eos_token_id in row and len(text.split()) >= 5:
-                    found[text.strip()] = None
+        for _, (start, rest, _) in answer(checkpoint.load(), (), questions, ends, 64, 64):
+            data = b"".join(tokenizer.token_bytes(int(i)) for i in [*start, *rest[:-1]])
+            text = data.decode(errors="ignore").removeprefix(USER_TURN).strip()
+            if rest[-1] in ends and len(text.split()) >= 5:
+                found[text] = None
             progress.update(len(found) - progress.n)
-    return list(found)[:count]
+            if len(found) == count:
+                break
+    return list(found)
 
 
 def main(
     public: Annotated[Path, typer.Argument(help="JSONL with `source` and `prompt`.")],
     out: Path,
-    written: Annotated[int, typer.Option(help="Prompts for the model to write.")] = 2000,
+    written: Annotated[int, typer.Option(help="Prompts for the model to write.")] = 2600,
 ) -> None:
     random.seed(0)
-    torch.manual_seed(0)
-    pool = [json.loads(line) for line in public.read_text(encoding="utf-8").splitlines()]
+    pool = [json.loads(line) for line in public.read_bytes().splitlines()]
     rows = [{"source": "model_written", "prompt": text} for text in model_written(written)]
     for source, count in ROWS_BY_SOURCE.items():
         rows += [row for row in pool if row["source"] == source][:count]

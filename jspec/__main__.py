@@ -1,0 +1,3 @@
+from jspec.cli.main import main
+
+main()

@@ -1,0 +1,66 @@
+"""`jspec bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from jspec import SamplingParams
+from jspec.cli import options
+from jspec.cli.terminal import printable
+from jspec.engine.bench import BUILT_IN_PROMPTS, benchmark
+from jspec.engine.choices import BUNDLED_MODEL
+from jspec.prompt_files import read_prompts
+
+
+def bench(
+    prompts: Annotated[
+        Path | None, Option(help="A text, JSON or JSONL file; by default, a few built-in prompts.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    model: options.Model = BUNDLED_MODEL,
+    drafter: options.Drafter = "auto",
+    num_draft_tokens: options.NumDraftTokens = "auto",
+    dtype: options.Dtype = "auto",
+    max_model_len: options.MaxModelLen = None,
+    kernels: options.Kernels = "auto",
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    max_tokens: options.MaxTokens = 128,
+    seed: options.Seed = 0,
+    ignore_eos: options.IgnoreEos = False,
+) -> None:
+    """Run speculative and plain decoding interleaved, and report acceptance and speed."""
+    params = SamplingParams(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        max_tokens=max_tokens,
+        seed=seed,
+        ignore_eos=ignore_eos,
+    )
+    chosen = BUILT_IN_PROMPTS if prompts is None else read_prompts(prompts)
+    llm = options.load(model, drafter, num_draft_tokens, dtype, max_model_len, kernels)
+    report = benchmark(llm, chosen, params)
+    print(json.dumps(report, indent=2) if as_json else _table(report))
+
+
+def _table(report: dict[str, Any]) -> str:
+    rows = {
+        "Prompts": report["num_prompts"],
+        "Output tokens": report["num_output_tokens"],
+        "Drafts": report["num_drafts"],
+        "Draft tokens": report["num_draft_tokens"],
+        "Accepted tokens": report["num_accepted_tokens"],
+        "Mean acceptance length": f"{report['mean_acceptance_length']:.2f}",
+        "Acceptance by position": " ".join(f"{x:.2f}" for x in report["acceptance_by_position"]),
+        "Speculative tokens/s": f"{report['tokens_per_second']:.1f}",
+        "Plain tokens/s": f"{report['plain_tokens_per_second']:.1f}",
+        "Speed-up": f"{report['speedup']:.2f}x (median prompt {report['median_speedup']:.2f}x)",
+    }
+    lines = (f"{name:<24}{value}" for name, value in rows.items())
+    return "\n".join([printable(report["setup"]), *lines])

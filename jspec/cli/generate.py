@@ -1,0 +1,69 @@
+"""`jspec generate`."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from jspec import JspecError, SamplingParams
+from jspec.cli import options
+from jspec.cli.terminal import printable, say
+from jspec.conversations import EMPTY_PROMPT, check_conversation, user_turn
+from jspec.engine.choices import BUNDLED_MODEL
+from jspec.engine.outputs import Stats
+
+
+def generate(
+    prompt: Annotated[str, Argument(help="What to answer.")],
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    model: options.Model = BUNDLED_MODEL,
+    drafter: options.Drafter = "auto",
+    num_draft_tokens: options.NumDraftTokens = "auto",
+    dtype: options.Dtype = "auto",
+    max_model_len: options.MaxModelLen = None,
+    kernels: options.Kernels = "auto",
+    temperature: options.Temperature = 1.0,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    min_p: options.MinP = 0.0,
+    max_tokens: options.MaxTokens = 256,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    stop_token_ids: options.StopTokenIds = None,
+    ignore_eos: options.IgnoreEos = False,
+) -> None:
+    """Answer a prompt. The text streams to stdout, and statistics go to stderr."""
+    params = SamplingParams(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        max_tokens=max_tokens,
+        seed=seed,
+        stop=stop,
+        stop_token_ids=stop_token_ids,
+        ignore_eos=ignore_eos,
+    )
+    if not prompt:
+        raise JspecError(EMPTY_PROMPT)
+    request = prompt if raw else check_conversation(user_turn(prompt))
+    llm = options.load(model, drafter, num_draft_tokens, dtype, max_model_len, kernels)
+    chunks = llm.stream(request, params)
+    say(f"Loaded {llm._description}.")
+    for chunk in chunks:
+        text = printable(chunk.text) if sys.stdout.isatty() else chunk.text
+        print(text, end="\n" if chunk.finish_reason else "", flush=True)
+        if chunk.error:
+            raise JspecError(chunk.error)
+        if chunk.stats:
+            say(_summary(chunk.stats, str(chunk.finish_reason)))
+
+
+def _summary(stats: Stats, reason: str) -> str:
+    line = f"{stats.num_output_tokens} tokens ({reason}) at {stats.tokens_per_second:.1f} tokens/s"
+    if not stats.num_drafts:
+        return f"{line}; nothing was drafted."
+    return (
+        f"{line}; mean acceptance length {stats.mean_acceptance_length:.2f} "
+        f"({stats.num_accepted_tokens} of {stats.num_draft_tokens} draft tokens accepted)."
+    )

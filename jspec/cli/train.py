@@ -1,0 +1,59 @@
+"""`jspec train`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from jspec.cli import options
+from jspec.cli.terminal import printable
+from jspec.engine.choices import BUNDLED_MODEL
+from jspec.engine.compilation import use_persistent_cache
+from jspec.prompt_files import read_prompts
+from jspec.training.recipe import Recipe
+
+
+def train(
+    prompts: Annotated[Path, Option(help="A text, JSON or JSONL file of prompts to answer.")],
+    out: Annotated[Path, Option(help="The folder for the head, and for the run's state.")],
+    model: options.Model = BUNDLED_MODEL,
+    dtype: options.Dtype = "auto",
+    epochs: Annotated[float, Option(help="Passes over the answers.")] = Recipe.epochs,
+    max_length: Annotated[
+        int, Option(help="Tokens of prompt plus answer; also the head's attention window.")
+    ] = Recipe.max_length,
+    draft_vocab_size: Annotated[
+        int, Option(help="How many of the most frequent tokens the head can propose.")
+    ] = Recipe.draft_vocab_size,
+    unroll_steps: Annotated[
+        int, Option(help="Draft steps that the loss covers (training-time test).")
+    ] = Recipe.unroll_steps,
+    batch_size: Annotated[
+        int, Option(help="Rows of --max-length tokens in a training step.")
+    ] = Recipe.batch_size,
+    learning_rate: Annotated[float, Option(help="Peak rate of Muon.")] = Recipe.learning_rate,
+    max_num_seqs: Annotated[int, Option(help="Prompts answered together.")] = Recipe.max_num_seqs,
+    save_every: Annotated[
+        float, Option(help="Seconds between saves, each with a validation.")
+    ] = Recipe.save_every,
+    seed: Annotated[int, Option(help="For the answers, first weights and order.")] = Recipe.seed,
+) -> None:
+    """Distil an EAGLE-3 head from the model's own answers. Run it again to resume."""
+    recipe = Recipe(
+        epochs=epochs,
+        max_length=max_length,
+        draft_vocab_size=draft_vocab_size,
+        unroll_steps=unroll_steps,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        max_num_seqs=max_num_seqs,
+        save_every=save_every,
+        seed=seed,
+    )
+    from jspec.training import trainer  # Only this command needs optax.
+
+    logging.getLogger("jspec").setLevel(logging.INFO)
+    use_persistent_cache()
+    length = trainer.train(model, read_prompts(prompts), out, recipe, dtype.lower())
+    print(printable(f"Saved the head in {out}; validation acceptance length {length:.2f}."))

@@ -1,0 +1,1 @@
+"""The host side of generation: requests, stopping, text and statistics."""

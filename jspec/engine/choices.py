@@ -1,0 +1,95 @@
+"""Resolving the "auto" arguments of `LLM`."""
+
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from jspec.checkpoints.eagle3 import load_drafter
+from jspec.checkpoints.hub import locate, read_json
+from jspec.decoding.batch import MIN_CAPACITY
+from jspec.decoding.state import Models, empty_state
+from jspec.drafters.base import Drafter
+from jspec.drafters.ngram import NgramDrafter
+from jspec.errors import JspecError, check_choice, check_int
+from jspec.models.decoder import Decoder
+from pallas_kernels import backends
+
+BUNDLED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUNDLED_HEAD = Path(__file__).parent.parent / "heads" / "smollm2-135m-instruct"
+DEFAULT_DRAFTS = 3
+MAX_DRAFTS = 16
+DEFAULT_SLOTS = 8
+CACHE_SHARE = 0.6  # of the memory beside the weights; the rest is for activations
+
+
+def choose_kernels(kernels: str) -> str:
+    check_choice("kernels", kernels, backends.IMPLEMENTATIONS)
+    if kernels not in ("auto", "xla", backends.native_implementation()):
+        raise JspecError(
+            f"kernels={kernels!r} cannot run on this device ({jax.devices()[0].device_kind}); "
+            'use "auto" or "xla".'
+        )
+    return backends.resolve(kernels)
+
+
+def choose_num_drafts(num_draft_tokens: int | str, drafting: bool) -> int:
+    if num_draft_tokens == "auto":
+        return DEFAULT_DRAFTS if drafting else 0
+    count = check_int('num_draft_tokens, unless "auto",', num_draft_tokens, 0, MAX_DRAFTS)
+    if count and not drafting:
+        raise JspecError(f"num_draft_tokens={count} needs a drafter; give one, or leave it out.")
+    return count
+
+
+def choose_drafter(name: str | os.PathLike[str] | None, verifier: Decoder) -> tuple[Drafter, str]:
+    """Return the drafter, and a few words that describe it."""
+    vocab = verifier.config.vocab_size
+    if name is None:
+        return Drafter(vocab), "no drafter"
+    if name == "auto":
+        name = "bundled" if _is_bundled_model(verifier) else "ngram"
+    if name == "ngram":
+        return NgramDrafter(vocab), "n-gram drafter"
+    if name == "bundled" and not _is_bundled_model(verifier):
+        raise JspecError(
+            f'The bundled head is for {BUNDLED_MODEL}; use drafter="ngram", or train a head for '
+            "this model with `jspec train`."
+        )
+    drafter = load_drafter(BUNDLED_HEAD if name == "bundled" else locate(name, "drafter"), verifier)
+    return drafter, f"EAGLE-3 head ({name}) tapping the inputs of layers {list(drafter.taps)}"
+
+
+def _is_bundled_model(verifier: Decoder) -> bool:
+    """Judge by the weights, since a copy has another name and a fine-tune has the same shape."""
+    return read_json(BUNDLED_HEAD / "config.json")["jspec_verifier_digest"] == verifier.digest()
+
+
+def choose_max_model_len(wanted: int | None, models: Models, slots: int) -> int:
+    """Return `wanted`, or else the longest context that the model allows and memory holds."""
+    allowed = models.verifier.config.max_positions
+    length = allowed if wanted is None else check_int("max_model_len", wanted, 2, allowed)
+    capacity = _capacity_in_memory(models, slots)
+    if wanted is not None and wanted > capacity:
+        raise JspecError(
+            f"Memory holds {slots} sequences of {capacity} tokens, not of {wanted}; lower "
+            "max_model_len or max_num_seqs."
+        )
+    return min(length, capacity)
+
+
+def _capacity_in_memory(models: Models, slots: int) -> int:
+    def size(tree: object) -> int:
+        return sum(x.size * jnp.dtype(x.dtype).itemsize for x in jax.tree.leaves(tree))
+
+    if stats := jax.devices()[0].memory_stats():
+        memory = stats["bytes_limit"]
+    elif hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return models.verifier.config.max_positions
+    # A prompt is read into one more row, beside the batch.
+    state = jax.eval_shape(lambda: empty_state(models, slots + 1, MIN_CAPACITY))
+    multiple = int(CACHE_SHARE * (memory - size(models.verifier)) / size(state))
+    return MIN_CAPACITY << (max(multiple, 1).bit_length() - 1)

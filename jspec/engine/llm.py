@@ -1,0 +1,189 @@
+"""The object that users generate with."""
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from numbers import Integral
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec.checkpoints.tokenizer import Tokenizer
+from jspec.checkpoints.verifier import Checkpoint
+from jspec.conversations import EMPTY_PROMPT, Conversation
+from jspec.decoding.keys import request_seed
+from jspec.decoding.state import Models, Plan, Settings
+from jspec.engine import choices
+from jspec.engine.compilation import use_persistent_cache
+from jspec.engine.group import run_group
+from jspec.engine.outputs import Chunk, Completion
+from jspec.engine.params import SamplingParams
+from jspec.engine.request import Request, completion
+from jspec.errors import JspecError, check_int, located
+
+logger = logging.getLogger("jspec")
+
+Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A language model with a drafter. Its output is the model's own, whatever the drafter.
+
+    Args:
+        model: A hub id or a folder, holding a Llama model in safetensors.
+        drafter: "auto" (the bundled head for its own model, else "ngram"), "bundled", "ngram",
+            the hub id or folder of an EAGLE-3 head, or `None` for plain decoding.
+        num_draft_tokens: The tokens proposed in each round, or "auto".
+        dtype: "bfloat16", "float32", or "auto" to follow the checkpoint's width.
+        max_model_len: The limit on prompt plus output; by default, the longest that the model
+            allows and memory holds.
+        max_num_seqs: How many prompts run together.
+        kernels: "xla", "gpu", "tpu", or "auto" to choose by device.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        drafter: str | os.PathLike[str] | None = "auto",
+        num_draft_tokens: int | str = "auto",
+        dtype: str = "auto",
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        kernels: str = "auto",
+    ):
+        slots = choices.DEFAULT_SLOTS if max_num_seqs is None else max_num_seqs
+        self._slots = check_int("max_num_seqs", slots, 1)
+        num_drafts = choices.choose_num_drafts(num_draft_tokens, drafter is not None)
+        self._plan = Plan(num_drafts, choices.choose_kernels(kernels))
+        checkpoint = Checkpoint.open(model, dtype)
+        use_persistent_cache()
+        self._tokenizer = Tokenizer(checkpoint.folder)
+        self._end_token_ids = checkpoint.end_token_ids
+        verifier = checkpoint.load()
+        chosen, described = choices.choose_drafter(drafter, verifier)
+        if num_drafts == 0:
+            chosen, described = choices.choose_drafter(None, verifier)
+        self._models = Models(verifier, chosen)
+        self._max_model_len = choices.choose_max_model_len(max_model_len, self._models, self._slots)
+        self._description = (
+            f"{model} in {checkpoint.dtype} on {jax.devices()[0].device_kind}, "
+            f"{self._plan.kernels} kernels, {described}, {num_drafts} drafts a round, "
+            f"context of {self._max_model_len} tokens"
+        )
+        logger.info("Loaded %s.", self._description)
+
+    def __repr__(self) -> str:
+        return f"<jspec.LLM: {self._description}>"
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None
+    ) -> list[Completion]:
+        """Continue a string, a list of token ids, or each of a list of either."""
+        prompts = _as_list(prompts)
+        one = not isinstance(prompts, list) or bool(prompts and isinstance(prompts[0], Integral))
+        return self._complete([prompts] if one else prompts, self._encode, params)
+
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], params: Params = None
+    ) -> list[Completion]:
+        """Answer one OpenAI-style conversation, or each of a list of them."""
+        many = isinstance(messages, list | tuple) and not _is_conversation(messages)
+        return self._complete(messages if many else [messages], self._tokenizer.encode_chat, params)
+
+    def stream(
+        self, prompt: Prompt | Conversation, params: SamplingParams | None = None
+    ) -> Iterator[Chunk]:
+        """Continue a string or token ids, or answer a conversation, with a chunk for each round."""
+        encode = self._tokenizer.encode_chat if _is_conversation(prompt) else self._encode
+        requests = self._requests([prompt], encode, params)
+        chunks = run_group(self._models, self._plan, self._tokenizer, requests, 1, streaming=True)
+        return (chunk for _, chunk in chunks)
+
+    def _without_drafter(self) -> "LLM":
+        """Return plain decoding on the same weights."""
+        plain, verifier = copy.copy(self), self._models.verifier
+        plain._models = Models(verifier, choices.choose_drafter(None, verifier)[0])
+        plain._plan = Plan(0, self._plan.kernels)
+        return plain
+
+    def _complete(
+        self, prompts: Sequence[Any], encode: Callable[[Any], list[int]], params: Params
+    ) -> list[Completion]:
+        requests = self._requests(prompts, encode, params)
+        chunks: list[list[Chunk]] = [[] for _ in requests]
+        # Requests of like length share a group, and so a small cache.
+        order = sorted(range(len(requests)), key=lambda index: requests[index].limit)
+        for start in range(0, len(order), self._slots):
+            indices = order[start : start + self._slots]
+            group = [requests[index] for index in indices]
+            for row, chunk in run_group(
+                self._models, self._plan, self._tokenizer, group, self._slots
+            ):
+                chunks[indices[row]].append(chunk)
+        return list(map(completion, requests, chunks))
+
+    def _requests(
+        self, prompts: Sequence[Any], encode: Callable[[Any], list[int]], params: Params
+    ) -> list[Request]:
+        """Check every prompt before any runs."""
+        params = SamplingParams() if params is None else params
+        each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts) or not all(isinstance(p, SamplingParams) for p in each):
+            raise JspecError(
+                f"params must be one SamplingParams, or one for each of {len(prompts)} prompt(s)."
+            )
+        requests = []
+        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            with located(f"prompts[{index}]") if len(prompts) > 1 else nullcontext():
+                requests.append(self._request(encode(prompt), own))
+        return requests
+
+    def _encode(self, prompt: object) -> list[int]:
+        prompt = _as_list(prompt)
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(prompt) if prompt else []
+        if not isinstance(prompt, list) or _is_conversation(prompt):
+            raise JspecError("A prompt must be a string or token ids; chat() takes conversations.")
+        return prompt
+
+    def _request(self, prompt: list[int], params: Any) -> Request:
+        vocab = self._models.verifier.config.vocab_size
+        if not prompt:
+            raise JspecError(EMPTY_PROMPT)
+        if len(prompt) >= self._max_model_len:
+            raise JspecError(
+                f"The prompt has {len(prompt)} tokens, which leaves no room in a context of "
+                f"{self._max_model_len}; shorten it."
+            )
+        stops = {
+            check_int("Each of stop_token_ids", i, 0, vocab - 1) for i in params.stop_token_ids
+        }
+        room = self._max_model_len - len(prompt)
+        settings = Settings.of_row(
+            vocab,
+            seed=request_seed(params.seed),
+            limit=len(prompt) + min(params.max_tokens or room, room),
+            stop_token_ids=frozenset(stops if params.ignore_eos else stops | self._end_token_ids),
+            temperature=params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            logprobs=params.logprobs is not None,
+        )
+        ids = [check_int("Each token id", token, 0, vocab - 1) for token in prompt]
+        return Request(ids, params, settings)
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple | range) else value
+
+
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)

@@ -1,0 +1,1 @@
+"""Self-distillation of an EAGLE-3 head."""

@@ -1,0 +1,79 @@
+"""Packing stored answers into training batches."""
+
+import bisect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jspec.training.answers import AnswerStore
+
+Row = list[int]  # the numbers of the answers that share a row
+
+
+class Examples(NamedTuple):
+    """Rows of answers laid end to end. Entry `t` belongs to the verifier's position `t`."""
+
+    features: Float[np.ndarray, "B T F H"]
+    next_tokens: Int[np.ndarray, "B T"]
+    segments: Int[np.ndarray, "B T"]  # which of the row's answers, from 1; 0 is padding
+    answering: Bool[np.ndarray, "B T"]  # whether the next token is one that the verifier chose
+
+
+def pack(lengths: Mapping[int, int], width: int) -> list[Row]:
+    """Fill rows of `width` positions, always with the longest answer that still fits."""
+    left = sorted((length, number) for number, length in lengths.items())
+    rows = []
+    while left:
+        row, room = [], width
+        while fitting := bisect.bisect_left(left, (room + 1, 0)):
+            length, number = left.pop(fitting - 1)
+            row.append(number)
+            room -= length
+        rows.append(row)
+    return rows
+
+
+def rows_for_step(rows: Sequence[Row], step: int, count: int, seed: int) -> list[Row]:
+    """Return a step's rows from its number alone, so that a resumed run sees the same ones."""
+    places = [divmod(step * count + i, len(rows)) for i in range(count)]
+    orders = {
+        epoch: np.random.default_rng([seed, epoch]).permutation(len(rows))
+        for epoch in {epoch for epoch, _ in places}
+    }
+    return [rows[orders[epoch][place]] for epoch, place in places]
+
+
+def load(store: AnswerStore, rows: Sequence[Row], count: int, width: int) -> Examples:
+    """Read `rows`, padded with empty ones to `count`."""
+    sample = store.read(rows[0][0], "features")
+    examples = Examples(
+        np.zeros((count, width, *sample.shape[1:]), sample.dtype),
+        np.zeros((count, width), np.int32),
+        np.zeros((count, width), np.int32),
+        np.zeros((count, width), bool),
+    )
+    for index, row in enumerate(rows):
+        start = 0
+        for segment, number in enumerate(row, 1):
+            prompt, answer = store.read(number, "prompt"), store.read(number, "answer")
+            end = start + store.lengths[number]
+            examples.features[index, start:end] = store.read(number, "features")
+            examples.next_tokens[index, start:end] = np.concatenate([prompt[1:], answer])
+            examples.segments[index, start:end] = segment
+            examples.answering[index, end - len(answer) : end] = True
+            start = end
+    return examples
+
+
+def draft_vocabulary(
+    store: AnswerStore, numbers: Iterable[int], size: int, vocab: int
+) -> Int[np.ndarray, " W"]:
+    """Return the ids, ascending, of the `size` tokens that appear in the most answers."""
+    counts = np.zeros(vocab)
+    for number in numbers:
+        counts[np.union1d(store.read(number, "prompt"), store.read(number, "answer"))] += 1
+    # BPE gives low ids to frequent tokens, which decides among those that were seen rarely.
+    prior = 2.0 * size / (size + np.arange(vocab))
+    return np.sort(np.argsort(-(counts + prior), kind="stable")[:size]).astype(np.int32)

@@ -1,0 +1,125 @@
+"""A head under training: its weights, its optimiser, and their saved state."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jspec.checkpoints.eagle3 import build_head
+from jspec.checkpoints.tensors import Tensors
+from jspec.models.config import Eagle3Config
+from jspec.models.eagle3 import Eagle3Head
+from jspec.training import unroll
+from jspec.training.batches import Examples
+from jspec.training.folder import open_tensors, write_tensors
+from jspec.training.unroll import Borrowed
+
+Weights = dict[str, Array]
+WARMUP_STEPS = 30
+DECAY_SHARE = 0.6  # of the run, at its end
+WEIGHT_DECAY = 0.05
+
+
+class _RandomTensors(Tensors):
+    """The start of a new head: norms at one, and projections that keep the variance."""
+
+    def __init__(self, seed: int, final_norm: Array):
+        super().__init__({}, "a new head", jnp.float32)
+        self._random = np.random.default_rng(seed)
+        self._final_norm = final_norm
+
+    def raw(self, name: str, *shape: int) -> np.ndarray:
+        if name == "norm.weight":  # The borrowed output rows expect the verifier's scale.
+            return np.array(self._final_norm)
+        if len(shape) == 1:
+            return np.ones(shape)
+        return self._random.normal(0, shape[1] ** -0.5, shape)
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree_util.tree_leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+class Learner:
+    def __init__(
+        self,
+        config: Eagle3Config,
+        borrowed: Borrowed,
+        *,
+        steps: int,
+        unroll_steps: int,
+        learning_rate: float,
+        seed: int,
+    ):
+        head = build_head(config, _RandomTensors(seed, borrowed.norm.scale[...]))
+        self._structure = jax.tree.structure(head)
+        self._weights: Weights = _named(head)
+        self._names = list(self._weights)
+        self._borrowed = borrowed
+        self._unroll_steps = unroll_steps
+        self.step = 0
+
+        def schedule(step: Any) -> Array:
+            ramps = jnp.minimum((step + 1) / WARMUP_STEPS, (steps - step) / (DECAY_SHARE * steps))
+            return learning_rate * jnp.clip(ramps, 0.0, 1.0)
+
+        axes = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
+        self._optimizer = optax.chain(
+            optax.clip_by_global_norm(1.0),
+            optax.contrib.muon(
+                schedule,
+                weight_decay=WEIGHT_DECAY,
+                muon_weight_dimension_numbers={
+                    name: axes if weight.ndim == 2 else None
+                    for name, weight in self._weights.items()
+                },
+            ),
+        )
+        self._optimizer_state = self._optimizer.init(self._weights)
+
+    def _head(self, weights: Weights) -> Eagle3Head:
+        """Return the head with its products in the verifier's type. Updates stay in float32."""
+        dtype = self._borrowed.embedding.dtype
+        leaves = (weights[name] for name in self._names)
+        return self._structure.unflatten(x.astype(dtype) if x.ndim == 2 else x for x in leaves)
+
+    @property
+    def head(self) -> Eagle3Head:
+        return self._head(self._weights)
+
+    @partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
+    def _update(
+        self, weights: Weights, state: Any, borrowed: Borrowed, examples: Examples
+    ) -> tuple[Any, Any, Array]:
+        loss, gradients = jax.value_and_grad(
+            lambda weights: unroll.loss(self._head(weights), borrowed, examples, self._unroll_steps)
+        )(weights)
+        updates, state = self._optimizer.update(gradients, state, weights)
+        return optax.apply_updates(weights, updates), state, loss
+
+    def learn(self, examples: Examples) -> float:
+        """Take one step, and return the loss before it."""
+        self._weights, self._optimizer_state, loss = self._update(
+            self._weights, self._optimizer_state, self._borrowed, examples
+        )
+        self.step += 1
+        return float(loss)
+
+    def _state(self) -> dict[str, Any]:
+        return {"step": self.step, "weights": self._weights, "optimizer": self._optimizer_state}
+
+    def save(self, path: Path) -> None:
+        write_tensors(path, _named(self._state()))
+
+    def restore(self, path: Path) -> None:
+        with open_tensors(path) as file:
+            leaves = [jnp.asarray(file.get_tensor(name)) for name in _named(self._state())]
+        state = jax.tree.structure(self._state()).unflatten(leaves)
+        self.step = int(state["step"])
+        self._weights, self._optimizer_state = state["weights"], state["optimizer"]

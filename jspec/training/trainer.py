@@ -1,0 +1,169 @@
+"""A training run from start to end: answer the prompts, distil, validate, save."""
+
+import hashlib
+import json
+import logging
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm.auto import tqdm
+
+from jspec.checkpoints import eagle3
+from jspec.checkpoints.tensors import WEIGHTS_FILE
+from jspec.checkpoints.tokenizer import Tokenizer
+from jspec.checkpoints.verifier import Checkpoint
+from jspec.errors import JspecError, check_int, located
+from jspec.prompt_files import FilePrompt
+from jspec.training import batches, folder, unroll
+from jspec.training.answers import AnswerStore, Question, answer
+from jspec.training.learner import Learner
+from jspec.training.recipe import MIN_ANSWER_ROOM, Recipe
+from jspec.training.unroll import Borrowed
+
+logger = logging.getLogger("jspec")
+
+ANSWER_TEMPERATURE = 0.8  # for every other prompt; the rest are answered greedily
+VALIDATION_PROMPTS = 100
+VALIDATION_DRAFTS = 4
+
+_accepted_drafts = jax.jit(unroll.accepted_drafts, static_argnames="steps")
+
+
+def train(
+    model: str, prompts: Sequence[FilePrompt], out: Path, recipe: Recipe, dtype: str = "auto"
+) -> float:
+    """Train a head into `out`, or go on with the run there. Return its validation acceptance."""
+    checkpoint = Checkpoint.open(model, dtype)
+    vocab = checkpoint.config.vocab_size
+    check_int("max_length", recipe.max_length, 1, checkpoint.config.max_positions)
+    encoded = _encode(Tokenizer(checkpoint.folder), prompts, recipe.max_length)
+    held_out = range(0, len(encoded), max(10, len(encoded) // VALIDATION_PROMPTS))
+    draft_vocab = min(recipe.draft_vocab_size, vocab)
+    verifier = checkpoint.load()
+    saved_config = eagle3.new_head_config(
+        verifier, model, draft_vocab, recipe.max_length, recipe.unroll_steps
+    )
+    config = eagle3.head_config(saved_config, checkpoint.config)
+    identity = {
+        "model_digest": verifier.digest(),
+        "prompts_digest": hashlib.sha256(json.dumps(encoded).encode()).hexdigest()[:16],
+        "max_length": recipe.max_length,
+        "draft_vocab_size": draft_vocab,
+        "batch_size": recipe.batch_size,
+        "seed": recipe.seed,
+    }
+    with folder.claim(out, identity) as work:
+        store = AnswerStore(work)
+        questions = [
+            Question(
+                number,
+                prompt,
+                seed=recipe.seed << 32 | number,
+                temperature=0.0 if number in held_out else number % 2 * ANSWER_TEMPERATURE,
+            )
+            for number, prompt in enumerate(encoded)
+            if number not in store.lengths
+        ]
+        if questions:
+            slots = min(recipe.max_num_seqs, len(encoded))
+            ends = checkpoint.end_token_ids
+            answers = answer(verifier, config.taps, questions, ends, slots, recipe.max_length)
+            store.extend(answers, len(encoded))
+
+        training = {n: length for n, length in store.lengths.items() if n not in held_out}
+        token_ids = batches.draft_vocabulary(store, training, draft_vocab, vocab)
+        output_rows = verifier.head_weight[token_ids]
+        borrowed = Borrowed(
+            verifier.embedding[...], verifier.norm, output_rows, jnp.asarray(token_ids)
+        )
+        del verifier
+        rows = batches.pack(training, recipe.max_length)
+        validation = batches.pack({n: store.lengths[n] for n in held_out}, recipe.max_length)
+        steps = math.ceil(recipe.epochs * len(rows) / recipe.batch_size)
+        learner = Learner(
+            config,
+            borrowed,
+            steps=steps,
+            unroll_steps=recipe.unroll_steps,
+            learning_rate=recipe.learning_rate,
+            seed=recipe.seed,
+        )
+        if (state_file := work / "state.safetensors").exists():
+            learner.restore(state_file)
+            logger.info("Resuming at step %d of %d.", learner.step, steps)
+        logger.info(
+            "Training on %d tokens from %d prompts; %d more are held out.",
+            *(sum(training.values()), len(training), len(held_out)),
+        )
+
+        def publish() -> float:
+            folder.write_tensors(out / WEIGHTS_FILE, eagle3.head_tensors(learner.head, token_ids))
+            folder.write_json(out / "config.json", saved_config)
+            return _validate(learner, borrowed, store, validation, recipe)
+
+        saved_at = time.monotonic()
+        todo = range(learner.step, steps)
+        for step in (bar := tqdm(todo, "Training", steps, initial=learner.step, unit="step")):
+            chosen = batches.rows_for_step(rows, step, recipe.batch_size, recipe.seed)
+            loss = learner.learn(batches.load(store, chosen, len(chosen), recipe.max_length))
+            if not math.isfinite(loss):
+                raise JspecError(f"The loss is {loss} at step {step}; lower --learning-rate.")
+            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+            if learner.step == steps:
+                learner.save(state_file)
+            elif time.monotonic() - saved_at >= recipe.save_every:
+                learner.save(state_file)
+                publish()
+                saved_at = time.monotonic()
+        return publish()
+
+
+def _encode(tokenizer: Tokenizer, prompts: Sequence[FilePrompt], length: int) -> list[list[int]]:
+    """Return the prompts that leave room for an answer, and warn of the others."""
+    kept, skipped = [], []
+    for prompt in prompts:
+        with located(prompt.where):
+            ids = tokenizer.encode_request(prompt.messages)
+        if len(ids) + MIN_ANSWER_ROOM <= length:
+            kept.append(ids)
+        else:
+            skipped.append(prompt.where)
+    if len(kept) < 2:
+        raise JspecError(
+            f"Training needs at least 2 prompts that leave room for an answer in {length} tokens, "
+            f"and found {len(kept)}; add prompts, or raise --max-length."
+        )
+    if skipped:
+        logger.warning(
+            "Skipping %d prompt(s) too long for --max-length %d; the first is %s.",
+            *(len(skipped), length, skipped[0]),
+        )
+    return kept
+
+
+def _validate(
+    learner: Learner,
+    borrowed: Borrowed,
+    store: AnswerStore,
+    rows: Sequence[batches.Row],
+    recipe: Recipe,
+) -> float:
+    """Report and return the mean acceptance length on the held-out greedy answers."""
+    head, size, rounds = learner.head, recipe.batch_size, []
+    for start in range(0, len(rows), size):
+        examples = batches.load(store, rows[start : start + size], size, recipe.max_length)
+        accepted = _accepted_drafts(head, borrowed, examples, VALIDATION_DRAFTS)
+        rounds += unroll.replay(np.asarray(accepted), examples)
+    counts = np.array(rounds or [0])
+    by_position = " ".join(f"{(counts > slot).mean():.2f}" for slot in range(VALIDATION_DRAFTS))
+    length = 1 + float(counts.mean())
+    logger.info(
+        "Step %d: validation acceptance length %.3f (by position %s).",
+        *(learner.step, length, by_position),
+    )
+    return length

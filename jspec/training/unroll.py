@@ -1,0 +1,113 @@
+"""Training-time test: the head runs several steps on its own states, as it does when drafting."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from jspec.models.eagle3 import Eagle3Head
+from jspec.models.layers import RMSNorm, embed, product, project
+from jspec.training.batches import Examples
+
+STEP_DECAY = 0.8  # Later drafts count only if the earlier ones were accepted.
+
+
+class Borrowed(NamedTuple):
+    """The frozen parts of the verifier that training needs."""
+
+    embedding: Float[Array, "V H"]
+    norm: RMSNorm
+    output_rows: Float[Array, "W H"]
+    token_ids: Int[Array, " W"]
+
+
+def _ahead(x: Array | np.ndarray, steps: int) -> Array:
+    """Return `x[:, t + steps]` at `t`, and zeros past the end."""
+    padding = [(0, 0, 0), (-steps, steps, 0), *[(0, 0, 0)] * (x.ndim - 2)]
+    return lax.pad(x, jnp.zeros((), x.dtype), padding)
+
+
+def _attend(
+    mask: Bool[Array, "B T T"], earlier: list[tuple[Array, Array]], q: Array, k: Array, v: Array
+) -> tuple[Array, list[tuple[Array, Array]]]:
+    """Attend to the first step's keys under `mask`, and to a slot's own keys from later steps."""
+    memory = [*earlier, (k, v)]
+    (keys, values), own = memory[0], memory[1:]
+    scores = jnp.where(mask[:, None, None], product("bngtd,bnsd->bngts", q, keys), -1e30)
+    own_scores = [(q * key[:, :, None]).sum(-1, keepdims=True) for key, _ in own]
+    top = scores.max(-1, keepdims=True)
+    for score in own_scores:
+        top = jnp.maximum(top, score)
+    top = lax.stop_gradient(top)
+    weights = jnp.exp(scores - top)
+    mixed, total = product("bngts,bnsd->bngtd", weights, values), weights.sum(-1, keepdims=True)
+    for score, (_, value) in zip(own_scores, own, strict=True):
+        weight = jnp.exp(score - top)
+        mixed, total = mixed + weight * value[:, :, None], total + weight
+    return mixed / total, memory
+
+
+def unroll(
+    head: Eagle3Head, borrowed: Borrowed, examples: Examples, steps: int
+) -> Iterator[tuple[Float[Array, "B T W"], Bool[Array, "B T"]]]:
+    """Yield each step's logits, and where they lie within an answer.
+
+    At step `j`, slot `t` predicts what the verifier does at position `t + 1 + j`.
+    """
+    segments = jnp.asarray(examples.segments)
+    slots = jnp.arange(segments.shape[1])
+    mask = (slots[:, None] >= slots) & (segments[:, :, None] == segments[:, None])
+    state = head.fuse(
+        [jnp.asarray(examples.features[:, :, i]) for i in range(len(head.config.taps))]
+    )
+    embeddings = embed(borrowed.embedding, jnp.asarray(examples.next_tokens))
+    memory: list[tuple[Array, Array]] = []
+    for step in range(steps):
+        attend = partial(_attend, mask, memory)
+        output, memory = head(state, _ahead(embeddings, step), slots[None] + step, attend)
+        valid = (segments > 0) & (_ahead(segments, step + 1) == segments)
+        yield project(head.norm(output), borrowed.output_rows), valid
+        state = head.feedback(output)
+
+
+def loss(head: Eagle3Head, borrowed: Borrowed, examples: Examples, steps: int) -> Float[Array, ""]:
+    """Return the cross-entropy against the verifier's distribution over the draft vocabulary."""
+    final = borrowed.norm(jnp.asarray(examples.features[:, :, -1]))
+    target = jax.nn.softmax(project(final, borrowed.output_rows))
+    total, weight = jnp.zeros(()), 0.0
+    for step, (logits, valid) in enumerate(unroll(head, borrowed, examples, steps)):
+        entropy = jax.nn.logsumexp(logits, axis=-1) - (_ahead(target, step + 1) * logits).sum(-1)
+        total += STEP_DECAY**step * (entropy * valid).sum() / jnp.maximum(valid.sum(), 1)
+        weight += STEP_DECAY**step
+    return total / weight
+
+
+def accepted_drafts(
+    head: Eagle3Head, borrowed: Borrowed, examples: Examples, steps: int
+) -> Int[Array, "B T"]:
+    """Return how many greedy drafts from each slot match the text that follows."""
+    matching = jnp.ones(examples.segments.shape, bool)
+    count = jnp.zeros(examples.segments.shape, jnp.int32)
+    for step, (logits, valid) in enumerate(unroll(head, borrowed, examples, steps)):
+        drafts = borrowed.token_ids[logits.argmax(-1)]
+        matching &= valid & (drafts == _ahead(examples.next_tokens, step + 1))
+        count += matching
+    return count
+
+
+def replay(accepted: Int[np.ndarray, "B T"], examples: Examples) -> list[int]:
+    """Step through each answer as decoding would, and return the drafts accepted in each round."""
+    rounds = []
+    for counts, answering in zip(accepted, examples.answering, strict=True):
+        position = 1
+        while position < len(counts):
+            if answering[position]:
+                rounds.append(int(counts[position - 1]))
+                position += rounds[-1]
+            position += 1
+    return rounds

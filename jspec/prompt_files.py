@@ -58,11 +58,11 @@ def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     looks_like_json = re.match(r'\s*(\{\s*"|\[\s*[{"])', text)
     if suffix not in (".json", ".jsonl", ".ndjson") and not looks_like_json:
         yield from lines
-    elif lines and not lines[0][1].startswith("[") and _is_json(lines[0][1]) or suffix == ".jsonl":
+    elif suffix == ".jsonl" or (len(lines) > 1 and _is_json(lines[0][1])):
         yield from ((number, _parse(path, line, number)) for number, line in lines)
     elif lines:
         document = _parse(path, text, 1)
-        if not isinstance(document, list):
+        if not isinstance(document, list) or _is_conversation(document):
             yield lines[0][0], document
             return
         end, line, counted = text.index("[") + 1, 1, 0
@@ -71,6 +71,12 @@ def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             line, counted = line + text.count("\n", counted, start), start
             end = json.JSONDecoder().raw_decode(text, start)[1]
             yield line, record
+
+
+def _is_conversation(items: list[Any]) -> bool:
+    return bool(items) and all(
+        isinstance(item, dict) and _lower_keys(item).keys() >= {"role", "content"} for item in items
+    )
 
 
 def _is_json(text: str) -> bool:

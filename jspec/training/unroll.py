@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -54,8 +53,8 @@ def _attend(
 
 def unroll(
     head: Eagle3Head, borrowed: Borrowed, examples: Examples, steps: int
-) -> Iterator[tuple[Float[Array, "B T W"], Bool[Array, "B T"]]]:
-    """Yield each step's logits, and where they lie within an answer.
+) -> Iterator[tuple[Float[Array, "B T H"], Bool[Array, "B T"]]]:
+    """Yield each step's normed output, and where its target lies within the same answer.
 
     At step `j`, slot `t` predicts what the verifier does at position `t + 1 + j`.
     """
@@ -71,17 +70,38 @@ def unroll(
         attend = partial(_attend, mask, memory)
         output, memory = head(state, _ahead(embeddings, step), slots[None] + step, attend)
         valid = (segments > 0) & (_ahead(segments, step + 1) == segments)
-        yield project(head.norm(output), borrowed.output_rows), valid
+        yield head.norm(output), valid
         state = head.feedback(output)
+
+
+def _softmax_summary(
+    hidden: Float[Array, "B T H"], rows: Float[Array, "W H"]
+) -> tuple[Float[Array, "B T"], Float[Array, "B T H"]]:
+    """Return the log-sum-exp of the logits, and its gradient: the mean row under their softmax.
+
+    That is all that cross-entropy needs, so logits exist for only one row of the batch at a time.
+    """
+    columns = lax.optimization_barrier(rows.T)
+
+    def one(hidden: Array) -> tuple[Array, Array]:
+        logits = project(hidden, rows)
+        top = logits.max(-1, keepdims=True)
+        weights = lax.optimization_barrier(jnp.exp(logits - top))
+        total = weights.sum(-1, keepdims=True)
+        return (top + jnp.log(total))[:, 0], project(weights, columns) / total
+
+    return lax.map(one, lax.stop_gradient(hidden))
 
 
 def loss(head: Eagle3Head, borrowed: Borrowed, examples: Examples, steps: int) -> Float[Array, ""]:
     """Return the cross-entropy against the verifier's distribution over the draft vocabulary."""
     final = borrowed.norm(jnp.asarray(examples.features[:, :, -1]))
-    target = jax.nn.softmax(project(final, borrowed.output_rows))
+    _, target_row = _softmax_summary(final, borrowed.output_rows)
     total, weight = jnp.zeros(()), 0.0
-    for step, (logits, valid) in enumerate(unroll(head, borrowed, examples, steps)):
-        entropy = jax.nn.logsumexp(logits, axis=-1) - (_ahead(target, step + 1) * logits).sum(-1)
+    for step, (hidden, valid) in enumerate(unroll(head, borrowed, examples, steps)):
+        normalizer, own_row = _softmax_summary(hidden, borrowed.output_rows)
+        normalizer += ((hidden - lax.stop_gradient(hidden)) * own_row).sum(-1)  # its gradient
+        entropy = normalizer - (hidden * _ahead(target_row, step + 1)).sum(-1)
         total += STEP_DECAY**step * (entropy * valid).sum() / jnp.maximum(valid.sum(), 1)
         weight += STEP_DECAY**step
     return total / weight
@@ -93,8 +113,8 @@ def accepted_drafts(
     """Return how many greedy drafts from each slot match the text that follows."""
     matching = jnp.ones(examples.segments.shape, bool)
     count = jnp.zeros(examples.segments.shape, jnp.int32)
-    for step, (logits, valid) in enumerate(unroll(head, borrowed, examples, steps)):
-        drafts = borrowed.token_ids[logits.argmax(-1)]
+    for step, (hidden, valid) in enumerate(unroll(head, borrowed, examples, steps)):
+        drafts = borrowed.token_ids[project(hidden, borrowed.output_rows).argmax(-1)]
         matching &= valid & (drafts == _ahead(examples.next_tokens, step + 1))
         count += matching
     return count

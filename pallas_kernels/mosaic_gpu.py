@@ -1,5 +1,6 @@
 """Launching a Mosaic GPU kernel, and what differs between jax releases."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 def load(ref: Any) -> Array:
     """Read a slice of global memory into registers."""
-    if jax.__version_info__ < (0, 11):
+    read: Callable[..., Array] = plgpu.load
+    if "idx" in inspect.signature(read).parameters:  # Releases with this form read by indexing.
         return ref[...]
-    return plgpu.load(ref, optimized=False)
+    return read(ref, optimized=False)
 
 
 def per_row(

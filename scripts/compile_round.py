@@ -28,7 +28,7 @@ from jspec.checkpoints.config import decoder_config
 from jspec.checkpoints.eagle3 import load_drafter
 from jspec.checkpoints.tensors import Tensors
 from jspec.checkpoints.verifier import build_decoder
-from jspec.decoding.batch import compiled_rounds
+from jspec.decoding.round import run_rounds
 from jspec.decoding.state import Models, Plan, empty_state
 from jspec.engine.choices import BUNDLED_HEAD, DEFAULT_DRAFTS
 
@@ -79,7 +79,8 @@ def compile_for(target: str, models: Models, rows: int, capacity: int) -> str:
         (models, state, np.int32(1)),
     )
     started = time.perf_counter()
-    compiled = compiled_rounds.lower(*arguments, Plan(DEFAULT_DRAFTS, kernels)).compile()
+    rounds = jax.jit(run_rounds, static_argnames="plan", donate_argnames="state")
+    compiled = rounds.lower(*arguments, Plan(DEFAULT_DRAFTS, kernels)).compile()
     seconds = time.perf_counter() - started
     # A filter and a draw for each draft, and again for the verifier.
     calls = str(compiled.as_text()).count(f'custom_call_target="{call}')

@@ -42,7 +42,7 @@ class Tensors:
         files, index = [WEIGHTS_FILE], folder / f"{WEIGHTS_FILE}.index.json"
         if not (folder / WEIGHTS_FILE).exists() and index.exists():
             files = sorted(set(read_json(index).get("weight_map", {}).values()))
-        readers = {}
+        readers: dict[str, Callable[[], np.ndarray]] = {}
         for path in (folder / file for file in files):
             if not path.exists():
                 raise JspecError(f"{folder} has no {path.name}; jspec reads safetensors weights.")

@@ -53,7 +53,7 @@ def train(
     )
     from jspec.training import trainer  # Only this command needs optax.
 
-    logging.getLogger("jspec").setLevel(logging.INFO)
+    logging.getLogger("jspec.training").setLevel(logging.INFO)
     use_persistent_cache()
     length = trainer.train(model, read_prompts(prompts), out, recipe, dtype.lower())
     print(printable(f"Saved the head in {out}; validation acceptance length {length:.2f}."))

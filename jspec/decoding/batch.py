@@ -1,6 +1,6 @@
 """The compiled functions, and a handle on the state that they update in place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,9 +26,22 @@ def _insert(state: State, row: State, slot: Array) -> State:
     return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, slot, 0), state, row)
 
 
-_empty_state = jax.jit(empty_state, static_argnames=("rows", "capacity"))
-_prefill_chunk = jax.jit(prefill_chunk, static_argnames="size", donate_argnames="state")
-compiled_rounds = jax.jit(run_rounds, static_argnames="plan", donate_argnames="state")
+def _compiled(function: Callable[..., State], **options: Any) -> Callable[..., State]:
+    """Compile `function(models, ...)` to take the models' structure and their leaves.
+
+    Flattening the modules on every call would add milliseconds to each round of a stream.
+    """
+
+    def flat(structure: Any, leaves: list[Array], *arguments: Any) -> State:
+        return function(structure.unflatten(leaves), *arguments)
+
+    flat.__name__ = function.__name__
+    return jax.jit(flat, **options)
+
+
+_empty_state = _compiled(empty_state, static_argnums=(0, 2, 3))
+_prefill_chunk = _compiled(prefill_chunk, static_argnums=(0, 4), donate_argnums=2)
+_run_rounds = _compiled(run_rounds, static_argnums=(0, 4), donate_argnums=2)
 
 
 class RowProgress(NamedTuple):
@@ -44,23 +57,24 @@ class Batch:
     """`rows` slots of `capacity` tokens each."""
 
     def __init__(self, models: Models, plan: Plan, rows: int, capacity: int):
-        self._models = models
+        leaves, structure = jax.tree.flatten(models)
+        self._models = (structure, leaves)
         self._plan = plan
-        self.state: State = _empty_state(models, rows, capacity)
+        self.state: State = _empty_state(*self._models, rows, capacity)
 
     def admit(self, slot: int, prompt: Sequence[int], settings: Settings) -> None:
         """Start a request. It replaces all of the slot, so it sees nothing of the last one."""
         capacity = self.state.capacity
         tokens = np.zeros((1, capacity), np.int32)
         tokens[0, : len(prompt)] = prompt
-        row = _empty_state(self._models, 1, capacity)
+        row = _empty_state(*self._models, 1, capacity)
         fields: Any = jax.device_put((settings, np.array([len(prompt)], np.int32), tokens))
         transcript = row.transcript._replace(tokens=fields[2])
         row = row._replace(settings=fields[0], length=fields[1], transcript=transcript)
         start = 0
         while (left := len(prompt) - 1 - start) > 0:
             size = LONG_CHUNK if left >= LONG_CHUNK else SHORT_CHUNK
-            row = _prefill_chunk(self._models, row, np.array([start], np.int32), size)
+            row = _prefill_chunk(*self._models, row, np.array([start], np.int32), size)
             start += size
         alone = len(self.state.length) == 1
         self.state = row if alone else _insert(self.state, row, np.int32(slot))
@@ -71,7 +85,7 @@ class Batch:
         self.state = self.state._replace(status=jax.device_put(status))
 
     def advance(self, rounds: int) -> list[RowProgress]:
-        self.state = compiled_rounds(self._models, self.state, np.int32(rounds), self._plan)
+        self.state = _run_rounds(*self._models, self.state, np.int32(rounds), self._plan)
         # Copied, because a view would keep the next call from reusing these buffers.
         host = jax.tree.map(np.array, self.state._replace(cache=(), drafter=()))
         scalars = zip(host.length.tolist(), host.status.tolist(), host.active.tolist(), strict=True)

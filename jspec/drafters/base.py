@@ -20,10 +20,10 @@ class Draft(NamedTuple):
 
 
 class Verified(NamedTuple):
-    """A block that the verifier has run, of which each row's first `count` positions are final."""
+    """A block that the verifier has run, of which each row's first `final` positions will stay."""
 
     start: Int[Array, " B"]
-    count: Int[Array, " B"]
+    final: Int[Array, " B"]
     features: Sequence[Float[Array, "B T H"]]  # one for each of the drafter's taps
     next_tokens: Int[Array, "B T"]  # the token that follows each position
 

@@ -57,7 +57,7 @@ class Eagle3Drafter(Drafter):
         # This also overwrites the slots of accepted drafts, which came from the head's own states.
         fused = self.head.fuse(block.features)
         outputs, cache = self._run(state.cache, fused, block.next_tokens, block.start)
-        last = jnp.maximum(block.count - 1, 0)[:, None, None]
+        last = jnp.maximum(block.final - 1, 0)[:, None, None]
         return Eagle3State(cache, jnp.take_along_axis(outputs, last, axis=1))
 
     def propose(

@@ -10,12 +10,15 @@ from jaxtyping import Int
 from jspec.drafters.base import Draft, Drafter, Sample
 from jspec.models.buffers import span
 
-SHORTEST_MATCH = 2
 LONGEST_MATCH = 6
 
 
 class NgramDrafter(Drafter):
     """Proposes what followed the longest, then latest, earlier match of the text's ending."""
+
+    def __init__(self, vocab_size: int, shortest_match: int = 2):
+        super().__init__(vocab_size)
+        self.shortest_match = shortest_match
 
     def propose(
         self,
@@ -38,5 +41,5 @@ class NgramDrafter(Drafter):
         period = jnp.maximum(length - start, 1)[:, None]
         indices = start[:, None] + span(jnp.zeros_like(start), count) % period
         copied = jnp.take_along_axis(tokens, indices, axis=1, mode="clip")
-        drafts = jnp.where(matched.max(axis=1, keepdims=True) >= SHORTEST_MATCH, copied, -1)
+        drafts = jnp.where(matched.max(axis=1, keepdims=True) >= self.shortest_match, copied, -1)
         return Draft(drafts, jax.nn.one_hot(drafts, self.vocab_size, dtype=jnp.float32)), state

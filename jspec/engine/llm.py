@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from numbers import Integral
@@ -75,7 +76,10 @@ class LLM:
             f"{self._plan.kernels} kernels, {described}, {num_drafts} drafts a round, "
             f"context of {self._max_model_len} tokens"
         )
-        logger.info("Loaded %s.", self._description)
+        if logger.hasHandlers():
+            logger.info("Loaded %s.", self._description)
+        else:  # The program has not set up logging, which would hide the choices.
+            print(f"jspec: loaded {self._description}.", file=sys.stderr)
 
     def __repr__(self) -> str:
         return f"<jspec.LLM: {self._description}>"

@@ -87,7 +87,9 @@ class Learner:
         """Return the head with its products in the verifier's type. Updates stay in float32."""
         dtype = self._borrowed.embedding.dtype
         leaves = (weights[name] for name in self._names)
-        return self._structure.unflatten(x.astype(dtype) if x.ndim == 2 else x for x in leaves)
+        return jax.tree.unflatten(
+            self._structure, [x.astype(dtype) if x.ndim == 2 else x for x in leaves]
+        )
 
     @property
     def head(self) -> Eagle3Head:
@@ -120,6 +122,6 @@ class Learner:
     def restore(self, path: Path) -> None:
         with open_tensors(path) as file:
             leaves = [jnp.asarray(file.get_tensor(name)) for name in _named(self._state())]
-        state = jax.tree.structure(self._state()).unflatten(leaves)
+        state = jax.tree.unflatten(jax.tree.structure(self._state()), leaves)
         self.step = int(state["step"])
         self._weights, self._optimizer_state = state["weights"], state["optimizer"]

@@ -25,7 +25,7 @@ from jspec.training.learner import Learner
 from jspec.training.recipe import MIN_ANSWER_ROOM, Recipe
 from jspec.training.unroll import Borrowed
 
-logger = logging.getLogger("jspec")
+logger = logging.getLogger("jspec.training")
 
 ANSWER_TEMPERATURE = 0.8  # for every other prompt; the rest are answered greedily
 VALIDATION_PROMPTS = 100

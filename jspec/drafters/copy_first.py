@@ -1,0 +1,45 @@
+"""Copying where the text repeats itself, and asking another drafter elsewhere."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Int
+
+from jspec.drafters.base import Draft, Drafter, Sample, Verified
+from jspec.drafters.ngram import NgramDrafter
+
+SHORTEST_MATCH = 3
+
+
+class CopyFirstDrafter(Drafter):
+    """The choice depends only on tokens already committed, so it cannot bias the output."""
+
+    def __init__(self, other: Drafter):
+        super().__init__(other.vocab_size, other.taps)
+        self.copier = NgramDrafter(other.vocab_size, SHORTEST_MATCH)
+        self.other = other
+
+    def empty_state(self, rows: int, capacity: int) -> Any:
+        return self.other.empty_state(rows, capacity)
+
+    def observe(self, state: Any, block: Verified) -> Any:
+        return self.other.observe(state, block)
+
+    def propose(
+        self,
+        state: Any,
+        tokens: Int[Array, "B S"],
+        length: Int[Array, " B"],
+        count: int,
+        sample: Sample,
+    ) -> tuple[Draft, Any]:
+        copy, _ = self.copier.propose((), tokens, length, count, sample)
+        copying = copy.tokens[:, :1] >= 0
+
+        def mix(state: Any) -> tuple[Draft, Any]:
+            draft, state = self.other.propose(state, tokens, length, count, sample)
+            drafts = jnp.where(copying, copy.tokens, draft.tokens)
+            return Draft(drafts, jnp.where(copying[..., None], copy.probs, draft.probs)), state
+
+        return lax.cond(copying.all(), lambda state: (copy, state), mix, state)

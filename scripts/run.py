@@ -1,0 +1,60 @@
+"""Run jspec from a checkout, in a `.venv` that is set up on first use.
+
+python3 scripts/run.py generate "Why is the sky blue?"    any jspec command
+python3 scripts/run.py test                               pytest, with any further arguments
+python3 scripts/run.py lint                               ruff and mypy
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def python(*arguments: str, cwd: "Path | None" = None) -> None:
+    """Run the environment's Python, and exit with its status if it fails."""
+    try:
+        status = subprocess.call([PYTHON, *arguments], cwd=cwd)
+    except KeyboardInterrupt:
+        status = 130
+    if status:
+        sys.exit(status)
+
+
+def install(extra: str = "") -> None:
+    """Install the project with `extra`, unless that was done for this `pyproject.toml`."""
+    stamp = VENV / f"installed-{extra or 'jspec'}"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing into {VENV} ...", file=sys.stderr)
+    if not (PYTHON.exists() and any(PYTHON.parent.glob("pip*"))):
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    target = f".[{extra}]" if extra else "."
+    python("-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-e", target, cwd=ROOT)
+    stamp.write_text(wanted)
+
+
+def main(arguments: "list[str]") -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("error: jspec needs Python 3.11 or later.")
+    if arguments[:1] == ["test"]:
+        install("test")
+        python("-m", "pytest", *arguments[1:], cwd=ROOT)
+    elif arguments == ["lint"]:
+        install("lint")
+        for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
+            python("-m", *tool, cwd=ROOT)
+    else:
+        install()
+        python("-m", "jspec", *arguments)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

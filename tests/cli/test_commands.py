@@ -1,0 +1,119 @@
+import http.server
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from jspec import SamplingParams
+from jspec.cli.main import run
+from jspec.cli.terminal import printable
+
+
+@pytest.fixture
+def jspec(model, capsys):
+    def call(command, *arguments):
+        capsys.readouterr()
+        return run([command, "--model", str(model), *map(str, arguments)]), *capsys.readouterr()
+
+    return call
+
+
+def test_generate_writes_text_to_stdout_and_statistics_to_stderr(jspec, llm_with, trained_head):
+    flags = ["--drafter", trained_head, "--seed", 3, "--top-k", 4, "--max-tokens", 30]
+    llm, params = llm_with("eagle3"), SamplingParams(seed=3, top_k=4, max_tokens=30)
+    status, out, err = jspec("generate", "Hi", *flags)
+    expected = llm.chat([{"role": "user", "content": "Hi"}], params)[0]
+    assert (status, out) == (0, expected.text + "\n")
+    assert f"mean acceptance length {expected.stats.mean_acceptance_length:.2f}" in err
+    assert "tokens/s" in err
+    assert jspec("generate", "Hi", "--raw", *flags)[1] == llm.generate("Hi", params)[0].text + "\n"
+
+
+def test_bench_reports_the_same_counts_as_a_table_and_as_json(jspec, trained_head, tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"turns": ["a", "b"]}\n{"prompt": "c"}\n')
+    flags = ["--drafter", trained_head, "--prompts", tmp_path / "p.jsonl", "--max-tokens", 20]
+    report = json.loads(jspec("bench", *flags, "--ignore-eos", "--json")[1])
+    assert (report["format_version"], report["num_output_tokens"]) == (1, 40)
+    assert report["num_identical_outputs"] == 2
+    assert report["num_draft_tokens"] == 3 * report["num_drafts"]
+    assert report["mean_acceptance_length"] == pytest.approx(
+        1 + sum(report["acceptance_by_position"])
+    )
+    assert report["speedup"] == report["tokens_per_second"] / report["plain_tokens_per_second"]
+    table = jspec("bench", *flags, "--ignore-eos")[1]
+    assert f"Accepted tokens         {report['num_accepted_tokens']}\n" in table
+
+
+def test_bench_has_prompts_of_its_own(jspec):
+    assert json.loads(jspec("bench", "--json", "--max-tokens", 4)[1])["num_prompts"] == 5
+
+
+def assert_one_line_error(status, out, err, message):
+    assert status != 0
+    assert out == ""
+    assert len(err.splitlines()) == 1, err
+    assert err.startswith("error: ")
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", ""], "empty"),
+        (["generate", "", "--raw"], "empty"),
+        (["generate", "a" * 2000], "no room"),
+        (["generate", "a", "--top-p", "2"], "top_p"),
+        (["generate", "a", "--temperature", "warm"], "--temperature"),
+        (["generate", "a", "--num-draft-tokens", "many"], "num_draft_tokens"),
+        (["generate", "a", "--model", "./no\x1bwhere"], "does not exist"),
+        (["generate", "a", "--no-such-flag"], "--no-such-flag"),
+        (["bench", "--prompts", "missing.txt"], "missing.txt"),
+        (["bench", "--drafter", "none"], "give a drafter"),
+        (["train", "--prompts", "p", "--out", "o", "--epochs", "0"], "epochs"),
+    ],
+)
+def test_bad_input_gets_one_line(jspec, arguments, message):
+    assert_one_line_error(*jspec(*arguments), message)
+
+
+@pytest.mark.parametrize("line", ["{", json.dumps({"prompt": "a" * 2000})], ids=["cut", "long"])
+def test_a_bad_prompt_in_a_file_is_named_by_line(jspec, tmp_path, line):
+    (tmp_path / "p.jsonl").write_text(f'{{"prompt": "a"}}\n{line}\n')
+    assert_one_line_error(*jspec("bench", "--prompts", tmp_path / "p.jsonl"), "p.jsonl, line 2")
+
+
+def generate_from_hub(port, home):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(home)}
+    environment |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    command = [sys.executable, "-m", "jspec", "generate", "Hi", "--model", "nobody/nothing"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
+
+
+def test_an_unknown_model_gets_one_line(tmp_path):
+    class EmptyHub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        result = generate_from_hub(hub.server_port, tmp_path)
+        hub.shutdown()
+    assert_one_line_error(*result, "Unknown model 'nobody/nothing'")
+
+
+def test_no_network_gets_one_line(tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert_one_line_error(*generate_from_hub(deaf.getsockname()[1], tmp_path), "network")
+
+
+def test_text_cannot_drive_a_terminal():
+    assert printable("a\x1b[2J\r\tb\n") == "a\\x1b[2J\\x0d\tb\n"

@@ -1,0 +1,57 @@
+import functools
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from tests import tiny
+
+# Set before jax loads. The tests share compiled code with their subprocesses, and no one else.
+_compiled = tempfile.TemporaryDirectory(prefix="jspec-tests-")
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _compiled.name
+
+
+def pytest_unconfigure():
+    _compiled.cleanup()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def model_copy(model, tmp_path):
+    return shutil.copytree(model, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def prompts_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
+    path.write_text("".join(f"{chr(33 + i % 90)}{i * 7919 % 1000}\n" for i in range(60)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained_head(model, prompts_file, tmp_path_factory):
+    """A head that `jspec train` made for the tiny model, so that many drafts are accepted."""
+    from jspec.cli.main import run
+    from tests.helpers import train_arguments
+
+    out = tmp_path_factory.mktemp("head")
+    assert run(train_arguments(model, prompts_file, out)) == 0
+    return out
+
+
+@pytest.fixture(scope="session")
+def llm_with(model, request):
+    """Return the tiny model with the drafter None, "ngram" or "eagle3"."""
+    from jspec import LLM
+
+    @functools.cache
+    def load(drafter, **options):
+        folder = request.getfixturevalue("trained_head") if drafter == "eagle3" else drafter
+        return LLM(model, drafter=folder, **{"max_num_seqs": 4, **options})
+
+    return load

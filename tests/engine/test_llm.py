@@ -1,0 +1,192 @@
+import gc
+
+import jax
+import numpy as np
+import pytest
+
+from jspec import LLM, JspecError, SamplingParams
+from jspec.engine import choices
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def seeded(seed=1, **changes):
+    return SamplingParams(**{"temperature": 0.5, "max_tokens": 24, "seed": seed, **changes})
+
+
+@pytest.fixture
+def llm(llm_with):
+    return llm_with("eagle3")
+
+
+@pytest.mark.parametrize("drafter", [None, "ngram", "eagle3"])
+def test_a_stream_equals_the_completion(llm_with, drafter):
+    params = seeded(logprobs=2, max_tokens=100)
+    result = llm_with(drafter).chat(HELLO, params)[0]
+    *chunks, last = every = list(llm_with(drafter).stream(HELLO, params))
+    assert "".join(chunk.text for chunk in every) == result.text
+    assert [record for chunk in every for record in chunk.logprobs] == result.logprobs
+    assert all([x.token_id for x in chunk.logprobs] == chunk.token_ids for chunk in every)
+    assert all(len(record.top) == 2 and record.logprob < 0 for record in result.logprobs)
+    assert {(chunk.finish_reason, chunk.stats) for chunk in chunks} == {(None, None)}
+    assert last.stats.acceptance_by_position == result.stats.acceptance_by_position
+
+
+def test_statistics_count_what_the_rounds_returned(llm):
+    chunks = list(llm.stream("abc", seeded(temperature=0, max_tokens=200, ignore_eos=True)))
+    accepted, stats = np.array([len(c.token_ids) - 1 for c in chunks]), chunks[-1].stats
+    assert (stats.num_drafts, stats.num_draft_tokens) == (len(chunks), 3 * len(chunks))
+    assert stats.num_accepted_tokens - accepted.sum() in (0, 1)  # The last round may be cut.
+    assert stats.mean_acceptance_length == 1 + stats.num_accepted_tokens / len(chunks)
+    expected = [(accepted > slot).mean() for slot in range(3)]
+    assert stats.acceptance_by_position == pytest.approx(expected, abs=1.01 / len(chunks))
+
+
+def test_a_seed_gives_the_same_tokens_in_any_slot_and_company(llm):
+    alone = llm.generate("abc", seeded())[0].token_ids
+    prompts = ["x" * 90, "abc", "y", "abc", "zz", "abc", "abc", "w"]
+    neighbours = [seeded(None, top_k=2), seeded(), seeded(temperature=0), seeded(max_tokens=9)]
+    params = [*neighbours, seeded(None), seeded(), seeded(2), seeded(None, max_tokens=1)]
+    results = llm.generate(prompts, params)
+    assert [x.prompt_token_ids for x in results] == [llm._encode(p) for p in prompts]
+    assert results[1].token_ids == results[5].token_ids == alone != results[6].token_ids
+    assert results[3].token_ids == alone[:9]
+
+
+def test_every_kind_of_seed_counts(llm):
+    def tokens(seed):
+        return tuple(llm.generate("abc", seeded(seed, temperature=2.0))[0].token_ids)
+
+    assert tokens(jax.random.key(3)) == tokens(jax.random.PRNGKey(3))
+    seeds = [0, 2**32, 2**64 - 1, jax.random.key(3), jax.random.key(3, impl="rbg"), None, None]
+    assert len({tokens(seed) for seed in seeds}) == len(seeds)
+
+
+def test_the_programs_default_generator_changes_nothing(llm):
+    before = llm.generate("abc", seeded())[0].token_ids
+    with jax.default_prng_impl("rbg"):
+        assert llm.generate("abc", seeded())[0].token_ids == before
+
+
+@pytest.mark.parametrize(
+    "setting", [{"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}, {"temperature": 1e-12}]
+)
+def test_each_filter_at_its_extreme_is_greedy(llm, setting):
+    greedy = llm.generate("abc", seeded(temperature=0))[0].token_ids
+    assert llm.generate("abc", seeded(**setting))[0].token_ids == greedy
+
+
+def test_prompts_come_in_many_forms(llm):
+    expected = llm.chat(HELLO, seeded())[0]
+    ids = expected.prompt_token_ids
+    parts = [{"role": "User", "content": [{"type": "text", "text": "Hello"}]}]
+    results = llm.chat([HELLO, parts], seeded())
+    for prompt in ("<s>uHello</s><s>a", ids, [ids], np.array(ids), np.array([ids]), tuple(ids)):
+        results += llm.generate(prompt, seeded())
+    assert [x.token_ids for x in results] == [expected.token_ids] * 8
+    assert expected.logprobs is None
+    assert llm.generate([]) == []
+
+
+def test_new_settings_and_prompts_compile_nothing(llm):
+    llm.generate(["abc", "de"], seeded())
+    llm.generate("abc", seeded())
+    events = []
+
+    def note(event, *_, **__):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        params = seeded(7, top_k=5, top_p=0.5, min_p=0.1, logprobs=20, stop="a", stop_token_ids=[3])
+        llm.generate(["x" * 100, [1]], [params, seeded(temperature=0, max_tokens=100)])
+        list(llm.stream(HELLO, params))
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert [event for event in events if "compile" in event] == []
+
+
+def test_a_closed_stream_frees_its_cache_and_leaves_no_trace(llm):
+    def live_bytes():
+        gc.collect()
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    expected = llm.generate("abc", seeded())[0].token_ids
+    before, stream = live_bytes(), llm.stream("other", seeded(2, max_tokens=200))
+    next(stream)
+    assert live_bytes() > before
+    assert llm.generate("abc", seeded())[0].token_ids == expected
+    stream.close()
+    assert live_bytes() <= before
+
+
+def test_the_choices_are_reported(llm, model):
+    assert "layers [0, 1, 2]" in repr(llm)
+    assert all(x in repr(LLM(model)) for x in ("float32", "n-gram", "kernels", "context of 1024"))
+
+
+def test_the_context_is_what_memory_holds(model, monkeypatch):
+    monkeypatch.setattr(choices, "CACHE_SHARE", 1e-9)
+    assert "context of 256" in repr(LLM(model))
+    with pytest.raises(JspecError, match="Memory holds"):
+        LLM(model, max_model_len=512)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *({"temperature": value} for value in (-1, float("nan"), float("inf"), "1")),
+        *({"top_p": 0}, {"top_p": 1.5}, {"top_k": -2}, {"top_k": 1.5}, {"min_p": 2}),
+        *({"max_tokens": 0}, {"logprobs": 21}, {"logprobs": True}, {"ignore_eos": "no"}),
+        *({"seed": 2**64}, {"seed": "a"}, {"stop": ""}, {"stop": [1]}, {"stop_token_ids": 3}),
+    ],
+)
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(JspecError, match=next(iter(setting))):
+        SamplingParams(**setting)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "int8"}, "dtype"),
+        ({"kernels": "metal"}, "kernels"),
+        ({"num_draft_tokens": -1}, "num_draft_tokens"),
+        ({"num_draft_tokens": 2, "drafter": None}, "needs a drafter"),
+        ({"drafter": "bundled"}, "bundled head is for"),
+        ({"drafter": "./nowhere"}, "does not exist"),
+        ({"max_model_len": 2000}, "max_model_len"),
+        ({"max_num_seqs": 0}, "max_num_seqs"),
+    ],
+)
+def test_a_choice_that_cannot_be_honoured_is_an_error(model, options, message):
+    with pytest.raises(JspecError, match=message):
+        LLM(model, **options)
+
+
+def test_kernels_for_another_chip_are_an_error(model):
+    with pytest.raises(JspecError, match="cannot run on this device"):
+        LLM(model, kernels="gpu" if jax.default_backend() == "tpu" else "tpu")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda llm: llm.generate(""), "empty"),
+        (lambda llm: llm.generate(["a", []]), r"prompts\[1\].*empty"),
+        (lambda llm: llm.generate("a" * 1024), "1024 tokens"),
+        (lambda llm: llm.generate([1, 300]), "token id"),
+        (lambda llm: llm.generate("\udcff"), "Unicode"),
+        (lambda llm: llm.generate(HELLO), r"chat\(\)"),
+        (lambda llm: llm.generate(None), "must be a string"),
+        (lambda llm: llm.generate(["a", "b"], [seeded()]), "params"),
+        (lambda llm: llm.generate("a", seeded(stop_token_ids=[300])), "stop_token_ids"),
+        (lambda llm: llm.chat("Hello"), "list of messages"),
+        (lambda llm: llm.chat([{"role": "user", "content": " "}]), "empty"),
+        (lambda llm: llm.chat([{"content": "Hello"}]), "role"),
+        (lambda llm: llm.stream(""), "empty"),
+    ],
+)
+def test_a_bad_request_is_refused_before_it_runs(llm_with, call, message):
+    with pytest.raises(JspecError, match=message):
+        call(llm_with(None))

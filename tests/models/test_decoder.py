@@ -1,0 +1,105 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jspec.checkpoints.verifier import Checkpoint
+from jspec.models import buffers
+from jspec.models.attention import Placement
+from jspec.models.layers import embed, project
+from tests import tiny
+from tests.helpers import transformers_model
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+@jax.jit
+def forward(decoder, ids, start, cache):
+    at = Placement.chain(jnp.full(len(ids), start), ids.shape[1], 32)
+    output = decoder(decoder.embed(ids), at, cache, taps=(0, 2))
+    return decoder.logits(output.hidden), output
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tie_word_embeddings": True, "rope_parameters": LLAMA3},
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "num_key_value_heads": 4},
+        {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}},
+    ],
+)
+def test_logits_and_features_match_transformers_through_the_cache(tmp_path, changes):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    written = LlamaForCausalLM(LlamaConfig(**tiny.llama_config(**changes))).requires_grad_(False)
+    for weight in written.parameters():
+        weight += 0.2 * torch.randn_like(weight)
+    written.save_pretrained(tmp_path, max_shard_size="50KB")
+    ids = np.random.default_rng(0).integers(tiny.VOCAB, size=(2, 24))
+    expected = transformers_model(tmp_path)(torch.tensor(ids), output_hidden_states=True)
+
+    decoder = Checkpoint.open(tmp_path).load()
+    first, output = forward(decoder, ids[:, :12], 0, decoder.empty_cache(2, 32))
+    second, output = forward(decoder, ids[:, 12:], 12, output.cache)
+    np.testing.assert_allclose(np.concatenate([first, second], 1), expected.logits, atol=1e-4)
+    for tap, features in zip((0, 2), output.features, strict=True):
+        np.testing.assert_allclose(features, expected.hidden_states[tap][:, 12:], atol=1e-4)
+
+
+def test_a_write_past_the_end_is_dropped():
+    written = buffers.write(
+        jnp.zeros((1, 4)), buffers.span(jnp.array([2]), 3), jnp.ones((1, 3)) * 7
+    )
+    assert written.tolist() == [[0, 0, 7, 7]]
+
+
+def scratch_bytes(step, buffer):
+    """Return the temporary memory of a compiled loop over `step(buffer, index)`."""
+
+    def loop(buffer, count):
+        return jax.lax.fori_loop(0, count, lambda i, x: step(x, i), buffer)
+
+    return (
+        jax.jit(loop, donate_argnums=0)
+        .lower(buffer, 3)
+        .compile()
+        .memory_analysis()
+        .temp_size_in_bytes
+    )
+
+
+def test_a_small_write_does_not_copy_a_bfloat16_buffer():
+    def step(buffer, index):
+        return buffers.write(buffer, jnp.full((2, 1), index), jnp.ones((2, 1, 64), jnp.bfloat16))
+
+    buffer = buffers.empty((2, 16384, 64), jnp.bfloat16)
+    assert scratch_bytes(step, buffer) < buffer.nbytes / 10
+
+
+def test_a_lookup_does_not_copy_a_bfloat16_table():
+    def step(carry, _):
+        table, ids = carry
+        return table, embed(table, ids).sum(-1).astype(jnp.int32)
+
+    table = jnp.ones((16384, 64), jnp.bfloat16)
+    assert scratch_bytes(step, (table, jnp.zeros(4, jnp.int32))) < table.nbytes / 10
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_projection_has_the_gradients_of_a_product(dtype):
+    rng = np.random.default_rng(0)
+    x, weight, up = (rng.integers(-3, 4, shape) * 1.0 for shape in ((5, 16), (8, 16), (5, 8)))
+    gradients = jax.jit(jax.grad(lambda x, w: (project(x, w) * up).sum(), (0, 1)))
+    for_x, for_weight = gradients(x, jnp.asarray(weight, dtype))
+    np.testing.assert_array_equal(for_x, up @ weight)
+    np.testing.assert_array_equal(for_weight.astype(jnp.float32), up.T @ x)

@@ -1,0 +1,105 @@
+"""The real model and its bundled head. The first run downloads 270 MB."""
+
+import copy
+import functools
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jspec import LLM, SamplingParams
+from jspec.drafters.eagle3 import Eagle3Drafter
+from jspec.engine.bench import BUILT_IN_PROMPTS
+from jspec.engine.choices import BUNDLED_HEAD
+from jspec.engine.outputs import total
+from tests.helpers import SMOLLM2, chi_square_p, exact_law, sample_outputs, transformers_model
+
+CHATS = [prompt.messages for prompt in BUILT_IN_PROMPTS]
+ACCEPTANCE_FLOOR = 1.7
+
+
+@pytest.fixture(scope="module")
+def in_float32():
+    return functools.cache(lambda drafter: LLM(SMOLLM2, drafter=drafter, dtype="float32"))
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return transformers_model(SMOLLM2)
+
+
+@pytest.fixture(scope="module")
+def greedy_answers(reference):
+    """Return (prompt ids, new ids, their logprobs, text) from transformers, for two chats."""
+    from transformers import AutoTokenizer
+
+    tokenizer, answers = AutoTokenizer.from_pretrained(SMOLLM2), []
+    for chat in CHATS[1:3]:
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        output = reference.generate(
+            **inputs, max_new_tokens=48, output_logits=True, return_dict_in_generate=True
+        )
+        prompt = inputs["input_ids"][0].tolist()
+        ids = output.sequences[0, len(prompt) :].tolist()
+        values = [float(x[0].log_softmax(-1)[i]) for x, i in zip(output.logits, ids, strict=True)]
+        answers.append((prompt, ids, values, tokenizer.decode(ids, skip_special_tokens=True)))
+    return answers
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("drafter", [None, "ngram", "bundled"])
+def test_greedy_output_equals_transformers(in_float32, greedy_answers, drafter):
+    params = SamplingParams(temperature=0, max_tokens=48, logprobs=0)
+    results = in_float32(drafter).chat(CHATS[1:3], params)
+    for result, (prompt, ids, logprobs, text) in zip(results, greedy_answers, strict=True):
+        assert (result.prompt_token_ids, result.token_ids, result.text) == (prompt, ids, text)
+        np.testing.assert_allclose([x.logprob for x in result.logprobs], logprobs, atol=1e-3)
+    assert drafter is None or total(x.stats for x in results).num_accepted_tokens > 0
+
+
+@pytest.mark.oracle
+def test_sampled_output_follows_transformers_joint_law(in_float32, reference):
+    llm = in_float32("bundled")
+    prompt = llm._encode("The best way to learn is")
+    params = SamplingParams(temperature=0.9, top_k=4, top_p=0.9, max_tokens=3, ignore_eos=True)
+    counts, accepted = sample_outputs(llm, prompt, params, rows=128, batches=5)
+    assert accepted > 200
+    assert chi_square_p(counts, exact_law(reference, prompt, params)) > 1e-3
+
+
+class Blind(Eagle3Drafter):
+    def observe(self, state, block):
+        zeroed = [jnp.zeros_like(features) for features in block.features]
+        return super().observe(state, block._replace(features=zeroed))
+
+
+def test_the_bundled_head_holds_a_floor_that_needs_its_features():
+    def acceptance(llm):
+        results = llm.chat(CHATS, SamplingParams(temperature=0, max_tokens=64))
+        return total(result.stats for result in results).mean_acceptance_length
+
+    llm = LLM(SMOLLM2, num_draft_tokens=4, max_num_seqs=len(CHATS))
+    head, blind = llm._models.drafter, copy.copy(llm)
+    parts = (head.embedding[...], head.output_rows[...], head.token_ids[...])
+    blind._models = llm._models._replace(drafter=Blind(head.head, *parts))
+    assert acceptance(llm) > ACCEPTANCE_FLOOR > acceptance(blind) + 0.2
+
+
+def test_the_bundled_head_is_small_and_has_a_card():
+    assert sum(path.stat().st_size for path in BUNDLED_HEAD.iterdir()) < 16e6
+    assert "jspec train" in (BUNDLED_HEAD / "README.md").read_text(encoding="utf-8")
+
+
+def test_the_command_answers_without_torch(tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from jspec.cli.main import main; main()"
+    arguments = ["generate", "What is the capital of France?", "--temperature", "0"]
+    done = subprocess.run(
+        [sys.executable, "-c", code, *arguments], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "Paris" in done.stdout, done.stderr
+    assert "EAGLE-3 head (bundled)" in done.stderr
+    assert "PyTorch" not in done.stderr

@@ -1,0 +1,140 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from filelock import FileLock
+from safetensors.numpy import load_file
+
+from jspec import SamplingParams
+from jspec.cli.main import run
+from jspec.engine.outputs import total
+from jspec.training import batches, folder, unroll
+from jspec.training.answers import AnswerStore
+from tests import tiny
+from tests.helpers import train_arguments
+
+GREEDY = range(0, 20, 2)  # prompts that training answers greedily
+
+
+@pytest.fixture(scope="module")
+def parts(llm_with, trained_head):
+    verifier, drafter = llm_with("eagle3")._models
+    borrowed = unroll.Borrowed(
+        drafter.embedding[...], verifier.norm, drafter.output_rows[...], drafter.token_ids[...]
+    )
+    return drafter.head, borrowed, AnswerStore(trained_head / "training")
+
+
+def test_validation_counts_what_decoding_accepts(llm_with, parts):
+    head, borrowed, store = parts
+    rows = batches.pack({number: store.lengths[number] for number in GREEDY}, 100)
+    examples = batches.load(store, rows, len(rows), 100)
+    accepted = jax.jit(unroll.accepted_drafts, static_argnums=3)(head, borrowed, examples, 3)
+    replayed = 1 + np.mean(unroll.replay(np.asarray(accepted), examples))
+
+    prompts = [store.read(number, "prompt").tolist() for number in GREEDY]
+    params = [SamplingParams(temperature=0, max_tokens=48 - len(prompt)) for prompt in prompts]
+    results = llm_with("eagle3").generate(prompts, params)
+    assert [x.token_ids for x in results] == [store.read(n, "answer").tolist() for n in GREEDY]
+    assert replayed == pytest.approx(
+        total(x.stats for x in results).mean_acceptance_length, abs=0.05
+    )
+    assert replayed > 1.8
+
+
+def test_the_loss_and_its_gradient_are_those_of_plain_cross_entropy(parts):
+    head, borrowed, store = parts
+    examples = batches.load(store, [[1, 2]], 1, 100)
+
+    def plain(head):
+        final = borrowed.norm(jnp.asarray(examples.features[:, :, -1]))
+        target = jax.nn.softmax(final @ borrowed.output_rows.T)
+        means = []
+        for step, (hidden, valid) in enumerate(unroll.unroll(head, borrowed, examples, 2)):
+            logprobs = jax.nn.log_softmax(hidden @ borrowed.output_rows.T)
+            means.append(-(jnp.roll(target, -1 - step, 1) * logprobs).sum(-1).mean(where=valid))
+        return (means[0] + 0.8 * means[1]) / 1.8
+
+    ours = jax.jit(jax.value_and_grad(lambda head: unroll.loss(head, borrowed, examples, 2)))(head)
+    expected = jax.jit(jax.value_and_grad(plain))(head)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, expected)
+
+
+def test_packing_keeps_every_answer_once():
+    lengths = dict(enumerate(np.random.default_rng(0).integers(1, 65, 200).tolist()))
+    rows = batches.pack(lengths, 64)
+    assert sorted(number for row in rows for number in row) == list(lengths)
+    assert max(sum(lengths[number] for number in row) for row in rows) <= 64
+    assert len(rows) < 1.1 * sum(lengths.values()) / 64
+
+
+def test_the_head_is_saved_in_the_speculators_layout(trained_head):
+    config = json.loads((trained_head / "config.json").read_text())
+    tensors = load_file(trained_head / "model.safetensors")
+    assert (config["speculators_model_type"], config["jspec_format_version"]) == ("eagle3", 1)
+    assert (tensors["d2t"].dtype, tensors["t2d"].dtype) == (np.int64, bool)
+    assert np.array_equal(np.flatnonzero(tensors["t2d"]), np.arange(250) + tensors["d2t"])
+    assert not {"embed_tokens.weight", "lm_head.weight"} & tensors.keys()
+
+
+def test_a_killed_run_resumes_to_the_same_head(model, prompts_file, trained_head, tmp_path, capsys):
+    arguments = train_arguments(model, prompts_file, tmp_path)
+    command = [sys.executable, "-m", "jspec", *arguments, "--save-every", "0"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (tmp_path / "config.json").exists():
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode != 0
+    assert run(arguments) == 0
+    report = capsys.readouterr().err
+    assert "Resuming at step" in report
+    assert "validation acceptance length" in report
+    saved = (x / "model.safetensors" for x in (tmp_path, trained_head))
+    np.testing.assert_equal(*map(load_file, saved))
+
+
+def test_answering_resumes_after_a_failed_write(
+    model, prompts_file, trained_head, tmp_path, monkeypatch
+):
+    arguments = [*train_arguments(model, prompts_file, tmp_path), "--epochs", "0.1"]
+    monkeypatch.setattr("jspec.training.answers.SHARD_BYTES", 100_000)
+    with monkeypatch.context() as patch:
+
+        def sync(_):
+            if len(list(tmp_path.glob("training/answers-*"))) == 2:
+                raise OSError(28, "No space left on device")
+
+        patch.setattr(folder.os, "fsync", sync)
+        assert run(arguments) == 1
+    assert 0 < len(AnswerStore(tmp_path / "training").lengths) < 60
+    assert run(arguments) == 0
+    resumed, whole = (AnswerStore(x / "training") for x in (tmp_path, trained_head))
+    assert resumed.lengths == whole.lengths
+    assert all(
+        np.array_equal(resumed.read(n, "answer"), whole.read(n, "answer")) for n in range(60)
+    )
+
+
+def test_nothing_is_overwritten(model_copy, prompts_file, trained_head, tmp_path, capsys):
+    out = shutil.copytree(trained_head, tmp_path / "out")
+    before = [(x / "model.safetensors").read_bytes() for x in (out, model_copy)]
+    other = tiny.write_model(tmp_path / "other", seed=1)
+
+    def refusal(*changes):
+        assert run([*train_arguments(model_copy, prompts_file, out), *changes]) == 1
+        return capsys.readouterr().err
+
+    assert "already holds a model" in refusal("--out", str(model_copy))
+    assert "max length was 48" in refusal("--max-length", "40")
+    assert "model digest" in refusal("--model", str(other))
+    with FileLock(out / "training" / "lock"):
+        assert "Another run" in refusal()
+    tiny.edit_config(out, "training/run.json", format_version=2)
+    assert "upgrade" in refusal()
+    assert [(x / "model.safetensors").read_bytes() for x in (out, model_copy)] == before

@@ -30,6 +30,7 @@ from jspec.checkpoints.tensors import Tensors
 from jspec.checkpoints.verifier import build_decoder
 from jspec.decoding.round import run_rounds
 from jspec.decoding.state import Models, Plan, empty_state
+from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.engine.choices import BUNDLED_HEAD, DEFAULT_DRAFTS
 
 SMOLLM2_135M = {
@@ -99,7 +100,7 @@ def main(
     if unknown := set(targets or ()) - TARGETS.keys():
         raise typer.BadParameter(f"unknown target {unknown.pop()!r}; choose v5e or h100")
     verifier = build_decoder(decoder_config(SMOLLM2_135M), Zeros({}, "zeros", jnp.bfloat16))
-    models = Models(verifier, load_drafter(BUNDLED_HEAD, verifier))
+    models = Models(verifier, CopyFirstDrafter(load_drafter(BUNDLED_HEAD, verifier)))
     for target in targets or TARGETS:
         print(compile_for(target, models, rows, capacity), flush=True)
 

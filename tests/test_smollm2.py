@@ -51,7 +51,7 @@ def greedy_answers(reference):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("drafter", [None, "ngram", "bundled"])
+@pytest.mark.parametrize("drafter", [None, "ngram", "bundled", "auto"])
 def test_greedy_output_equals_transformers(in_float32, greedy_answers, drafter):
     params = SamplingParams(temperature=0, max_tokens=48, logprobs=0)
     results = in_float32(drafter).chat(CHATS[1:3], params)
@@ -82,7 +82,7 @@ def test_the_bundled_head_holds_a_floor_that_needs_its_features():
         results = llm.chat(CHATS, SamplingParams(temperature=0, max_tokens=64))
         return total(result.stats for result in results).mean_acceptance_length
 
-    llm = LLM(SMOLLM2, num_draft_tokens=4, max_num_seqs=len(CHATS))
+    llm = LLM(SMOLLM2, drafter="bundled", num_draft_tokens=4, max_num_seqs=len(CHATS))
     head, blind = llm._models.drafter, copy.copy(llm)
     parts = (head.embedding[...], head.output_rows[...], head.token_ids[...])
     blind._models = llm._models._replace(drafter=Blind(head.head, *parts))

@@ -11,6 +11,7 @@ from jspec.checkpoints.hub import locate, read_json
 from jspec.decoding.batch import MIN_CAPACITY
 from jspec.decoding.state import Models, empty_state
 from jspec.drafters.base import Drafter
+from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.drafters.ngram import NgramDrafter
 from jspec.errors import JspecError, check_choice, check_int
 from jspec.models.decoder import Decoder
@@ -48,9 +49,10 @@ def choose_drafter(name: str | os.PathLike[str] | None, verifier: Decoder) -> tu
     vocab = verifier.config.vocab_size
     if name is None:
         return Drafter(vocab), "no drafter"
-    if name == "auto":
-        name = "bundled" if _is_bundled_model(verifier) else "ngram"
-    if name == "ngram":
+    if name == "auto" and _is_bundled_model(verifier):
+        head, described = choose_drafter("bundled", verifier)
+        return CopyFirstDrafter(head), f"{described}, copying where the text repeats"
+    if name in ("auto", "ngram"):
         return NgramDrafter(vocab), "n-gram drafter"
     if name == "bundled" and not _is_bundled_model(verifier):
         raise JspecError(

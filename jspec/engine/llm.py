@@ -36,8 +36,9 @@ class LLM:
 
     Args:
         model: A hub id or a folder, holding a Llama model in safetensors.
-        drafter: "auto" (the bundled head for its own model, else "ngram"), "bundled", "ngram",
-            the hub id or folder of an EAGLE-3 head, or `None` for plain decoding.
+        drafter: "bundled", "ngram", the hub id or folder of an EAGLE-3 head, or `None` for plain
+            decoding. "auto" is "ngram", except on the bundled head's own model, where it copies
+            from the context if the text repeats, and asks the head if not.
         num_draft_tokens: The tokens proposed in each round, or "auto".
         dtype: "bfloat16", "float32", or "auto" to follow the checkpoint's width.
         max_model_len: The limit on prompt plus output; by default, the longest that the model

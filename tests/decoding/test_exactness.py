@@ -10,6 +10,7 @@ import pytest
 from jspec import LLM, SamplingParams
 from jspec.decoding import keys
 from jspec.decoding.keys import Purpose
+from jspec.drafters.copy_first import CopyFirstDrafter
 from tests import tiny
 from tests.helpers import chi_square_p, exact_law, sample_outputs, transformers_model
 
@@ -28,7 +29,9 @@ def small(tmp_path_factory):
 
 def p_value(small, drafter, params):
     model, head = small
-    llm = LLM(model, drafter=head if drafter == "eagle3" else drafter)
+    llm = LLM(model, drafter=head if drafter in ("eagle3", "copy first") else drafter)
+    if drafter == "copy first":
+        llm._models = llm._models._replace(drafter=CopyFirstDrafter(llm._models.drafter))
     counts, accepted = sample_outputs(llm, PROMPT, params, rows=20_000)
     assert accepted > 5_000 or drafter is None
     return chi_square_p(counts, exact_law(transformers_model(model), PROMPT, params))
@@ -37,7 +40,10 @@ def p_value(small, drafter, params):
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("drafter", "params"),
-    [(None, FILTERED), ("ngram", FILTERED), ("eagle3", FILTERED), ("eagle3", PLAIN)],
+    [
+        *((drafter, FILTERED) for drafter in (None, "ngram", "eagle3")),
+        *((drafter, PLAIN) for drafter in ("eagle3", "copy first")),
+    ],
 )
 def test_the_joint_law_is_the_verifiers(small, drafter, params):
     assert p_value(small, drafter, params) > 1e-3

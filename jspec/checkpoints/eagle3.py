@@ -6,16 +6,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jspec.checkpoints.config import decoder_config, refuse_quantized
 from jspec.checkpoints.hub import read_json
-from jspec.checkpoints.tensors import Tensors, gate_up_sizes, qkv_sizes
+from jspec.checkpoints.tensors import Tensors
 from jspec.drafters.eagle3 import Eagle3Drafter
 from jspec.errors import JspecError, check_int
 from jspec.models.config import DecoderConfig, Eagle3Config
 from jspec.models.decoder import Decoder
 from jspec.models.eagle3 import Eagle3Head
-from jspec.models.layers import Linear
 
 FORMAT_VERSION = 1
 LAYER = "layers.0"
@@ -118,33 +118,14 @@ def _token_ids(tensors: Tensors, size: int, vocab: int) -> np.ndarray:
     return ids.astype(np.int32)
 
 
-def head_tensors(head: Eagle3Head, token_ids: np.ndarray) -> dict[str, np.ndarray]:
+def head_tensors(
+    weights: Mapping[str, Array], token_ids: np.ndarray, vocab: int
+) -> dict[str, np.ndarray]:
     """Return the tensors to save, in bfloat16. Readers borrow the embedding and output rows."""
-    config = head.config
-    norms = {
-        **dict(zip(_feature_norm_sizes(config), head.feature_norms, strict=True)),
-        f"{LAYER}.input_layernorm": head.embedding_norm,
-        f"{LAYER}.hidden_norm": head.hidden_norm,
-        f"{LAYER}.post_attention_layernorm": head.feed_forward.norm,
-        "norm": head.norm,
-    }
-
-    def split(linear: Linear, sizes: dict[str, int]) -> dict[str, Any]:
-        parts = np.split(np.asarray(linear.weight[...]), np.cumsum(list(sizes.values()))[:-1])
-        return dict(zip(sizes, parts, strict=True))
-
-    weights = {
-        "fc": head.fc.weight[...],
-        **split(head.attention.qkv, qkv_sizes(LAYER, config.layer)),
-        f"{LAYER}.self_attn.o_proj": head.attention.out.weight[...],
-        **split(head.feed_forward.gate_up, gate_up_sizes(LAYER, config.layer)),
-        f"{LAYER}.mlp.down_proj": head.feed_forward.down.weight[...],
-        **{name: norm.scale[...] for name, norm in norms.items()},
-    }
     return {
-        **{f"{name}.weight": np.asarray(x).astype(jnp.bfloat16) for name, x in weights.items()},
+        **{name: np.asarray(weight).astype(jnp.bfloat16) for name, weight in weights.items()},
         "d2t": token_ids.astype(np.int64) - np.arange(len(token_ids)),
-        "t2d": np.isin(np.arange(config.layer.vocab_size), token_ids),
+        "t2d": np.isin(np.arange(vocab), token_ids),
     }
 
 
@@ -174,12 +155,12 @@ def new_head_config(
             "intermediate_size": verifier.intermediate_size,
             "num_hidden_layers": 1,
             "num_attention_heads": verifier.num_heads,
-            "num_key_value_heads": verifier.num_kv_heads,
+            "num_key_value_heads": verifier.num_heads,  # wide enough to copy an embedding
             "head_dim": verifier.head_dim,
             "hidden_act": "silu",
             "rms_norm_eps": verifier.norm_eps,
             "max_position_embeddings": verifier.max_positions,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+            "rope_parameters": {"rope_type": "default", "rope_theta": 100000.0},
             # The head then never meets a distance that it was not trained on.
             "layer_types": ["sliding_attention"],
             "sliding_window": window,

@@ -93,7 +93,7 @@ class Tensors:
         width, out = config.num_heads * config.head_dim, f"{layer}.self_attn.o_proj"
         return Attention(
             config,
-            self.linear(qkv_sizes(layer, config), inputs, config.attention_bias),
+            self.linear(_qkv_sizes(layer, config), inputs, config.attention_bias),
             self.linear({out: config.hidden_size}, width, config.attention_bias),
         )
 
@@ -101,7 +101,9 @@ class Tensors:
         hidden, inner = config.hidden_size, config.intermediate_size
         return FeedForward(
             self.norm(f"{layer}.post_attention_layernorm", hidden, config.norm_eps),
-            self.linear(gate_up_sizes(layer, config), hidden, config.mlp_bias),
+            self.linear(
+                {f"{layer}.mlp.{x}_proj": inner for x in ("gate", "up")}, hidden, config.mlp_bias
+            ),
             self.linear({f"{layer}.mlp.down_proj": hidden}, inner, config.mlp_bias),
         )
 
@@ -115,10 +117,6 @@ class Tensors:
             )
 
 
-def qkv_sizes(layer: str, config: DecoderConfig) -> dict[str, int]:
+def _qkv_sizes(layer: str, config: DecoderConfig) -> dict[str, int]:
     heads = {"q": config.num_heads, "k": config.num_kv_heads, "v": config.num_kv_heads}
     return {f"{layer}.self_attn.{x}_proj": count * config.head_dim for x, count in heads.items()}
-
-
-def gate_up_sizes(layer: str, config: DecoderConfig) -> dict[str, int]:
-    return {f"{layer}.mlp.{x}_proj": config.intermediate_size for x in ("gate", "up")}

@@ -6,39 +6,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
-from jspec.checkpoints.eagle3 import build_head
-from jspec.checkpoints.tensors import Tensors
 from jspec.models.config import Eagle3Config
 from jspec.models.eagle3 import Eagle3Head
 from jspec.training import unroll
 from jspec.training.batches import Examples
 from jspec.training.folder import open_tensors, write_tensors
 from jspec.training.unroll import Borrowed
+from jspec.training.weights import Weights, as_head, new_weights
 
-Weights = dict[str, Array]
 WARMUP_STEPS = 30
 DECAY_SHARE = 0.6  # of the run, at its end
 WEIGHT_DECAY = 0.05
-
-
-class _RandomTensors(Tensors):
-    """The start of a new head: norms at one, and projections that keep the variance."""
-
-    def __init__(self, seed: int, final_norm: Array):
-        super().__init__({}, "a new head", jnp.float32)
-        self._random = np.random.default_rng(seed)
-        self._final_norm = final_norm
-
-    def raw(self, name: str, *shape: int) -> np.ndarray:
-        if name == "norm.weight":  # The borrowed output rows expect the verifier's scale.
-            return np.array(self._final_norm)
-        if len(shape) == 1:
-            return np.ones(shape)
-        return self._random.normal(0, shape[1] ** -0.5, shape)
 
 
 def _named(tree: Any) -> dict[str, Any]:
@@ -57,10 +38,8 @@ class Learner:
         learning_rate: float,
         seed: int,
     ):
-        head = build_head(config, _RandomTensors(seed, borrowed.norm.scale[...]))
-        self._structure = jax.tree.structure(head)
-        self._weights: Weights = _named(head)
-        self._names = list(self._weights)
+        self.weights = new_weights(config, borrowed.norm.scale[...], seed)
+        self._config = config
         self._borrowed = borrowed
         self._unroll_steps = unroll_steps
         self.step = 0
@@ -77,23 +56,19 @@ class Learner:
                 weight_decay=WEIGHT_DECAY,
                 muon_weight_dimension_numbers={
                     name: axes if weight.ndim == 2 else None
-                    for name, weight in self._weights.items()
+                    for name, weight in self.weights.items()
                 },
             ),
         )
-        self._optimizer_state = self._optimizer.init(self._weights)
+        self._optimizer_state = self._optimizer.init(self.weights)
 
     def _head(self, weights: Weights) -> Eagle3Head:
         """Return the head with its products in the verifier's type. Updates stay in float32."""
-        dtype = self._borrowed.embedding.dtype
-        leaves = (weights[name] for name in self._names)
-        return jax.tree.unflatten(
-            self._structure, [x.astype(dtype) if x.ndim == 2 else x for x in leaves]
-        )
+        return as_head(self._config, weights, self._borrowed.embedding.dtype)
 
     @property
     def head(self) -> Eagle3Head:
-        return self._head(self._weights)
+        return self._head(self.weights)
 
     @partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
     def _update(
@@ -107,14 +82,14 @@ class Learner:
 
     def learn(self, examples: Examples) -> float:
         """Take one step, and return the loss before it."""
-        self._weights, self._optimizer_state, loss = self._update(
-            self._weights, self._optimizer_state, self._borrowed, examples
+        self.weights, self._optimizer_state, loss = self._update(
+            self.weights, self._optimizer_state, self._borrowed, examples
         )
         self.step += 1
         return float(loss)
 
     def _state(self) -> dict[str, Any]:
-        return {"step": self.step, "weights": self._weights, "optimizer": self._optimizer_state}
+        return {"step": self.step, "weights": self.weights, "optimizer": self._optimizer_state}
 
     def save(self, path: Path) -> None:
         write_tensors(path, _named(self._state()))
@@ -124,4 +99,4 @@ class Learner:
             leaves = [jnp.asarray(file.get_tensor(name)) for name in _named(self._state())]
         state = jax.tree.unflatten(jax.tree.structure(self._state()), leaves)
         self.step = int(state["step"])
-        self._weights, self._optimizer_state = state["weights"], state["optimizer"]
+        self.weights, self._optimizer_state = state["weights"], state["optimizer"]

@@ -102,7 +102,8 @@ def train(
         )
 
         def publish() -> float:
-            folder.write_tensors(out / WEIGHTS_FILE, eagle3.head_tensors(learner.head, token_ids))
+            tensors = eagle3.head_tensors(learner.weights, token_ids, vocab)
+            folder.write_tensors(out / WEIGHTS_FILE, tensors)
             folder.write_json(out / "config.json", saved_config)
             return _validate(learner, borrowed, store, validation, recipe)
 

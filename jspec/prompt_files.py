@@ -58,7 +58,7 @@ def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     looks_like_json = re.match(r'\s*(\{\s*"|\[\s*[{"])', text)
     if suffix not in (".json", ".jsonl", ".ndjson") and not looks_like_json:
         yield from lines
-    elif suffix == ".jsonl" or (len(lines) > 1 and _is_json(lines[0][1])):
+    elif lines and not _is_json(text) and (suffix == ".jsonl" or _is_json(lines[0][1])):
         yield from ((number, _parse(path, line, number)) for number, line in lines)
     elif lines:
         document = _parse(path, text, 1)

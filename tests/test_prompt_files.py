@@ -19,6 +19,7 @@ FILES = {
     "lines.json": JSONL,
     "no_suffix": JSONL,
     "array.json": json.dumps(RECORDS, indent=2),
+    "array.jsonl": json.dumps(RECORDS, indent=2),
     "strings.json": json.dumps(TEXTS),
 }
 

@@ -31,7 +31,7 @@ from jspec.checkpoints.verifier import build_decoder
 from jspec.decoding.round import run_rounds
 from jspec.decoding.state import Models, Plan, empty_state
 from jspec.drafters.copy_first import CopyFirstDrafter
-from jspec.engine.choices import BUNDLED_HEAD, DEFAULT_DRAFTS
+from jspec.engine.choices import ACCELERATOR_DRAFTS, BUNDLED_HEAD
 
 SMOLLM2_135M = {
     "model_type": "llama",
@@ -81,11 +81,11 @@ def compile_for(target: str, models: Models, rows: int, capacity: int) -> str:
     )
     started = time.perf_counter()
     rounds = jax.jit(run_rounds, static_argnames="plan", donate_argnames="state")
-    compiled = rounds.lower(*arguments, Plan(DEFAULT_DRAFTS, kernels)).compile()
+    compiled = rounds.lower(*arguments, Plan(ACCELERATOR_DRAFTS, kernels)).compile()
     seconds = time.perf_counter() - started
     # A filter and a draw for each draft, and again for the verifier.
     calls = str(compiled.as_text()).count(f'custom_call_target="{call}')
-    if calls != 2 * (DEFAULT_DRAFTS + 1):
+    if calls != 2 * (ACCELERATOR_DRAFTS + 1):
         raise SystemExit(f"{target}: the compiled round holds {calls} Pallas kernel calls.")
     return (
         f"{target}: compiled at batch {rows} in {seconds:.0f} s, with {calls} Pallas kernel calls"

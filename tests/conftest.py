@@ -52,6 +52,7 @@ def llm_with(model, request):
     @functools.cache
     def load(drafter, **options):
         folder = request.getfixturevalue("trained_head") if drafter == "eagle3" else drafter
-        return LLM(model, drafter=folder, **{"max_num_seqs": 4, **options})
+        usual = {"max_num_seqs": 4, "num_draft_tokens": 3 if drafter else 0}
+        return LLM(model, drafter=folder, **usual | options)
 
     return load

@@ -19,7 +19,7 @@ from pallas_kernels import backends
 
 BUNDLED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_HEAD = Path(__file__).parent.parent / "heads" / "smollm2-135m-instruct"
-DEFAULT_DRAFTS = 3
+CPU_DRAFTS, ACCELERATOR_DRAFTS = 2, 3  # A CPU pays more for each extra token in a pass.
 MAX_DRAFTS = 16
 DEFAULT_SLOTS = 8
 CACHE_SHARE = 0.6  # of the memory beside the weights; the rest is for activations
@@ -37,7 +37,8 @@ def choose_kernels(kernels: str) -> str:
 
 def choose_num_drafts(num_draft_tokens: int | str, drafting: bool) -> int:
     if num_draft_tokens == "auto":
-        return DEFAULT_DRAFTS if drafting else 0
+        usual = CPU_DRAFTS if jax.devices()[0].platform == "cpu" else ACCELERATOR_DRAFTS
+        return usual if drafting else 0
     count = check_int('num_draft_tokens, unless "auto",', num_draft_tokens, 0, MAX_DRAFTS)
     if count and not drafting:
         raise JspecError(f"num_draft_tokens={count} needs a drafter; give one, or leave it out.")

@@ -24,6 +24,7 @@ def jspec(model, capsys):
 
 def test_generate_writes_text_to_stdout_and_statistics_to_stderr(jspec, llm_with, trained_head):
     flags = ["--drafter", trained_head, "--seed", 3, "--top-k", 4, "--max-tokens", 30]
+    flags += ["--num-draft-tokens", 3]
     llm, params = llm_with("eagle3"), SamplingParams(seed=3, top_k=4, max_tokens=30)
     status, out, err = jspec("generate", "Hi", *flags)
     expected = llm.chat([{"role": "user", "content": "Hi"}], params)[0]
@@ -39,7 +40,7 @@ def test_bench_reports_the_same_counts_as_a_table_and_as_json(jspec, trained_hea
     report = json.loads(jspec("bench", *flags, "--ignore-eos", "--json")[1])
     assert (report["format_version"], report["num_output_tokens"]) == (1, 40)
     assert report["num_identical_outputs"] == 2
-    assert report["num_draft_tokens"] == 3 * report["num_drafts"]
+    assert report["num_draft_tokens"] == 2 * report["num_drafts"]  # the default on a CPU
     assert report["mean_acceptance_length"] == pytest.approx(
         1 + sum(report["acceptance_by_position"])
     )

@@ -29,7 +29,8 @@ def small(tmp_path_factory):
 
 def p_value(small, drafter, params):
     model, head = small
-    llm = LLM(model, drafter=head if drafter in ("eagle3", "copy first") else drafter)
+    chosen = head if drafter in ("eagle3", "copy first") else drafter
+    llm = LLM(model, drafter=chosen, num_draft_tokens=3 if drafter else 0)
     if drafter == "copy first":
         llm._models = llm._models._replace(drafter=CopyFirstDrafter(llm._models.drafter))
     counts, accepted = sample_outputs(llm, PROMPT, params, rows=20_000)

@@ -17,7 +17,7 @@ import typer
 from tqdm import tqdm
 
 from jspec import LLM, SamplingParams
-from jspec.engine.bench import BUILT_IN_PROMPTS, encode_prompts, environment
+from jspec.engine.bench import BUILT_IN_PROMPTS, encode_prompts, environment, warm_up
 from jspec.engine.choices import BUNDLED_MODEL
 from jspec.engine.outputs import Stats, total
 from jspec.prompt_files import read_prompts
@@ -61,10 +61,8 @@ def main(
         "transformers": partial(theirs, None),
         "transformers_lookup": partial(theirs, LOOKUP_TOKENS),
     }
-    # Compile every shape first, since the timings below are plain wall time.
-    for ids in encoded:
-        for mode in (llm, plain):
-            next(mode.stream(ids, params))
+    for mode in (llm, plain):
+        warm_up(mode, encoded, params)
     for lookup in (None, LOOKUP_TOKENS):
         theirs(lookup, encoded[0], 8)
 

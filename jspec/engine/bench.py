@@ -12,6 +12,7 @@ import jax
 from tqdm.auto import tqdm
 
 from jspec.conversations import user_turn
+from jspec.decoding.batch import bucket
 from jspec.engine.llm import LLM
 from jspec.engine.outputs import Completion, total
 from jspec.engine.params import SamplingParams
@@ -46,6 +47,13 @@ def encode_prompts(
     return encoded
 
 
+def warm_up(llm: LLM, encoded: Sequence[list[int]], params: SamplingParams) -> None:
+    """Run each shape once. Even a compiled program takes seconds longer on its first call."""
+    sizes = {(bucket(len(ids)), bucket(llm._request(ids, params).limit)): ids for ids in encoded}
+    for ids in sizes.values():
+        next(llm.stream(ids, params))
+
+
 def benchmark(llm: LLM, prompts: Sequence[FilePrompt], params: SamplingParams) -> dict[str, Any]:
     """Run each prompt alone in both modes, taking turns to go first, and return the report."""
     if llm._plan.num_drafts == 0:
@@ -54,6 +62,8 @@ def benchmark(llm: LLM, prompts: Sequence[FilePrompt], params: SamplingParams) -
     plain: list[Completion] = []
     modes = [(llm, speculative), (llm._without_drafter(), plain)]
     encoded = encode_prompts(llm, prompts, params)
+    for mode, _ in modes:
+        warm_up(mode, encoded, params)
     for prompt, ids in zip(prompts, tqdm(encoded, "Benchmarking", unit="prompt"), strict=True):
         for mode, results in modes:
             results += mode.generate(ids, params)

@@ -33,7 +33,7 @@ from jspec.engine.llm import LLM
 from jspec.engine.outputs import Completion
 from jspec.engine.params import SamplingParams
 from jspec.errors import JspecError
-from jspec.models.attention import Placement
+from jspec.models.cache import Placement
 from jspec.models.config import HeadConfig
 from jspec.models.products import project
 from jspec.training import unroll
@@ -68,7 +68,7 @@ def answer(llm: LLM, checkpoint: DrafterCheckpoint | None = None) -> list[Comple
         elif isinstance(chosen.drafter, CopyFirstDrafter):
             chosen = chosen._replace(drafter=chosen.drafter.other)
         prompts = encode_prompts(llm, BUILT_IN_PROMPTS, PARAMS)
-        answers = llm._with_drafter(chosen).generate(prompts, PARAMS)
+        answers = llm._with(chosen).generate(prompts, PARAMS)
     if error := next((result.error for result in answers if result.error), None):
         raise JspecError(error)
     return answers

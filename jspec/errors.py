@@ -20,6 +20,17 @@ def located(where: str) -> Iterator[None]:
         raise JspecError(f"{where}: {error}") from None
 
 
+@contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Say how to install what an import inside does not find."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise JspecError(
+            f'{feature} needs {error.name}; in the clone of jspec, run: pip install ".[{extra}]"'
+        ) from None
+
+
 def first_line(error: BaseException) -> str:
     """Return another library's error as one line."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

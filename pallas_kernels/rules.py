@@ -86,21 +86,7 @@ def verify_chain(
         return backend.draw(target, noise), jnp.zeros(len(draft_ids), jnp.int32)
     verdict = judge(backend, rule, draft_probs, draft_ids, target)
     accepted = accepted_length(rule, uniforms < verdict.chances)
-    return _join(draft_ids, accepted, pick(verdict.masses, target, verdict.deduction, noise))
-
-
-def verify_coupled(
-    backend: Backend, noise: Noise, draft_ids: Array, target: Distribution
-) -> tuple[Array, Array]:
-    """Draw the target's own tokens, and keep the drafts that equal them (Daliri et al. 2024).
-
-    The `[B, K + 1]` rows of noise may have drawn the drafts too, so no `p / q` test may follow.
-    """
-    drawn = backend.draw(target, noise)
-    return _join(draft_ids, leading((draft_ids >= 0) & (draft_ids == drawn[:, :-1])), drawn)
-
-
-def _join(draft_ids: Array, accepted: Array, drawn: Array) -> tuple[Array, Array]:
+    drawn = pick(verdict.masses, target, verdict.deduction, noise)
     position, end = jnp.arange(drawn.shape[1]), accepted[:, None]
     drafts = jnp.pad(draft_ids.astype(jnp.int32), ((0, 0), (0, 1)))
     return jnp.where(position < end, drafts, jnp.where(position == end, drawn, -1)), accepted

@@ -42,10 +42,12 @@ def _fold_over(rows: Array) -> Fold:
     return fold
 
 
-def _best(rows: Array, count: int) -> tuple[Array, Array]:
+def best_of(rows: Array, count: int) -> tuple[Array, Array]:
+    """Return the largest values along the last axis, and where they are."""
     # Without barriers XLA merges later slices into the selection, and sorts the row. One barrier
     # around both results crashes the compiler in a program for several devices.
-    values, ids = map(lax.optimization_barrier, lax.top_k(rows, min(count, rows.shape[1])))
+    found = lax.top_k(rows.reshape(-1, rows.shape[-1]), min(count, rows.shape[-1]))
+    values, ids = (lax.optimization_barrier(x).reshape(*rows.shape[:-1], x.shape[1]) for x in found)
     return values, ids
 
 
@@ -90,8 +92,8 @@ def _settle(rows: Array, columns: Filters, form: Form) -> Settled:
 
     def filtered() -> Settled:
         # The best values lie in the blocks with the best peaks.
-        chosen = jnp.take_along_axis(blocks, _best(peaks, CANDIDATES)[1][..., None], axis=1)
-        candidates, _ = _best(lax.collapse(chosen, 1), CANDIDATES)
+        chosen = jnp.take_along_axis(blocks, best_of(peaks, CANDIDATES)[1][..., None], axis=1)
+        candidates, _ = best_of(lax.collapse(chosen, 1), CANDIDATES)
         selected = survey._replace(floor=candidates[:, -1:])
         return settle(selected, _fold_over(candidates), _fold_over(rows), columns, form)
 

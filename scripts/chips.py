@@ -49,6 +49,10 @@ class Chip(NamedTuple):
     def calls_to_settle(self) -> int:
         return 2 if self.kernels == "gpu" else 1
 
+    def calls_in_round(self, sampled_drafts: int) -> int:
+        """Every kernel runs once for each sampled draft, and once more for the verifier."""
+        return (self.calls_to_settle + 2) * (sampled_drafts + 1)
+
     def devices(self, count: int) -> list[jax.Device]:
         """Return `count` chips of one host."""
         shape = {"topology": f"1x1x{count}"} if self.kernels == "gpu" else {}

@@ -33,6 +33,7 @@ from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Tensors
 from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan
+from jspec.drafters.tree import Shape
 from jspec.models.matrices import Weight
 from jspec.models.parallel import DATA, MODEL
 
@@ -127,14 +128,15 @@ def compile_case(case: Deployment, rows: int, capacity: int, layers: int | None)
     state = programs.empty.eval_shape(layout, weights, rows, capacity)
     state = jax.tree.map(abstract, layout.state_specs(state, True), state)
     started, count = time.perf_counter(), abstract(programs.EVERYWHERE, np.int32(1))
+    wanted = abstract(programs.EVERYWHERE, np.ones(rows, bool))
     compiled = programs.rounds.lower(
-        layout, weights, state, count, Plan(case.drafts, chip.kernels)
+        layout, weights, state, wanted, count, Plan(Shape.chain(case.drafts), chip.kernels)
     ).compile()
     seconds = time.perf_counter() - started
 
     memory: Any = compiled.memory_analysis()
     scratch, cache = memory.temp_size_in_bytes, size_of((state.cache, state.drafter.cache))
-    if chip.kernel_calls(compiled) != (chip.calls_to_settle + 2) * (case.drafts + 1):
+    if chip.kernel_calls(compiled) != chip.calls_in_round(case.drafts):
         raise SystemExit(f"{case.name}: {chip.kernel_calls(compiled)} Pallas kernel calls.")
     if memory.alias_size_in_bytes < cache:
         raise SystemExit(f"{case.name}: the cache is not donated.")

@@ -25,7 +25,8 @@ from jspec.checkpoints.tensors import Tensors
 from jspec.decoding.round import run_rounds
 from jspec.decoding.state import Models, Plan, empty_state
 from jspec.drafters.copy_first import CopyFirstDrafter
-from jspec.engine.choices import ACCELERATOR_DRAFTS
+from jspec.drafters.tree import Shape
+from jspec.engine.choices import ACCELERATOR_DRAFTS, ACCELERATOR_TREES
 from jspec.engine.drafter_choice import BUNDLED_HEAD
 from jspec.models.matrices import Weight
 
@@ -61,15 +62,13 @@ class Mixed(Int8AtLoad):
         return super().read(tensors, name, outputs, inputs, dtype)
 
 
-def compile_for(chip: chips.Chip, models: Models, rows: int, capacity: int) -> str:
+def compile_for(chip: chips.Chip, models: Models, plan: Plan, rows: int, capacity: int) -> str:
     state = jax.eval_shape(lambda: empty_state(models, rows, capacity))
     started = time.perf_counter()
     rounds = jax.jit(run_rounds, static_argnames="plan", donate_argnames="state")
-    plan = Plan(ACCELERATOR_DRAFTS, chip.kernels)
     compiled = rounds.lower(*chip.place((models, state, np.int32(1))), plan).compile()
     seconds, calls = time.perf_counter() - started, chip.kernel_calls(compiled)
-    # Every kernel runs once for each draft, and once more for the verifier.
-    if calls != (chip.calls_to_settle + 2) * (ACCELERATOR_DRAFTS + 1):
+    if calls != chip.calls_in_round(0 if plan.shape.branches else plan.shape.nodes):
         raise SystemExit(f"{chip.name}: the compiled round holds {calls} Pallas kernel calls.")
     memory: Any = compiled.memory_analysis()
     scratch = f"{memory.temp_size_in_bytes / 1e6:.0f} MB of scratch memory"
@@ -81,14 +80,20 @@ def main(
     rows: Annotated[int, typer.Option(help="Batch size.")] = 8,
     capacity: Annotated[int, typer.Option(help="Tokens in each row's cache.")] = 1024,
 ) -> None:
-    for scheme, label in ((Scheme(), "bfloat16"), (Mixed(), "FP8, int8 and int4")):
+    chain = (Shape.chain(ACCELERATOR_DRAFTS), "block")
+    cases: Any = (
+        ("bfloat16, a tree", Scheme(), ACCELERATOR_TREES[-1], "coupled"),
+        ("FP8, int8 and int4, a chain", Mixed(), *chain),
+    )
+    for label, scheme, shape, rule in cases:
         builder = Builder(Zeros(), jnp.bfloat16, scheme)
         verifier = build_decoder(decoder_config(SMOLLM2_135M), builder)
         with warnings.catch_warnings(action="ignore"):  # that the head is for other weights
             head = DrafterCheckpoint(BUNDLED_HEAD, verifier.config).load(verifier)
         models = Models(verifier, CopyFirstDrafter(head))
         for chip in chips.chosen(names):
-            print(f"{chip.name}, {label}: {compile_for(chip, models, rows, capacity)}", flush=True)
+            report = compile_for(chip, models, Plan(shape, chip.kernels, rule), rows, capacity)
+            print(f"{chip.name}, {label}: {report}", flush=True)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,8 @@ def main(arguments: "list[str]") -> None:
         for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
             python("-m", *tool, cwd=ROOT)
     else:
-        install()
+        plotting = any(argument.startswith("--plot") for argument in arguments)
+        install("serve" if arguments[:1] == ["serve"] else "plot" if plotting else "")
         python("-m", "jspec", *arguments)
 
 

@@ -14,6 +14,23 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_timed_product():
+    """On tiny weights that timing is noise, which would decide what the tests compile."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jspec.engine.costs._free_tokens", lambda _: 32.0)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_compilation(request):
+    """Tiny models take far longer to compile than to run, and LLVM's optimiser is much of that."""
+    import jax
+
+    quick = not request.node.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", quick)
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("model"))
@@ -44,11 +61,14 @@ def trained_head(model, prompts_file, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llm_with(model, request):
-    """Return the tiny model with the drafter None, "ngram" or "eagle3"."""
+    """Return the tiny model with the drafter None, "ngram", "eagle3", or "tree" for that head."""
     from jspec import LLM
+    from tests.helpers import with_tree
 
     @functools.cache
     def load(drafter, **options):
+        if drafter == "tree":
+            return with_tree(load("eagle3", **options))
         folder = request.getfixturevalue("trained_head") if drafter == "eagle3" else drafter
         usual = {"max_num_seqs": 4, "num_draft_tokens": 3 if drafter else 0}
         return LLM(model, drafter=folder, **usual | options)

@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import collections
+import contextlib
 import functools
 
 import jax
@@ -12,11 +13,12 @@ from scipy import stats
 from jspec.decoding.batch import Batch
 from jspec.decoding.keys import request_seed
 from jspec.decoding.prefill import prefill_chunk
-from jspec.decoding.round import run_rounds
-from jspec.decoding.state import empty_state
+from jspec.decoding.round import ACCEPTED, run_round
+from jspec.decoding.state import Plan, empty_state
 from jspec.drafters.base import Drafter
+from jspec.drafters.tree import Shape
 from jspec.engine.drafter_choice import Chosen
-from jspec.models.attention import Placement
+from jspec.models.cache import Placement
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -71,10 +73,9 @@ def draft_logits(models, ids, length):
 @functools.partial(jax.jit, static_argnums=2)
 def _draft_logits(models, ids, length):
     state = empty_state(models, 1, 32)
-    tokens = state.transcript.tokens.at[:, :length].set(ids[:, :length])
-    transcript = state.transcript._replace(tokens=tokens)
-    state = state._replace(length=jnp.array([length]), transcript=transcript)
-    state = prefill_chunk(models, state, jnp.zeros(1, int), None, 24)
+    tokens = state.tokens.at[:, :length].set(ids[:, :length])
+    state = state._replace(length=jnp.array([length]), tokens=tokens)
+    state, _ = prefill_chunk(models, state, jnp.zeros(1, int), None, 24)
 
     def forced(logits, earlier):
         return ids[:, min(length + len(earlier), ids.shape[1] - 1)], logits
@@ -94,14 +95,48 @@ class _Blind(Drafter):
     def propose(self, *arguments):
         return self.other.propose(*arguments)
 
+    def grow(self, *arguments):
+        return self.other.grow(*arguments)
+
     def observe(self, state, block):
         zeroed = [jnp.zeros_like(features) for features in block.features]
         return self.other.observe(state, block._replace(features=zeroed))
 
 
+def with_tree(llm, nodes=6, depth=4, width=3):
+    """Return `llm` with one shape of tree, where "auto" would choose by the clock."""
+    return llm._with(plans=[Plan(Shape(nodes, depth, width), llm._plan.kernels, "coupled")])
+
+
+def after_rounds(llm, request, rounds):
+    """Return the state of a request alone, and its tokens."""
+    batch = Batch(llm._models, 1, 256)
+    batch.admit(0, request.prompt, request.settings, request.pictures)
+    if rounds:
+        batch.advance(llm._plan, rounds, [0])
+    batch.catch_up()
+    return batch.state, batch.state.tokens[0, : batch.state.length[0]].tolist()
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yield a list that gains an entry whenever JAX traces, lowers or compiles."""
+    events = []
+
+    def note(event, *_, **details):
+        if "compile" in event:
+            events.append((event, details))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
 def blinded(llm):
     """Return `llm` with a head that gets zeros for its features."""
-    return llm._with_drafter(Chosen(_Blind(llm._models.drafter), "blind"))
+    return llm._with(Chosen(_Blind(llm._models.drafter), "blind"))
 
 
 def processors(prompt, params):
@@ -151,18 +186,24 @@ def exact_law(reference, prompt, params):
     return going | ended
 
 
-def sample_outputs(llm, prompt, params, rows, batches=1):
+def sample_outputs(llm, prompt, params, rows, batches=1, spare=0):
     """Run one prompt under many seeds. Return counts of the outputs, and of accepted drafts."""
     request = llm._request(prompt, params)
-    batch = Batch(llm._models, llm._plan, 1, request.limit)
+    batch = Batch(llm._models, 1, request.limit + spare)
     batch.admit(0, prompt, request.settings)
 
     @jax.jit  # A new function each time, so that it sees any fault that a test has injected.
     def run(models, row, seeds):
         state = jax.tree.map(lambda x: jnp.repeat(x, rows, axis=0), row)
         state = state._replace(settings=state.settings._replace(seed=seeds))
-        state = run_rounds(models, state, jnp.int32(params.max_tokens), llm._plan)
-        return state.transcript.tokens, state.length, state.transcript.accepted.sum()
+
+        def step(loop):
+            after, emitted = run_round(models, loop[0], llm._plan)
+            new = jnp.arange(emitted.tokens.shape[1]) < (after.length - loop[0].length)[:, None]
+            return after, loop[1] + (new & (emitted.origins == ACCEPTED)).sum()
+
+        state, kept = jax.lax.while_loop(lambda loop: loop[0].active.any(), step, (state, 0))
+        return state.tokens, state.length, kept
 
     counts, accepted = collections.Counter(), 0
     for first in range(0, rows * batches, rows):

@@ -1,5 +1,6 @@
 """Generate over a mesh of simulated devices, which need a process of their own. Prints JSON."""
 
+import faulthandler
 import json
 import os
 import socket
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 PROMPTS = [[5, 6, 7] * 3, list(range(20, 100)), [9], [3, 1, 4, 1, 5], [8, 8]]
+HUNG_SECONDS = 400  # The longest job takes about 100 on two idle cores.
 
 
 def outputs(llm, image=None):
@@ -26,6 +28,32 @@ def outputs(llm, image=None):
     return [[x.token_ids, x.stats.num_accepted_tokens] for x in results]
 
 
+def rollouts(llm):
+    """Return the functional API's ids, after the weights were swapped for equal ones."""
+    import jax
+    import numpy as np
+    from jax.experimental.multihost_utils import process_allgather
+    from safetensors.numpy import load_file
+
+    from jspec import SamplingParams, functional
+
+    def sample(weights):
+        state = functional.make_state(
+            weights, SamplingParams(max_tokens=6), batch_size=2, max_prompt_length=3
+        )
+        state = functional.prefill(
+            weights, state, np.array([[5, 6, 7], [9, 0, 0]]), np.array([3, 1]), jax.random.key(0)
+        )
+        return functional.read(
+            jax.lax.fori_loop(0, 6, lambda _, x: functional.run_round(weights, x), state)
+        ).token_ids
+
+    with jax.set_mesh(None):
+        arrays = load_file(llm._checkpoint.source.folder / "model.safetensors")
+        weights = functional.update_weights(functional.get_weights(llm), arrays)
+        return process_allgather(jax.jit(sample)(weights), tiled=True).tolist()
+
+
 def launch(processes=1, **job):
     """Return each process's report."""
     with socket.socket() as probe:
@@ -34,6 +62,7 @@ def launch(processes=1, **job):
     # jax.distributed would send its loopback traffic to a proxy.
     variables = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
     variables |= {"JAX_NUM_CPU_DEVICES": str(8 // processes), "JAX_PLATFORMS": "cpu"}
+    variables["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     children = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.sharded", json.dumps(job | {"index": i}, default=str)],
@@ -44,7 +73,7 @@ def launch(processes=1, **job):
         for i in range(processes)
     ]
     try:
-        printed = [child.communicate(timeout=400)[0] for child in children]
+        printed = [child.communicate(timeout=HUNG_SECONDS)[0] for child in children]
     finally:
         for child in children:
             child.kill()
@@ -52,7 +81,7 @@ def launch(processes=1, **job):
     return [json.loads(next(x for x in text.splitlines() if x[:1] == b"{")) for text in printed]
 
 
-def main(address, processes, index, mesh=None, image=None, **options):
+def main(address, processes, index, mesh=None, image=None, warm=False, **options):
     import jax
 
     if processes > 1:
@@ -70,6 +99,8 @@ def main(address, processes, index, mesh=None, image=None, **options):
         options["mesh"] = jax.make_mesh(tuple(mesh.values()), tuple(mesh))
         jax.set_mesh(options["mesh"])
     llm = LLM(**options)
+    if warm:
+        llm.warmup()
 
     def share(tree):
         arrays = [x for x in jax.tree.leaves(tree) if x.ndim > 1]
@@ -80,12 +111,14 @@ def main(address, processes, index, mesh=None, image=None, **options):
     report = {
         "outputs": outputs(llm, image),
         "unseeded": llm.generate([1, 2], SamplingParams(max_tokens=12))[0].token_ids,
+        "rollouts": rollouts(llm) if warm else None,
         "weights": share(llm._models.verifier),
-        "cache": share(Batch(llm._models, llm._plan, 4, 256).state.cache),
+        "cache": share(Batch(llm._models, 4, 256).state.cache),
         "bytes": sum(x.nbytes for x in jax.tree.leaves(llm._models.verifier)),
     }
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(HUNG_SECONDS - 10)
     main(**json.loads(sys.argv[1]))

@@ -10,7 +10,7 @@ from jspec.checkpoints.shards import Shards
 from jspec.cli.main import run
 from tests import quantizers, quarot, tiny, tiny_vision
 from tests.models.test_decoder import save_with_transformers
-from tests.sharded import launch, outputs
+from tests.sharded import launch, outputs, rollouts
 
 OVER_8 = {"tensor_parallel_size": 8}
 
@@ -45,11 +45,24 @@ def test_a_quarot_build_is_corrected_over_a_mesh(model_copy, tmp_path):
 
 
 @pytest.mark.slow
-def test_two_processes_give_the_same_ids(model, trained_head):
+def test_two_processes_give_the_same_ids(model, trained_head, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     mesh = {"mesh": {"model": 4, "data": 2}}
     first, second = compare(mesh, processes=2, model=model, drafter=trained_head)
     assert first["unseeded"] == second["unseeded"]
     assert (first["weights"], first["cache"]) == (1 / 4, 1 / 8)
+    assert not list(tmp_path.iterdir())  # A kept program would hang the next run.
+
+
+@pytest.mark.slow
+def test_two_processes_agree_on_adaptive_trees_in_a_batch_that_shrinks(model, trained_head):
+    expected = [ids for ids, _ in outputs(LLM(model, drafter=None))]
+    options = {"model": model, "drafter": trained_head, "max_num_seqs": 4, "max_model_len": 256}
+    first, second = launch(2, mesh={"model": 4, "data": 2}, warm=True, **options)
+    assert first == second
+    assert first["rollouts"] == rollouts(LLM(model, drafter=None))
+    assert [ids for ids, _ in first["outputs"]] == expected
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Tensors
 from jspec.checkpoints.tokenizer import Tokenizer
-from jspec.checkpoints.verifier import model_tensors
+from jspec.checkpoints.verifier import with_common_names
 from jspec.drafters.base import Drafter
 from jspec.drafters.draft_model import ModelDrafter
 from jspec.errors import JspecError, located
@@ -52,7 +52,7 @@ class DrafterCheckpoint:
         check_overrides(self.overrides, self.layout, verifier.num_layers)
         self.config: HeadConfig | DecoderConfig
         self.assumed: list[str] = []
-        self._made_for = raw.get("jspec_verifier_digest")
+        self.made_for = raw.get("jspec_verifier_digest")
         with located(where):
             if self.layout is layouts.Layout.MODEL:
                 self.config = model_config(raw)
@@ -85,15 +85,14 @@ class DrafterCheckpoint:
             Builder, dtype=verifier.dtype, scheme=self.scheme, shards=Shards(verifier.mesh)
         )
         if isinstance(self.config, DecoderConfig):
-            tensors = model_tensors(self.source)
-            tensors.discard(
-                *(x for x in tensors if x.startswith("visual."))
-            )  # It drafts from text.
+            tensors = with_common_names(Tensors.of(self.source))
+            # It drafts from text.
+            tensors.discard(*(x for x in tensors if x.startswith("visual.")))
             with (own := builder(tensors)).building("Loading the drafter"):
                 return ModelDrafter(build_decoder(self.config, own), verifier.config.vocab_size)
-        trained_here = self._made_for == verifier.digest()
+        trained_here = self.made_for == verifier.digest()
         unrotate = verifier.rotation is not None and not trained_here
-        if self._made_for and not (trained_here or unrotate):  # A fine-tune may still gain from it.
+        if self.made_for and not (trained_here or unrotate):  # A fine-tune may still gain from it.
             warnings.warn(
                 f"The head in {self.source.folder} was trained for another model of this shape; "
                 "expect lower acceptance.",

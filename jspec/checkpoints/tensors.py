@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -23,10 +23,28 @@ BAR: dict[str, Any] = {
 }
 
 
+class Given(NamedTuple):
+    """An array that the caller holds, in the place of one in a file."""
+
+    array: Any
+    path: str = "the given arrays"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.array.dtype)
+
+    def read(self) -> np.ndarray:
+        return np.array(self.array)  # A copy, since a CPU device may go on using this memory.
+
+
 class Tensors:
     """Each is read once, when asked for. A missing, misshapen or unused one is an error."""
 
-    def __init__(self, stored: Mapping[str, Stored], where: str):
+    def __init__(self, stored: Mapping[str, Stored | Given], where: str):
         self.where = where
         self._unread = dict(stored)
         self._names_in_file = {name: name for name in stored}
@@ -43,7 +61,7 @@ class Tensors:
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._unread))
 
-    def _stored(self, name: str) -> Stored:
+    def _stored(self, name: str) -> Stored | Given:
         if name not in self._unread:
             raise JspecError(f"{self.where} lacks the tensor {name}.")
         return self._unread[name]

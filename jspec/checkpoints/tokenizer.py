@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,11 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         """Return the ids of ordinary tokens. Models of one family name their added ones freely."""
         return self._inner.backend_tokenizer.get_vocab(with_added_tokens=False)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """A bound on the characters that one token stands for."""
+        return max(map(len, self._inner.get_vocab()))
 
     @property
     def has_chat_template(self) -> bool:

@@ -19,6 +19,7 @@ from jspec.checkpoints.vision import build_tower, vision_config
 from jspec.errors import check_choice, check_int, located
 from jspec.models.config import DecoderConfig, VisionConfig
 from jspec.models.decoder import Decoder
+from jspec.models.fused import choose_fused
 
 DTYPES = ("auto", "bfloat16", "float32")
 DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -59,8 +60,10 @@ class Checkpoint:
             dtype = "bfloat16" if stored in ("bfloat16", "float16") else "float32"
         return cls(source, config, vision, scheme, _end_token_ids(source, config.vocab_size), dtype)
 
-    def load(self, mesh: Mesh | None = None) -> Decoder:
-        builder = Builder(model_tensors(self.source), self.dtype, self.scheme, Shards(mesh))
+    def load(self, mesh: Mesh | None = None, tensors: Tensors | None = None) -> Decoder:
+        """Read the files, or else `tensors` that are named as in them."""
+        tensors = with_common_names(tensors or Tensors.of(self.source))
+        builder = Builder(tensors, self.dtype, self.scheme, Shards(mesh))
         rotation = read_rotation(self.source, self.config.hidden_size)
         with builder.building("Loading the model"):
             decoder = build_decoder(self.config, builder)
@@ -68,6 +71,7 @@ class Checkpoint:
                 builder.scheme = Scheme() if isinstance(self.scheme, Int8AtLoad) else self.scheme
                 decoder.vision = build_tower(self.vision, self.config.hidden_size, builder)
         decoder.mesh, decoder.rotation = mesh, builder.shards.place(rotation)
+        decoder.fused = choose_fused(self.config, builder.dtype) if mesh is None else None
         return decoder
 
 
@@ -81,7 +85,7 @@ def _end_token_ids(source: Source, vocab: int) -> frozenset[int]:
     return frozenset()
 
 
-def model_tensors(source: Source) -> Tensors:
+def with_common_names(tensors: Tensors) -> Tensors:
     """Return a model's tensors under the names that a Llama or Qwen3-MoE would give them."""
 
     def common_name(name: str) -> str:
@@ -89,6 +93,5 @@ def model_tensors(source: Source) -> Tensors:
             name = re.sub(pattern, replacement, name)
         return name
 
-    tensors = Tensors.of(source)
     tensors.rename(common_name)
     return tensors

@@ -8,52 +8,43 @@ from typer import Context, Option
 
 from jspec.cli import options
 from jspec.cli.terminal import printable
-from jspec.engine.bench import BUILT_IN_PROMPTS, benchmark
-from jspec.engine.drafter_choice import BUNDLED_MODEL
+from jspec.engine.bench import BUILT_IN_PROMPTS, DRAFT_LENGTHS, benchmark
+from jspec.engine.outputs import sizes_in_words
+from jspec.engine.plot import draw_report, new_figure, save
 from jspec.prompt_files import read_prompts
 
 
+@options.with_shared(
+    ("logit_bias", "stop", "stop_token_ids"), temperature=0.0, max_tokens=128, seed=0
+)
 def bench(
     context: Context,
     prompts: Annotated[
         Path | None, Option(help="A text, JSON or JSONL file; by default, a few built-in prompts.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
-    model: options.Model = BUNDLED_MODEL,
-    drafter: options.Drafter = "auto",
-    num_draft_tokens: options.NumDraftTokens = "auto",
-    dtype: options.Dtype = "auto",
-    max_model_len: options.MaxModelLen = None,
-    verification: options.Verification = "auto",
-    kernels: options.Kernels = "auto",
-    quantization: options.Quantization = None,
-    drafter_quantization: options.DrafterQuantization = None,
-    drafter_overrides: options.DrafterOverrides = None,
-    tensor_parallel_size: options.TensorParallelSize = None,
-    temperature: options.Temperature = 0.0,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    min_p: options.MinP = 0.0,
-    repetition_penalty: options.RepetitionPenalty = 1.0,
-    presence_penalty: options.PresencePenalty = 0.0,
-    frequency_penalty: options.FrequencyPenalty = 0.0,
-    min_tokens: options.MinTokens = 0,
-    max_tokens: options.MaxTokens = 128,
-    seed: options.Seed = 0,
-    ignore_eos: options.IgnoreEos = False,
+    plot: Annotated[
+        Path | None,
+        Option(help="Also time fixed draft lengths, and draw a .png, .svg or .pdf file."),
+    ] = None,
 ) -> None:
     """Run speculative and plain decoding interleaved, and report acceptance and speed."""
     params = options.sampling_params(context)
     chosen = BUILT_IN_PROMPTS if prompts is None else read_prompts(prompts)
+    figure = plot and new_figure(plot)
     llm = options.load(context)
-    report = benchmark(llm, chosen, params)
+    report = benchmark(llm, chosen, params, DRAFT_LENGTHS if plot else ())
     print(json.dumps(report, indent=2) if as_json else _table(report))
+    if plot:
+        draw_report(figure, report)
+        save(figure, plot)
 
 
 def _table(report: dict[str, Any]) -> str:
     rows = {
         "Prompts": report["num_prompts"],
         "Output tokens": report["num_output_tokens"],
+        "Chosen": sizes_in_words(report["num_rounds_by_draft_size"]),
         "Drafts": report["num_drafts"],
         "Draft tokens": report["num_draft_tokens"],
         "Accepted tokens": report["num_accepted_tokens"],

@@ -12,7 +12,7 @@ from jspec.models.config import HeadConfig
 
 
 def diagnose(llm: LLM) -> None:
-    if not llm._plan.num_drafts:
+    if not llm._plan.shape.nodes:
         raise JspecError("There is no drafting to check; give a drafter, and some draft tokens.")
     checkpoint = llm._chosen.checkpoint
     _show("Loaded", llm._description)

@@ -12,6 +12,7 @@ from jspec.cli import options
 from jspec.cli.diagnose import diagnose
 from jspec.cli.terminal import printable
 from jspec.engine.bench import BUILT_IN_PROMPTS
+from jspec.engine.choices import CPU_DRAFTS
 from jspec.engine.kernel_checks import Check, check_ops
 from jspec.errors import check_int
 from pallas_kernels import backends
@@ -31,7 +32,9 @@ def doctor(
     ] = None,
     model: Annotated[str | None, Option(help="Check drafting for this model.")] = None,
     drafter: Annotated[str | None, Option(help="Check this drafter.")] = None,
-    num_draft_tokens: Annotated[str | None, Option(help="As for generate.")] = None,
+    num_draft_tokens: Annotated[
+        str | None, Option(help="As for generate, but 2 by default.")
+    ] = None,
     dtype: Annotated[str | None, Option(help="As for generate.")] = None,
     kernels: Annotated[str | None, Option(help="As for generate.")] = None,
     quantization: options.Quantization = None,
@@ -54,6 +57,9 @@ def doctor(
     print(f"Versions  Python {platform.python_version()}, {', '.join(_versions())}")
     print(f"Back end  {chosen}", flush=True)
     if loading:
+        # A chain, since the engine would stop asking a head that is miswired.
+        if num_draft_tokens is None and (drafter or "").lower() != "none":
+            context.params["num_draft_tokens"] = str(CPU_DRAFTS)
         diagnose(options.load(context, slots=len(BUILT_IN_PROMPTS)))
     else:
         _check_kernels(chosen, interpret, rows, vocab)

@@ -13,6 +13,7 @@ from jspec import JspecError
 from jspec.cli.bench import bench
 from jspec.cli.doctor import doctor
 from jspec.cli.generate import generate
+from jspec.cli.serve import serve
 from jspec.cli.terminal import LogHandler, say
 from jspec.cli.train import train
 from jspec.errors import first_line
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, bench, train, doctor):
+for command in (generate, bench, train, doctor, serve):
     app.command()(command)
 
 

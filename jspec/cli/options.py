@@ -1,6 +1,9 @@
 """Options that several commands share."""
 
+import functools
+import inspect
 import json
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from typing import Annotated, Any
 
@@ -16,7 +19,7 @@ Dtype = Annotated[str, Option(help="auto, bfloat16 or float32.")]
 Drafter = Annotated[
     str, Option(help="auto, bundled, ngram, none, or the hub id or folder of a head or a model.")
 ]
-NumDraftTokens = Annotated[str, Option(help="Tokens proposed in each round, or auto.")]
+NumDraftTokens = Annotated[str, Option(help="The length of a chain, or auto for adaptive trees.")]
 MaxModelLen = Annotated[int | None, Option(help="Limit on prompt plus output tokens.")]
 Verification = Annotated[str, Option(help="The acceptance rule: auto, block, token or coupled.")]
 Kernels = Annotated[str, Option(help="auto, xla, gpu or tpu.")]
@@ -47,7 +50,9 @@ LogitBias = Annotated[
     Option(metavar="ID=BIAS", help="Add to a logit; may be repeated.", rich_help_panel=SAMPLING),
 ]
 MinTokens = Annotated[int, Option(help="The fewest tokens to generate.", rich_help_panel=SAMPLING)]
-MaxTokens = Annotated[int, Option(help="The most tokens to generate.", rich_help_panel=SAMPLING)]
+MaxTokens = Annotated[
+    int | None, Option(help="The most tokens to generate.", rich_help_panel=SAMPLING)
+]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help_panel=SAMPLING)]
 Stop = Annotated[
     list[str] | None, Option(help="End at this string; may be repeated.", rich_help_panel=SAMPLING)
@@ -59,6 +64,64 @@ StopTokenIds = Annotated[
 IgnoreEos = Annotated[
     bool, Option("--ignore-eos", help="Go on past end tokens.", rich_help_panel=SAMPLING)
 ]
+
+
+SHARED: dict[str, tuple[Any, Any]] = {
+    "model": (Model, BUNDLED_MODEL),
+    "drafter": (Drafter, "auto"),
+    "num_draft_tokens": (NumDraftTokens, "auto"),
+    "dtype": (Dtype, "auto"),
+    "max_model_len": (MaxModelLen, None),
+    "verification": (Verification, "auto"),
+    "kernels": (Kernels, "auto"),
+    "quantization": (Quantization, None),
+    "drafter_quantization": (DrafterQuantization, None),
+    "drafter_overrides": (DrafterOverrides, None),
+    "tensor_parallel_size": (TensorParallelSize, None),
+    "temperature": (Temperature, 1.0),
+    "top_k": (TopK, 0),
+    "top_p": (TopP, 1.0),
+    "min_p": (MinP, 0.0),
+    "repetition_penalty": (RepetitionPenalty, 1.0),
+    "presence_penalty": (PresencePenalty, 0.0),
+    "frequency_penalty": (FrequencyPenalty, 0.0),
+    "logit_bias": (LogitBias, None),
+    "min_tokens": (MinTokens, 0),
+    "max_tokens": (MaxTokens, 256),
+    "seed": (Seed, None),
+    "stop": (Stop, None),
+    "stop_token_ids": (StopTokenIds, None),
+    "ignore_eos": (IgnoreEos, False),
+}
+Command = Callable[..., None]
+
+
+def with_shared(without: Collection[str] = (), **defaults: Any) -> Callable[[Command], Command]:
+    """Add the loading and sampling options to a command, which reads them from its context."""
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command).parameters
+        added = [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=defaults.get(name, usual),
+                annotation=kind,
+            )
+            for name, (kind, usual) in SHARED.items()
+            if name not in without
+        ]
+
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            command(**{name: given[name] for name in own})
+
+        parameters = [*own.values(), *added]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {x.name: x.annotation for x in parameters}
+        return wrapper
+
+    return decorate
 
 
 def sampling_params(context: Context) -> SamplingParams:

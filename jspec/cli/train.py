@@ -9,7 +9,7 @@ from typer import Option
 from jspec.cli import options
 from jspec.cli.terminal import printable
 from jspec.engine.compilation import use_persistent_cache
-from jspec.engine.drafter_choice import BUNDLED_MODEL
+from jspec.engine.drafter_choice import BUNDLED_HEAD, BUNDLED_MODEL
 from jspec.prompt_files import read_prompts
 from jspec.training.recipe import DRAFT_VOCAB_SIZE, Recipe
 
@@ -20,6 +20,10 @@ def train(
     model: options.Model = BUNDLED_MODEL,
     dtype: options.Dtype = "auto",
     method: Annotated[str, Option(help="The kind of head: eagle3 or eagle1.")] = Recipe.method,
+    init: Annotated[
+        str | None, Option(help="Start from this head: bundled, or one that jspec train made.")
+    ] = None,
+    loss: Annotated[str, Option(help="cross-entropy, acceptance or hybrid.")] = Recipe.loss,
     epochs: Annotated[float, Option(help="Passes over the answers.")] = Recipe.epochs,
     max_length: Annotated[
         int, Option(help="Tokens of prompt plus answer; also EAGLE-3's attention window.")
@@ -44,6 +48,7 @@ def train(
     """Distil an EAGLE head from the model's own answers. Run it again to resume."""
     recipe = Recipe(
         method=method.lower(),
+        loss=loss.lower(),
         epochs=epochs,
         max_length=max_length,
         draft_vocab_size=draft_vocab_size,
@@ -58,5 +63,6 @@ def train(
 
     logging.getLogger("jspec.training").setLevel(logging.INFO)
     use_persistent_cache()
-    length = trainer.train(model, read_prompts(prompts), out, recipe, dtype.lower())
+    start = BUNDLED_HEAD if init and init.lower() == "bundled" else init
+    length = trainer.train(model, read_prompts(prompts), out, recipe, dtype.lower(), start)
     print(printable(f"Saved the head in {out}; validation acceptance length {length:.2f}."))

@@ -29,7 +29,7 @@ class Randomness(NamedTuple):
     """All that a round of K drafts uses."""
 
     noise: Noise  # [B, K + 1] rows: one for each draft, and one for the token after them
-    uniforms: Float[Array, "B A"]  # one for each accept test, of which the coupled rule has none
+    uniforms: Float[Array, "B K"]  # one for each accept test
 
     def draw(self, slot: int) -> Noise:
         return Noise(*(x[:, slot] for x in self.noise))
@@ -38,9 +38,15 @@ class Randomness(NamedTuple):
 def request_seed(seed: int | Array | None, choice: int = 0) -> UInt32[np.ndarray, " 3"]:
     """Return key data from a 64-bit integer, a JAX key or fresh entropy, and then `choice`."""
     if isinstance(seed, Array):
-        return np.array([*np.asarray(jax.random.bits(seed, (2,), "uint32")), choice], np.uint32)
+        return np.array([*np.asarray(row_seeds(seed, 1))[0, :2], choice], np.uint32)
     number = secrets.randbits(64) if seed is None else seed % 2**64
     return np.array([*divmod(number, 2**32), choice], np.uint32)
+
+
+def row_seeds(key: Array, rows: int) -> UInt32[Array, "B 3"]:
+    """Return `request_seed` for the first `rows` choices, from a key that may be traced."""
+    data = jnp.tile(jax.random.bits(key, (2,), "uint32"), (rows, 1))
+    return jnp.column_stack([data, jnp.arange(rows, dtype=jnp.uint32)])
 
 
 def derive(
@@ -61,15 +67,16 @@ def derive(
     return jax.vmap(jax.vmap(one, (None, 0, 0)), (0, 0, None))(seeds, positions, uses)
 
 
+def at_position(seeds: UInt32[Array, "B 3"], position: Int[Array, " B"], vocab: int) -> Noise:
+    """Return the coupled rule's noise, which is the same in every round that reaches a position."""
+    keys = derive(seeds, position[:, None], np.array([Purpose.COUPLED]), np.array([0]))
+    return make_noise(keys[:, 0], vocab)
+
+
 def for_round(
-    seeds: UInt32[Array, "B 3"], length: Int[Array, " B"], count: int, vocab: int, coupled: bool
+    seeds: UInt32[Array, "B 3"], length: Int[Array, " B"], count: int, vocab: int
 ) -> Randomness:
-    """Return the randomness of the round that starts at `length`, with `count` drafts."""
-    if coupled:  # A position has the same noise in every round that reaches it.
-        slots = np.arange(count + 1, dtype=np.int32)
-        purposes = np.full_like(slots, Purpose.COUPLED)
-        keys = derive(seeds, length[:, None] + slots, purposes, np.zeros_like(slots))
-        return Randomness(make_noise(keys, vocab), jnp.zeros((len(seeds), 0), jnp.float32))
+    """Return the token or block rule's randomness, for the round that starts at `length`."""
     # Keyed by the round's start, where no later round starts. The block rule looks at positions
     # that it does not keep, so noise keyed by position would come back to bias them.
     purposes = np.array([*[Purpose.DRAFT] * count, Purpose.RESIDUAL, *[Purpose.ACCEPT] * count])

@@ -1,6 +1,6 @@
 """From logits to the distributions that tokens are drawn from, and to reported logprobs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jspec.decoding.settings import Settings
 from jspec.decoding.state import MAX_TOP_LOGPROBS, Plan, State
 from pallas_kernels.distribution import Distribution
 from pallas_kernels.filtering import Form
@@ -19,49 +18,59 @@ class Logprobs(NamedTuple):
     top_ids: Int[Array, "B T N"]
     top_logprobs: Float[Array, "B T N"]
 
+    @classmethod
+    def zeros(cls, shape: tuple[int, ...]) -> "Logprobs":
+        top = jnp.zeros((*shape, MAX_TOP_LOGPROBS), jnp.float32)
+        return cls(top[..., 0], top.astype(jnp.int32), top)
+
 
 def distributions(
-    logits: Float[Array, "B T V"], drafts: Sequence[Int[Array, " B"]], state: State, plan: Plan
+    logits: Float[Array, "B T V"],
+    drafts: Int[Array, "B K"],
+    earlier: Int[Array, " T"],
+    state: State,
+    plan: Plan,
 ) -> Distribution:
-    """Apply each row's settings at the T positions that end with the one after `drafts`."""
-    s = state.settings
+    """Apply each row's settings at T positions, each of which follows `earlier` of the drafts."""
+    s, counts = state.settings, state.counts[:, None]
+    for slot, token in enumerate(drafts.T):
+        counts += (slot < earlier[:, None]) & (token[:, None, None] == jnp.arange(logits.shape[2]))
+    logits = penalised(logits, counts, earlier, state, lambda by_token: by_token[:, None])
     filters = (x[:, None] for x in (s.temperature, s.top_k, s.top_p, s.min_p))
-    form = Form(logits=True, order="top_k_first")
-    return plan.backend.describe(_penalised(logits, drafts, state), form, *filters)
+    return plan.backend.describe(logits, Form(logits=True, order="top_k_first"), *filters)
 
 
-def _penalised(
-    logits: Float[Array, "B T V"], drafts: Sequence[Int[Array, " B"]], state: State
-) -> Float[Array, "B T V"]:
-    """Add bias and penalties. A position counts the committed tokens, and the drafts before it."""
-    s, (_, positions, vocab) = state.settings, logits.shape
-    earlier = (jnp.arange(positions) + len(drafts) + 1 - positions)[:, None]
-    counts = state.counts[:, None]
-    for slot, token in enumerate(drafts):
-        counts += (slot < earlier) & (token[:, None, None] == jnp.arange(vocab))
-
-    logits += s.bias[:, None]
+def penalised(
+    logits: Float[Array, "B T C"],
+    counts: Int[Array, "B T C"],
+    earlier: Int[Array, " T"],
+    state: State,
+    beside: Callable[[Array], Array],
+) -> Float[Array, "B T C"]:
+    """Add bias and penalties. `beside` lays a `[B, V]` setting out like the logits."""
+    s = state.settings
+    logits += beside(s.bias)
     repetition = s.repetition_penalty[:, None, None]
     repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
-    logits = jnp.where(s.in_prompt[:, None] | (counts > 0), repeated, logits)
+    logits = jnp.where(beside(s.in_prompt) | (counts > 0), repeated, logits)
     logits -= s.frequency_penalty[:, None, None] * counts
     logits -= s.presence_penalty[:, None, None] * (counts > 0)
-    too_short = earlier < (s.min_length - state.length)[:, None, None]
-    return jnp.where(too_short & s.stop_tokens[:, None], -jnp.inf, logits)
+    too_short = earlier[:, None] < (s.min_length - state.length)[:, None, None]
+    return jnp.where(too_short & beside(s.stop_tokens), -jnp.inf, logits)
 
 
 def output_logprobs(
     logits: Float[Array, "B T V"],
     target: Distribution,
     tokens: Int[Array, "B T"],
-    settings: Settings,
+    state: State,
     plan: Plan,
 ) -> Logprobs:
     def values() -> Float[Array, "B T V"]:
-        processed = settings.processed_logprobs[:, None, None]
+        processed = state.settings.processed_logprobs[:, None, None]
         return jnp.where(processed, jnp.log(plan.backend.write(target)), jax.nn.log_softmax(logits))
 
-    return logprobs(settings.logprobs, values, tokens)
+    return logprobs(state.settings.logprobs & state.active, values, tokens)
 
 
 def logprobs(
@@ -78,8 +87,4 @@ def logprobs(
         top, ids = lax.top_k(padded, MAX_TOP_LOGPROBS)
         return Logprobs(chosen, ids.reshape(shape), top.reshape(shape))
 
-    def skip() -> Logprobs:
-        top = jnp.zeros(shape, jnp.float32)
-        return Logprobs(top[..., 0], top.astype(jnp.int32), top)
-
-    return lax.cond(wanted.any(), compute, skip)
+    return lax.cond(wanted.any(), compute, lambda: Logprobs.zeros(tokens.shape))

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jspec.decoding.logits import logprobs
-from jspec.decoding.state import Models, State
+from jspec.decoding.logits import Logprobs, logprobs
+from jspec.decoding.state import BACKLOG, Backlog, Models, State
 from jspec.drafters.base import Verified
 from jspec.models import buffers
-from jspec.models.attention import Placement
+from jspec.models.cache import Placement
 from jspec.models.vision import VisionTower, into_windows
 
 
@@ -57,17 +57,14 @@ class Visual(NamedTuple):
 
 def prefill_chunk(
     models: Models, state: State, start: Int[Array, " B"], visual: Visual | None, size: int
-) -> State:
-    """Run `size` positions of each row's prompt from `start`.
+) -> tuple[State, Logprobs]:
+    """Run `size` positions of each row's prompt from `start`, and score the tokens after them.
 
     The prompt's last token is left to the first round, so prefill draws nothing.
     """
     verifier, drafter = models
     at = Placement.chain(start, size, state.capacity)
-    tokens, next_tokens = (
-        jnp.take_along_axis(state.transcript.tokens, at.cache_indices + shift, axis=1, mode="clip")
-        for shift in (0, 1)
-    )
+    tokens, next_tokens = (buffers.read(state.tokens, at.cache_indices + i) for i in (0, 1))
     embeddings, next_positions = verifier.embed(tokens), at.positions + 1
     if visual is not None:
         embeddings = jnp.where(visual.in_image[..., None], visual.embeddings, embeddings)
@@ -81,12 +78,17 @@ def prefill_chunk(
         lambda: jax.nn.log_softmax(verifier.logits(output.hidden)),
         next_tokens,
     )
-    written = {
-        name: buffers.write(getattr(state.transcript, name), at.cache_indices + 1, values)
-        for name, values in scores._asdict().items()
-    }
-    return state._replace(
-        transcript=state.transcript._replace(**written),
-        cache=output.cache,
-        drafter=drafter.observe(state.drafter, block),
+    return state._replace(cache=output.cache, drafter=drafter.observe(state.drafter, block)), scores
+
+
+def catch_up(models: Models, state: State) -> State:
+    """Show the drafter what was committed while it did not run."""
+    count, features = state.backlog
+    start = state.length - 1 - count
+    indices = buffers.span(start, BACKLOG)
+    tokens, next_tokens = (buffers.read(state.tokens, indices + i) for i in (0, 1))
+    block = Verified(
+        start, count, features, tokens, next_tokens, indices + 1 + state.shift[:, None]
     )
+    drafter = models.drafter.observe(state.drafter, block)
+    return state._replace(drafter=drafter, backlog=Backlog(0 * count, features))

@@ -6,17 +6,18 @@ So the Pallas kernels see plain arrays, and the only collectives are those that 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Bool, Int
 
-from jspec.decoding.prefill import Visual, prefill_chunk
-from jspec.decoding.round import run_rounds
-from jspec.decoding.state import Models, Plan, State, empty_state
-from jspec.models.attention import KVCache
+from jspec.decoding.logits import Logprobs
+from jspec.decoding.prefill import Visual, catch_up, prefill_chunk
+from jspec.decoding.round import Emitted, run_rounds
+from jspec.decoding.state import STOPPED, Models, Plan, State, empty_state, is_cache
 from jspec.models.parallel import DATA, MODEL
 
 EVERYWHERE = PartitionSpec()
@@ -41,14 +42,18 @@ class Layout:
     def data_shards(self) -> int:
         return 1 if self.mesh is None else self.mesh.shape[DATA]
 
-    def state_specs(self, state: State, batch: bool) -> Any:
+    def state_specs(self, state: Any, batch: bool) -> Any:
         """Caches are split by heads. A batch's rows are split too, but a lone row is copied."""
         rows = DATA if batch and self.data_shards > 1 else None
         return jax.tree.map(
-            lambda x: PartitionSpec(rows, MODEL) if isinstance(x, KVCache) else PartitionSpec(rows),
+            lambda x: PartitionSpec(rows, MODEL) if is_cache(x) else PartitionSpec(rows),
             state,
-            is_leaf=lambda x: isinstance(x, KVCache),
+            is_leaf=is_cache,
         )
+
+    def shard(self) -> Int[Array, ""]:
+        """Slot `s` is row `s // data_shards` of shard `s % data_shards`."""
+        return lax.axis_index(DATA) if self.data_shards > 1 else jnp.int32(0)
 
     def spread(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
         if self.mesh is None:
@@ -58,14 +63,29 @@ class Layout:
         )
 
     def update(
-        self, step: Callable[..., State], batch: bool, leaves: Any, state: State, *rest: Any
-    ) -> State:
+        self,
+        step: Callable[..., tuple[State, Any]],
+        batch: bool,
+        leaves: Any,
+        state: State,
+        *rest: Any,
+    ) -> tuple[State, Any]:
+        """Run `step(models, state, *rest)`, whose second result is the same on every device."""
         specs = self.state_specs(state, batch)
         return self.spread(
             lambda leaves, *others: step(self.structure.unflatten(leaves), *others),
             (self.specs, specs, *[EVERYWHERE] * len(rest)),
-            specs,
+            (specs, EVERYWHERE),
         )(leaves, state, *rest)
+
+
+class Progress(NamedTuple):
+    """What some rounds did, by slot."""
+
+    added: Int[Array, " B"]
+    status: Int[Array, " B"]
+    active: Bool[Array, " B"]
+    emitted: Emitted
 
 
 @partial(jax.jit, static_argnames=("layout", "rows", "capacity"))
@@ -76,6 +96,17 @@ def empty(layout: Layout, leaves: tuple[Array, ...], rows: int, capacity: int) -
     return layout.spread(make, (), layout.state_specs(jax.eval_shape(make), rows > 1))()
 
 
+@partial(jax.jit, static_argnames="layout", donate_argnames="row", keep_unused=True)
+def begin(layout: Layout, row: State, fields: dict[str, Any]) -> State:
+    """Clear a row in its own memory, and give it a request's fields."""
+
+    def clear(row: State, fields: dict[str, Any]) -> State:
+        return jax.tree.map(jnp.zeros_like, row)._replace(**fields)
+
+    specs = layout.state_specs(row, False)
+    return layout.spread(clear, (specs, EVERYWHERE), specs)(row, fields)
+
+
 @partial(jax.jit, static_argnames=("layout", "size"), donate_argnames="row")
 def prefill(
     layout: Layout,
@@ -84,28 +115,57 @@ def prefill(
     start: Array,
     visual: Visual | None,
     size: int,
-) -> State:
+) -> tuple[State, Logprobs]:
     return layout.update(partial(prefill_chunk, size=size), False, leaves, row, start, visual)
 
 
 @partial(jax.jit, static_argnames=("layout", "plan"), donate_argnames="state")
 def rounds(
-    layout: Layout, leaves: tuple[Array, ...], state: State, count: Array, plan: Plan
-) -> State:
-    return layout.update(partial(run_rounds, plan=plan), True, leaves, state, count)
+    layout: Layout,
+    leaves: tuple[Array, ...],
+    state: State,
+    wanted: Bool[Array, " R"],
+    count: Array,
+    plan: Plan,
+) -> tuple[State, tuple[Progress, Array]]:
+    """Advance those of the first R slots that are `wanted`. Also return how many rounds ran."""
+    shards = layout.data_shards
+
+    def by_slot(own: Array) -> Array:
+        return lax.collapse(lax.all_gather(own, DATA, axis=1), 0, 2) if shards > 1 else own
+
+    def step(models: Models, state: State, wanted: Array, count: Array) -> tuple[State, Any]:
+        before = state.first(len(wanted) // shards)
+        wanted = wanted.reshape(-1, shards)[:, layout.shard()]
+        before = before._replace(status=jnp.where(wanted, before.status, STOPPED))
+        after, emitted, done = run_rounds(models, before, count, plan)
+        progress = Progress(after.length - before.length, after.status, after.active, emitted)
+        return state.with_first(after), (jax.tree.map(by_slot, progress), by_slot(done[None]).max())
+
+    return layout.update(step, True, leaves, state, wanted, count)
+
+
+@partial(jax.jit, static_argnames=("layout", "rows"), donate_argnames="state")
+def caught_up(layout: Layout, leaves: tuple[Array, ...], state: State, rows: int) -> State:
+    def step(models: Models, state: State) -> tuple[State, None]:
+        return state.with_first(catch_up(models, state.first(rows // layout.data_shards))), None
+
+    return layout.update(step, True, leaves, state)[0]
 
 
 @partial(jax.jit, static_argnames="layout", donate_argnames="state")
-def insert(layout: Layout, state: State, row: State, slot: Array) -> State:
-    def put(state: State, row: State, slot: Array) -> State:
-        rows = len(state.length)
-        shard = lax.axis_index(DATA) if layout.data_shards > 1 else 0
-        index = jnp.where(slot // rows == shard, slot % rows, rows)
-        return jax.tree.map(lambda old, new: old.at[index].set(new[0], mode="drop"), state, row)
+def insert(layout: Layout, state: State, row: State | None, slot: Array, source: Array) -> State:
+    """Fill a slot from `row`, or else from the slot `source` of the same shard."""
+    shards = layout.data_shards
+
+    def put(state: State, row: State | None, slot: Array, source: Array) -> State:
+        index = jnp.where(slot % shards == layout.shard(), slot // shards, len(state.length))
+        new = jax.tree.map(lambda x: x[source // shards], state if row is None else row)
+        return jax.tree.map(lambda old, x: old.at[index].set(x, mode="drop"), state, new)
 
     specs = layout.state_specs(state, True)
-    inputs = (specs, layout.state_specs(row, False), EVERYWHERE)
-    return layout.spread(put, inputs, specs)(state, row, slot)
+    inputs = (specs, layout.state_specs(row, False), EVERYWHERE, EVERYWHERE)
+    return layout.spread(put, inputs, specs)(state, row, slot, source)
 
 
 @partial(jax.jit, static_argnames=("layout", "function"))
@@ -118,9 +178,3 @@ def call(
         (layout.specs, *[EVERYWHERE] * len(rest)),
         EVERYWHERE,
     )(leaves, *rest)
-
-
-@partial(jax.jit, static_argnames="mesh")
-def gather(mesh: Mesh, tree: Any) -> Any:
-    """Give every device, and so every process, all the rows."""
-    return lax.with_sharding_constraint(tree, NamedSharding(mesh, EVERYWHERE))

@@ -8,14 +8,18 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
+from jspec.drafters.tree import Shape, Tree
 from jspec.models.attention import Positions
 
 # (logits [B, V], the earlier drafts, each [B]) -> ids [B], and what [B, V] they were drawn from.
 Sample = Callable[[Array, Sequence[Array]], tuple[Array, Array]]
+# (the logits [B, W, C] and ids [B, W, C] of candidates, best first, and how many drafts come before
+# them) -> the chance [B, W, C] that the verifier draws each.
+Rank = Callable[[Array, Array, Array], Array]
 
 
 class Draft(NamedTuple):
-    """A chain of proposed tokens for each row."""
+    """A chain of sampled tokens for each row."""
 
     tokens: Int[Array, "B K"]  # -1 from where the row's draft ends
     probs: Float[Array, "B K V"]  # what each token was really drawn from
@@ -39,6 +43,11 @@ class Drafter(nnx.Module):
         self.vocab_size = vocab_size
         self.taps = tuple(taps)
 
+    @property
+    def step_bytes(self) -> int:
+        """The size of the weights that each step of a draft reads."""
+        return 0
+
     def empty_state(self, rows: int, capacity: int) -> Any:
         """Return a pytree whose arrays all have `rows` as their first axis."""
         return ()
@@ -55,7 +64,18 @@ class Drafter(nnx.Module):
         count: int,
         sample: Sample,
     ) -> tuple[Draft, Any]:
-        """Propose up to `count` tokens to follow each row's first `length`."""
+        """Draw up to `count` tokens to follow each row's first `length`, for a `p / q` test."""
         shape = (len(tokens), count)
         probs = jnp.zeros((*shape, self.vocab_size), jnp.float32)
         return Draft(jnp.full(shape, -1, jnp.int32), probs), state
+
+    def grow(
+        self,
+        state: Any,
+        tokens: Int[Array, "B S"],
+        length: Int[Array, " B"],
+        shape: Shape,
+        rank: Rank,
+    ) -> tuple[Tree, Any]:
+        """Choose up to `shape.nodes` tokens by rank, for the coupled rule."""
+        return Tree.empty(len(tokens), shape.nodes), state

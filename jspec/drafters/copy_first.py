@@ -2,23 +2,32 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int
 
-from jspec.drafters.base import Draft, Drafter, Sample, Verified
+from jspec.drafters.base import Draft, Drafter, Rank, Sample, Verified
 from jspec.drafters.ngram import NgramDrafter
+from jspec.drafters.tree import Shape, Tree
 
 SHORTEST_MATCH = 3
 
 
 class CopyFirstDrafter(Drafter):
-    """The choice depends only on tokens already committed, so it cannot bias the output."""
+    """A tree holds both drafts, and a chain one of them.
+
+    The choice depends only on tokens already committed, so it cannot bias the output.
+    """
 
     def __init__(self, other: Drafter):
         super().__init__(other.vocab_size, other.taps)
         self.copier = NgramDrafter(other.vocab_size, SHORTEST_MATCH)
         self.other = other
+
+    @property
+    def step_bytes(self) -> int:
+        return self.other.step_bytes
 
     def empty_state(self, rows: int, capacity: int) -> Any:
         return self.other.empty_state(rows, capacity)
@@ -43,3 +52,17 @@ class CopyFirstDrafter(Drafter):
             return Draft(drafts, jnp.where(copying[..., None], copy.probs, draft.probs)), state
 
         return lax.cond(copying.all(), lambda state: (copy, state), mix, state)
+
+    def grow(
+        self,
+        state: Any,
+        tokens: Int[Array, "B S"],
+        length: Int[Array, " B"],
+        shape: Shape,
+        rank: Rank,
+    ) -> tuple[Tree, Any]:
+        copy, _ = self.copier.grow((), tokens, length, shape, rank)
+        tree, state = self.other.grow(state, tokens, length, shape, rank)
+        if shape.branches:
+            return tree.merged(copy).best(shape.nodes), state
+        return jax.tree.map(lambda *x: jnp.where(copy.tokens[:, :1] >= 0, *x), copy, tree), state

@@ -10,14 +10,18 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jspec.drafters.base import Verified
-from jspec.drafters.stepwise import StepState, StepwiseDrafter, at_slot
-from jspec.models.attention import KVCache, Placement
+from jspec.drafters.stepwise import CANDIDATES, StepState, StepwiseDrafter, at_slot
+from jspec.models.buffers import size_in_bytes
+from jspec.models.cache import KVCache, Placement
 from jspec.models.eagle import Head
 from jspec.models.matrices import Matrix
 from jspec.models.products import project
+from pallas_kernels.xla import best_of
 
 
 class EagleDrafter(StepwiseDrafter):
+    lag = 1
+
     def __init__(
         self,
         head: Head,
@@ -37,6 +41,10 @@ class EagleDrafter(StepwiseDrafter):
         draft_ids[token_ids] = np.arange(len(token_ids))
         self.draft_ids = nnx.Variable(jnp.asarray(draft_ids))
 
+    @property
+    def step_bytes(self) -> int:
+        return size_in_bytes((self.head, self.output_rows))
+
     def empty_state(self, rows: int, capacity: int) -> StepState:
         return StepState.empty(self.head.config.layer, rows, capacity, self.embedding.dtype)
 
@@ -53,13 +61,10 @@ class EagleDrafter(StepwiseDrafter):
             at = at._replace(positions=block.next_positions - 1)
             shift = at_slot(at.positions, last).reshape(len(last), -1)[:, 0] - (block.start + last)
         outputs, cache = self._run(state.cache, self._fuse(block.features), block.next_tokens, at)
-        return StepState(cache, at_slot(outputs, last), shift)
+        return state.after(block, StepState(cache, at_slot(outputs, last), shift))
 
-    def step(
-        self, state: StepState, token: Int[Array, "B 1"], position: Int[Array, " B"]
-    ) -> StepState:
-        at = Placement.chain(position - 1, 1, state.cache[0].capacity).shifted(state.shift)
-        output, cache = self._run(state.cache, self.head.feedback(state.output), token, at)
+    def step(self, state: StepState, tokens: Int[Array, "B T"], at: Placement) -> StepState:
+        output, cache = self._run(state.cache, self.head.feedback(state.output), tokens, at)
         return state._replace(cache=cache, output=output)
 
     def logits(self, output: Float[Array, "B H"]) -> Float[Array, "B V"]:
@@ -69,6 +74,12 @@ class EagleDrafter(StepwiseDrafter):
             return logits
         padded = jnp.pad(logits, ((0, 0), (0, 1)), constant_values=-jnp.inf)
         return jnp.take(padded, self.draft_ids[...], axis=1, mode="clip")
+
+    def candidates(
+        self, output: Float[Array, "M H"]
+    ) -> tuple[Float[Array, "M C"], Int[Array, "M C"]]:
+        logits, rows = best_of(self.output_rows.project(self.head.readout(output)), CANDIDATES)
+        return logits, jnp.take(self.token_ids[...], rows, mode="clip")
 
     def _run(
         self,

@@ -7,16 +7,19 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-from jspec.drafters.base import Draft, Drafter, Sample
-from jspec.models.buffers import span
+from jspec.drafters.base import Draft, Drafter, Rank, Sample
+from jspec.drafters.tree import Shape, Tree
+from jspec.models import buffers
 
-LONGEST_MATCH = 6
+LONGEST_MATCH = 8
+EVEN_MATCH = 3.0  # After a match of this length, the next token is as likely to match as not.
 
 
 class NgramDrafter(Drafter):
     """Proposes what followed the longest, then latest, earlier match of the text's ending."""
 
     def __init__(self, vocab_size: int, shortest_match: int = 2):
+        """`shortest_match` is for chains. A tree has room for what follows a single token."""
         super().__init__(vocab_size)
         self.shortest_match = shortest_match
 
@@ -28,18 +31,40 @@ class NgramDrafter(Drafter):
         count: int,
         sample: Sample,
     ) -> tuple[Draft, Any]:
-        capacity = tokens.shape[1]
-        source = jnp.arange(capacity)  # where a copy would start
-        matching = source < length[:, None]
-        matched = jnp.zeros_like(tokens)
-        for back in range(1, LONGEST_MATCH + 1):
-            ending = jnp.take_along_axis(tokens, length[:, None] - back, axis=1, mode="clip")
-            matching &= (source >= back) & (jnp.roll(tokens, back, axis=1) == ending)
-            matched += matching
-        start = jnp.argmax(matched * capacity + source, axis=1).astype(jnp.int32)
-        # A copy that runs into the end of the text goes on with itself, as a loop would.
-        period = jnp.maximum(length - start, 1)[:, None]
-        indices = start[:, None] + span(jnp.zeros_like(start), count) % period
-        copied = jnp.take_along_axis(tokens, indices, axis=1, mode="clip")
-        drafts = jnp.where(matched.max(axis=1, keepdims=True) >= self.shortest_match, copied, -1)
+        drafts, _ = copy(tokens, length, count, self.shortest_match)
         return Draft(drafts, jax.nn.one_hot(drafts, self.vocab_size, dtype=jnp.float32)), state
+
+    def grow(
+        self,
+        state: Any,
+        tokens: Int[Array, "B S"],
+        length: Int[Array, " B"],
+        shape: Shape,
+        rank: Rank,
+    ) -> tuple[Tree, Any]:
+        drafts, matched = copy(
+            tokens, length, shape.nodes, 1 if shape.branches else self.shortest_match
+        )
+        matches = buffers.span(matched, shape.nodes).astype(jnp.float32)
+        drafts = jnp.where(jnp.arange(shape.nodes) < shape.depth, drafts, -1)
+        return Tree.chain(drafts, jnp.cumprod(matches / (matches + EVEN_MATCH), axis=1)), state
+
+
+def copy(
+    tokens: Int[Array, "B S"], length: Int[Array, " B"], count: int, shortest: int
+) -> tuple[Int[Array, "B K"], Int[Array, " B"]]:
+    """Return the copies, or -1 after a match below `shortest`, and the length of each match."""
+    capacity = tokens.shape[1]
+    source = jnp.arange(capacity)  # where a copy would start
+    matching = source < length[:, None]
+    matched = jnp.zeros_like(tokens)
+    for back in range(1, LONGEST_MATCH + 1):
+        ending = buffers.read(tokens, length[:, None] - back)
+        matching &= (source >= back) & (jnp.roll(tokens, back, axis=1) == ending)
+        matched += matching
+    start = jnp.argmax(matched * capacity + source, axis=1).astype(jnp.int32)
+    # A copy that runs into the end of the text goes on with itself, as a loop would.
+    period = jnp.maximum(length - start, 1)[:, None]
+    copied = buffers.read(tokens, start[:, None] + buffers.span(0 * start, count) % period)
+    longest = matched.max(axis=1)
+    return jnp.where(longest[:, None] >= shortest, copied, -1), longest

@@ -1,14 +1,20 @@
 """What every drafter with a network shares: it draws a token, runs on it, and draws again."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int, Shaped
 
-from jspec.drafters.base import Draft, Drafter, Sample
-from jspec.models.attention import KVCache
+from jspec.drafters import growth
+from jspec.drafters.base import Draft, Drafter, Rank, Sample, Verified
+from jspec.drafters.tree import Shape, Tree
+from jspec.models import buffers
+from jspec.models.cache import KVCache, Placement
 from jspec.models.config import DecoderConfig
+from pallas_kernels.xla import best_of
+
+CANDIDATES = 32  # tokens that are ranked at each node of a tree
 
 
 class StepState(NamedTuple):
@@ -24,21 +30,32 @@ class StepState(NamedTuple):
         output = jnp.zeros((rows, 1, config.hidden_size), jnp.float32)
         return cls(tuple(cache), output, jnp.zeros(rows, jnp.int32))
 
+    def after(self, block: Verified, new: "StepState") -> "StepState":
+        """Take `new`, but for the output of a row that had nothing in the block."""
+        idle = block.final == 0
+        output = jnp.where(idle[:, None, None], self.output, new.output)
+        return StepState(new.cache, output, jnp.where(idle, self.shift, new.shift))
+
 
 def at_slot(values: Shaped[Array, "B T ..."], slots: Int[Array, " B"]) -> Shaped[Array, "B 1 ..."]:
-    indices = slots.reshape(-1, *[1] * (values.ndim - 1))
-    return jnp.take_along_axis(values, indices, axis=1, mode="clip")
+    return buffers.read(values, slots[:, None])
 
 
 class StepwiseDrafter(Drafter):
+    lag = 0  # a token's place in the text, less its index in the drafter's cache
+
     def logits(self, output: Float[Array, "B H"]) -> Float[Array, "B V"]:
         """Return logits over the verifier's tokens."""
         raise NotImplementedError
 
-    def step(
-        self, state: StepState, token: Int[Array, "B 1"], position: Int[Array, " B"]
-    ) -> StepState:
-        """Take in a draft, which stands at `position` of the text."""
+    def candidates(
+        self, output: Float[Array, "M H"]
+    ) -> tuple[Float[Array, "M C"], Int[Array, "M C"]]:
+        """Return the best logits, and the verifier's ids for them."""
+        return best_of(self.logits(output), CANDIDATES)
+
+    def step(self, state: StepState, tokens: Int[Array, "B T"], at: Placement) -> StepState:
+        """Take in drafts. `state.output` holds the output of each one's parent."""
         raise NotImplementedError
 
     def propose(
@@ -56,6 +73,29 @@ class StepwiseDrafter(Drafter):
             drafts.append(ids)
             distributions.append(probs)
             if slot + 1 < count:
-                ahead = self.step(ahead, ids[:, None], length + slot)
+                at = Placement.chain(length - self.lag + slot, 1, tokens.shape[1])
+                ahead = self.step(ahead, ids[:, None], at.shifted(state.shift))
         draft = Draft(jnp.stack(drafts, axis=1), jnp.stack(distributions, axis=1))
         return draft, state._replace(cache=ahead.cache)
+
+    def grow(
+        self,
+        state: StepState,
+        tokens: Int[Array, "B S"],
+        length: Int[Array, " B"],
+        shape: Shape,
+        rank: Rank,
+    ) -> tuple[Tree, StepState]:
+        def guess(outputs: Array, level: Array) -> tuple[Array, Array]:
+            found = self.candidates(lax.collapse(outputs, 0, 2))
+            logits, ids = (x.reshape(*outputs.shape[:2], -1) for x in found)
+            return ids, rank(logits, ids, level)
+
+        def expand(cache: Any, outputs: Array, ids: Array, lineage: Array, first: Array) -> Any:
+            at = Placement.tree(length - self.lag, lineage, tokens.shape[1])
+            at = at.part(first, shape.width).shifted(state.shift)
+            ahead = self.step(StepState(cache, outputs, state.shift), ids, at)
+            return ahead.output, ahead.cache
+
+        tree, cache = growth.grow(shape, state.output, state.cache, guess, expand)
+        return tree, state._replace(cache=cache)

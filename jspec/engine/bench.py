@@ -3,10 +3,12 @@
 import os
 import platform
 import statistics
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from tqdm.auto import tqdm
@@ -14,13 +16,19 @@ from tqdm.auto import tqdm
 from jspec.checkpoints.prompts import Encoded
 from jspec.conversations import user_turn
 from jspec.decoding.batch import bucket
+from jspec.engine.choices import choose_plans
 from jspec.engine.llm import LLM
 from jspec.engine.outputs import Completion, total
 from jspec.engine.params import SamplingParams
 from jspec.errors import JspecError, located
 from jspec.prompt_files import FilePrompt
 
+Key = TypeVar("Key")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 FORMAT_VERSION = 1
+DRAFT_LENGTHS = (1, 2, 3, 4, 6)
 BUILT_IN_PROMPTS = [
     FilePrompt(f"Built-in prompt {number}", user_turn(text))
     for number, text in enumerate(
@@ -57,22 +65,49 @@ def warm_up(llm: LLM, encoded: Sequence[Any], params: SamplingParams) -> None:
         next(llm.stream(prompt, params))
 
 
-def benchmark(llm: LLM, prompts: Sequence[FilePrompt], params: SamplingParams) -> dict[str, Any]:
-    """Run each prompt alone in both modes, taking turns to go first, and return the report."""
-    if llm._plan.num_drafts == 0:
+def in_turns(
+    modes: Mapping[Key, Callable[[Item], Result]], items: Sequence[Item]
+) -> dict[Key, list[Result]]:
+    """Run every mode on each item. They take turns to go first, so that noise favours none."""
+    names = deque(modes)
+    results: dict[Key, list[Result]] = {name: [] for name in names}
+    for item in tqdm(items, "Benchmarking"):
+        for name in names:
+            results[name].append(modes[name](item))
+        names.rotate()
+    return results
+
+
+def with_chain(llm: LLM, length: int) -> LLM:
+    """Return `llm` as if it were loaded with `num_draft_tokens=length`."""
+    if not length:
+        return llm._without_drafter()
+    rule = "auto" if llm._plan.shape.branches else llm._plan.verification
+    return llm._with(plans=choose_plans(length, rule, llm._plan.kernels))
+
+
+def benchmark(
+    llm: LLM, prompts: Sequence[FilePrompt], params: SamplingParams, lengths: Sequence[int] = ()
+) -> dict[str, Any]:
+    """Run each prompt alone with and without drafts, and with chains of `lengths`."""
+    if llm._plan.shape.nodes == 0:
         raise JspecError("The benchmark compares drafting with plain decoding; give a drafter.")
-    speculative: list[Completion] = []
-    plain: list[Completion] = []
-    modes = [(llm, speculative), (llm._without_drafter(), plain)]
+    modes: dict[int | None, LLM] = {None: llm}
+    modes |= {length: with_chain(llm, length) for length in (0, *lengths)}
     encoded = encode_prompts(llm, prompts, params)
-    for mode, _ in modes:
+    for mode in modes.values():
         warm_up(mode, encoded, params)
-    for prompt, ids in zip(prompts, tqdm(encoded, "Benchmarking", unit="prompt"), strict=True):
-        for mode, results in modes:
-            results += mode.generate(ids, params)
-            if results[-1].error:
-                raise JspecError(f"{prompt.where}: {results[-1].error}")
-        modes.reverse()
+
+    def run(mode: LLM, index: int) -> Completion:
+        (result,) = mode.generate(encoded[index], params)
+        if result.error:
+            raise JspecError(f"{prompts[index].where}: {result.error}")
+        return result
+
+    results = in_turns(
+        {key: partial(run, mode) for key, mode in modes.items()}, range(len(prompts))
+    )
+    speculative, plain = results.pop(None), results[0]
     fast, slow = (total(result.stats for result in results) for results in (speculative, plain))
     pairs = list(zip(speculative, plain, strict=True))
     return {
@@ -87,7 +122,11 @@ def benchmark(llm: LLM, prompts: Sequence[FilePrompt], params: SamplingParams) -
         "num_accepted_tokens": fast.num_accepted_tokens,
         "mean_acceptance_length": fast.mean_acceptance_length,
         "acceptance_by_position": fast.acceptance_by_position,
+        "num_rounds_by_draft_size": fast.num_rounds_by_draft_size,
         "tokens_per_second": fast.tokens_per_second,
+        "tokens_per_second_by_draft_length": {
+            length: total(x.stats for x in own).tokens_per_second for length, own in results.items()
+        },
         "plain_num_output_tokens": slow.num_output_tokens,
         "plain_tokens_per_second": slow.tokens_per_second,
         "speedup": fast.tokens_per_second / slow.tokens_per_second,

@@ -1,19 +1,25 @@
 """Resolving the "auto" arguments of `LLM`."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast, get_args
 
 import jax
 import numpy as np
 
 from jspec.decoding.batch import MIN_CAPACITY
-from jspec.decoding.state import Models, Verification, empty_state
+from jspec.decoding.state import Models, Plan, Verification, empty_state
+from jspec.drafters.tree import Shape
 from jspec.errors import JspecError, check_choice, check_int
 from jspec.meshes import agreed
+from jspec.models.buffers import size_in_bytes
 from jspec.models.parallel import DATA
 from pallas_kernels import backends
 
 CPU_DRAFTS, ACCELERATOR_DRAFTS = 2, 3  # A CPU pays more for each extra token in a pass.
+CPU_TREES = (Shape(2, 2, 2), Shape(7, 7, 4), Shape(15, 10, 4))
+ACCELERATOR_TREES = (Shape(3, 3, 2), Shape(15, 10, 4), Shape(47, 15, 8))
 MAX_DRAFTS = 16
 DEFAULT_SLOTS = 8
 CACHE_SHARE = 0.6  # of the memory beside the weights; the rest is for activations
@@ -29,19 +35,36 @@ def choose_kernels(kernels: str) -> str:
     return backends.resolve(kernels)
 
 
-def choose_verification(verification: str) -> Verification:
+def check_drafting(num_draft_tokens: int | str, verification: str, drafting: bool) -> int | None:
+    """Return the fixed length of a draft, or `None` where the engine chooses."""
     check_choice("verification", verification, ("auto", *get_args(Verification)))
-    return "block" if verification == "auto" else cast(Verification, verification)
-
-
-def choose_num_drafts(num_draft_tokens: int | str, drafting: bool) -> int:
     if num_draft_tokens == "auto":
-        usual = CPU_DRAFTS if jax.devices()[0].platform == "cpu" else ACCELERATOR_DRAFTS
-        return usual if drafting else 0
+        return None if drafting else 0
     count = check_int('num_draft_tokens, unless "auto",', num_draft_tokens, 0, MAX_DRAFTS)
     if count and not drafting:
         raise JspecError(f"num_draft_tokens={count} needs a drafter; give one, or leave it out.")
     return count
+
+
+def choose_plans(count: int | None, verification: str, kernels: str) -> list[Plan]:
+    """Return the rounds to choose among, from small to large."""
+    if verification == "auto":
+        verification = "block" if count else "coupled"
+    plain = Plan(Shape.chain(0), kernels, cast(Verification, verification))
+    if count is not None:
+        return [replace(plain, shape=Shape.chain(count))]
+    cpu = jax.devices()[0].platform == "cpu"
+    trees = CPU_TREES if cpu else ACCELERATOR_TREES
+    chain = Shape.chain(CPU_DRAFTS if cpu else ACCELERATOR_DRAFTS)
+    shapes = trees if verification == "coupled" else [chain]
+    return [replace(plain, defers=True), *(replace(plain, shape=shape) for shape in shapes)]
+
+
+def describe_plans(plans: Sequence[Plan]) -> str:
+    *smaller, largest = (str(plan.shape.nodes) for plan in plans)
+    sizes = f"{', '.join(smaller)} or {largest}" if smaller else largest
+    form = " in a tree" if plans[-1].shape.branches else ""
+    return f"{sizes} drafts a round{form}, {plans[-1].verification} verification"
 
 
 def choose_max_model_len(wanted: int | None, models: Models, slots: int) -> int:
@@ -71,7 +94,7 @@ def _capacity_in_memory(models: Models, slots: int) -> int:
     weights = sum(x.addressable_shards[0].data.nbytes for x in arrays.values())
     # A prompt is read into one more row, beside the batch.
     rows = -(-slots // (1 if mesh is None else mesh.shape[DATA])) + 1
-    state = jax.tree.leaves(jax.eval_shape(lambda: empty_state(models, rows, MIN_CAPACITY)))
-    multiple = CACHE_SHARE * (memory - weights) / sum(x.size * x.dtype.itemsize for x in state)
+    state = jax.eval_shape(lambda: empty_state(models, rows, MIN_CAPACITY))
+    multiple = CACHE_SHARE * (memory - weights) / size_in_bytes(state)
     doublings = agreed(np.array(max(int(multiple), 1).bit_length() - 1, np.int32), mesh)
     return MIN_CAPACITY << int(doublings)

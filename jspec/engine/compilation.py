@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 logger = logging.getLogger("jspec")
 
@@ -16,6 +17,15 @@ logger = logging.getLogger("jspec")
 def use_persistent_cache() -> None:
     """Keep compiled programs between runs, unless the program has set up or refused a cache."""
     settings = jax.config.values
+    several_cpus = jax.process_count() > 1 and jax.default_backend() == "cpu"
+    if several_cpus and settings["jax_enable_compilation_cache"]:
+        # Only the first process finds its programs there, and their collectives then wait for ever
+        # for those that the others have just compiled.
+        if settings["jax_compilation_cache_dir"]:
+            logger.warning("The compilation cache is now off: it hangs several processes on CPUs.")
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+        return
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jspec" / "jax"

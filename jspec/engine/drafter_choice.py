@@ -2,9 +2,12 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import jax
 
 from jspec.checkpoints.drafter import DrafterCheckpoint
 from jspec.checkpoints.hub import read_json
@@ -26,6 +29,14 @@ class Chosen(NamedTuple):
     drafter: Drafter
     description: str
     checkpoint: DrafterCheckpoint | None = None
+
+    def for_weights(self, verifier: Decoder) -> Drafter:
+        """Return the same drafter, with what it borrows taken from another verifier."""
+        if self.checkpoint is None or not isinstance(self.checkpoint.config, HeadConfig):
+            return self.drafter
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of other weights
+            head = self.checkpoint.load(verifier)
+        return CopyFirstDrafter(head) if isinstance(self.drafter, CopyFirstDrafter) else head
 
 
 class DrafterChoice:
@@ -54,6 +65,9 @@ class DrafterChoice:
         # QuaRot leaves nothing to know a model by, so there the caller's word is taken.
         rotated = name == "bundled" and verifier.rotation is not None
         if rotated or (name in ("auto", "bundled") and _is_bundled_model(verifier)):
+            # A CPU reads the head at every level of a tree, and int8 halves that.
+            if name == "auto" and jax.default_backend() == "cpu" and verifier.dtype == "bfloat16":
+                self._quantization = "int8"
             checkpoint = self._open(BUNDLED_HEAD, verifier.config)
         elif name == "bundled":
             raise JspecError(

@@ -4,8 +4,8 @@ import copy
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -13,26 +13,35 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from tqdm.auto import tqdm
 
 from jspec.checkpoints.prompts import Encoded, PromptReader
 from jspec.checkpoints.quantization.choice import check_quantization
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.conversations import EMPTY_PROMPT, Conversation
+from jspec.decoding.batch import MIN_CAPACITY, bucket
 from jspec.decoding.keys import request_seed
 from jspec.decoding.state import Models, Plan
+from jspec.drafters.tree import Shape
 from jspec.engine import choices
 from jspec.engine.collapse import CollapseWatch
 from jspec.engine.compilation import use_persistent_cache
+from jspec.engine.costs import Costs
 from jspec.engine.drafter_choice import Chosen, DrafterChoice, no_drafter
-from jspec.engine.group import run_group
+from jspec.engine.job import Job, completion
 from jspec.engine.outputs import Chunk, Completion
+from jspec.engine.pacer import Pacer
 from jspec.engine.params import SamplingParams
-from jspec.engine.request import Request, completion
+from jspec.engine.request import Request
+from jspec.engine.scheduler import Scheduler
+from jspec.engine.warmup import warm_up
 from jspec.errors import JspecError, check_int, located
 from jspec.meshes import choose_mesh, under
 from jspec.models.decoder import Decoder
 
 logger = logging.getLogger("jspec")
+
+CAPACITY_STEP = 4  # between the cache lengths that are compiled
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -46,14 +55,15 @@ class LLM:
         drafter: The hub id or folder of an EAGLE head or of a smaller model, "bundled", "ngram",
             or `None` for plain decoding. "auto" is "ngram", except on the bundled head's own
             model, where it copies from the context if the text repeats, and asks the head if not.
-        num_draft_tokens: The tokens proposed in each round, or "auto".
+        num_draft_tokens: The length of a chain that is proposed in each round. "auto" chooses among
+            a few trees, and no draft at all, from acceptance and the cost of a round.
         dtype: "bfloat16", "float32", or "auto" to follow the checkpoint's width.
         max_model_len: The limit on prompt plus output; by default, the longest that the model
             allows and memory holds.
-        max_num_seqs: How many prompts run together.
-        verification: The acceptance rule. "block", which "auto" means, keeps the most drafts.
-            "token" tests each draft alone. With "coupled", a seed fixes the text for every drafter
-            and for none.
+        max_num_seqs: How many prompts run together. The others wait for a slot.
+        verification: The acceptance rule. "block" keeps the most of a chain, and "token" tests each
+            draft alone. With "coupled", which trees need, a seed fixes the text for every drafter
+            and for none. "auto" is "block" for a fixed `num_draft_tokens`, else "coupled".
         kernels: "xla", "gpu", "tpu", or "auto" to choose by device.
         quantization: "int8" quantizes the model as it loads. A checkpoint that is already
             quantized is read as its own config says.
@@ -63,6 +73,8 @@ class LLM:
             axis "data", if it has one, the batch.
         tensor_parallel_size: Short for a mesh of this many devices along "model".
     """
+
+    _shared: Scheduler | None  # after `warmup`
 
     def __init__(
         self,
@@ -84,9 +96,8 @@ class LLM:
         mesh = choose_mesh(mesh, tensor_parallel_size)
         slots = choices.DEFAULT_SLOTS if max_num_seqs is None else max_num_seqs
         self._slots = check_int("max_num_seqs", slots, 1)
-        num_drafts = choices.choose_num_drafts(num_draft_tokens, drafter is not None)
-        rule = choices.choose_verification(verification)
-        self._plan = Plan(num_drafts, choices.choose_kernels(kernels), rule)
+        count = choices.check_drafting(num_draft_tokens, verification, drafter is not None)
+        kernels = choices.choose_kernels(kernels)
         choice = DrafterChoice(drafter, drafter_quantization, drafter_overrides)
         checkpoint = Checkpoint.open(model, dtype, check_quantization("quantization", quantization))
         use_persistent_cache()
@@ -97,17 +108,20 @@ class LLM:
         with under(mesh):
             self._checkpoint, verifier = checkpoint, checkpoint.load(mesh)
             chosen = choice.load(verifier)
-        self._use(verifier, chosen if num_drafts else no_drafter(checkpoint.config.vocab_size))
+        chosen = no_drafter(checkpoint.config.vocab_size) if count == 0 else chosen
+        plans = choices.choose_plans(count, verification, kernels)
+        self._use(verifier, chosen, plans)
         self._max_model_len = choices.choose_max_model_len(max_model_len, self._models, self._slots)
         device = jax.devices()[0].device_kind
         if mesh is not None:
             axes = " by ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
             device = f"{mesh.size} x {mesh.devices.flat[0].device_kind} ({axes})"
+        device += ", cuDNN attention" * bool(verifier.fused)
         weights = f" with {checkpoint.scheme.label} weights" if checkpoint.scheme.label else ""
         self._description = (
             f"{model}{weights} in {checkpoint.dtype} on {device}, "
-            f"{self._plan.kernels} kernels, {self._chosen.description}, {num_drafts} drafts a "
-            f"round, {rule} verification, context of {self._max_model_len} tokens"
+            f"{kernels} kernels, {chosen.description}, {choices.describe_plans(plans)}, "
+            f"context of {self._max_model_len} tokens"
         )
         if logger.hasHandlers():
             logger.info("Loaded %s.", self._description)
@@ -140,46 +154,78 @@ class LLM:
         requests = self._requests([prompt], encode, params)
         if len(requests) > 1:
             raise JspecError("A stream holds one completion; for n above 1, use generate or chat.")
-        return (chunk for _, chunk in self._run(requests, 1, streaming=True))
+        return (chunk for _, chunk in self._run(requests, streaming=True))
 
-    def _use(self, verifier: Decoder, chosen: Chosen) -> None:
+    def warmup(self) -> None:
+        """Compile every shape now, and keep one cache of `max_num_seqs` by `max_model_len`.
+
+        After this nothing compiles, all calls and threads share the slots, and a round runs only
+        the slots in use.
+        """
+        if self._shared is None:
+            scheduler = self._scheduler(self._slots, self._max_model_len, shrinks=True)
+            warm_up(scheduler, self._models.verifier)
+            self._shared = scheduler
+
+    def _use(self, verifier: Decoder, chosen: Chosen, plans: Sequence[Plan]) -> None:
         self._chosen, self._models = chosen, Models(verifier, chosen.drafter)
+        self._pacer = Pacer(plans, Costs.of(self._models) if len(plans) > 1 else None)
+        self._shared = None
         # The n-gram drafter has no wiring to get wrong.
         self._watch = CollapseWatch(watching=chosen.checkpoint is not None)
 
-    def _with_drafter(self, chosen: Chosen) -> "LLM":
-        """Return another drafter on the same weights."""
+    @property
+    def _plan(self) -> Plan:
+        """The one with the largest draft."""
+        return self._pacer.plans[-1]
+
+    def _with(self, chosen: Chosen | None = None, plans: Sequence[Plan] = ()) -> "LLM":
+        """Return another drafter, or other rounds, on the same weights."""
         other = copy.copy(self)
-        other._use(self._models.verifier, chosen)
+        other._use(self._models.verifier, chosen or self._chosen, plans or self._pacer.plans)
         return other
 
     def _without_drafter(self) -> "LLM":
-        plain = self._with_drafter(no_drafter(self._checkpoint.config.vocab_size))
-        plain._plan = replace(self._plan, num_drafts=0)
-        return plain
+        plain = replace(self._plan, shape=Shape.chain(0))
+        return self._with(no_drafter(self._checkpoint.config.vocab_size), [plain])
+
+    def _scheduler(self, slots: int, length: int, shrinks: bool) -> Scheduler:
+        longest = self._max_model_len + -self._max_model_len % MIN_CAPACITY
+        capacity = min(bucket(length, MIN_CAPACITY, CAPACITY_STEP), longest)
+        return Scheduler(
+            self._models, self._pacer, min(bucket(slots), self._slots), capacity, shrinks
+        )
+
+    def _job(self, request: Request, streaming: bool) -> Job:
+        return Job(request, self._tokenizer, self._plan.shape.depth, streaming)
 
     def _run(
-        self, requests: Sequence[Request], rows: int, streaming: bool = False
-    ) -> Iterator[tuple[int, Chunk]]:
-        chunks = run_group(self._models, self._plan, self._tokenizer, requests, rows, streaming)
-        for index, chunk in chunks:
-            if chunk.stats:
-                self._watch.note(chunk.stats)
-            yield index, chunk
+        self, requests: Sequence[Request], streaming: bool
+    ) -> Generator[tuple[int, Chunk], None, None]:
+        """Before `warmup`, a call gets a cache of its own size, which lives as long as it does."""
+        longest = max((request.limit for request in requests), default=1)
+        scheduler = self._shared or self._scheduler(len(requests), longest, shrinks=False)
+        with closing(scheduler.run([self._job(x, streaming) for x in requests])) as chunks:
+            for index, chunk in chunks:
+                if chunk.stats:
+                    self._watch.note(chunk.stats)
+                yield index, chunk
 
     def _complete(
         self, prompts: Sequence[Any], encode: Callable[[Any], list[int] | Encoded], params: Params
     ) -> list[Completion]:
         requests = self._requests(prompts, encode, params)
-        chunks: list[list[Chunk]] = [[] for _ in requests]
-        # Requests of like length share a group, and so a small cache.
-        order = sorted(range(len(requests)), key=lambda index: requests[index].limit)
-        for start in range(0, len(order), self._slots):
-            indices = order[start : start + self._slots]
-            group = [requests[index] for index in indices]
-            for row, chunk in self._run(group, self._slots):
-                chunks[indices[row]].append(chunk)
-        return list(map(completion, requests, chunks))
+        unfinished: dict[int, list[Chunk]] = {}
+        results: dict[int, Completion] = {}
+        lone: Any = {"disable": True} if len(requests) == 1 else {}  # else as TQDM_DISABLE says
+        bar = tqdm(desc="Generating", total=len(requests), unit="prompt", delay=1, **lone)
+        with bar, closing(self._run(requests, streaming=False)) as chunks:
+            for index, chunk in chunks:
+                unfinished.setdefault(index, []).append(chunk)
+                if chunk.finish_reason:
+                    results[index] = completion(requests[index], unfinished.pop(index))
+                    bar.update()
+        return [results[index] for index in range(len(requests))]
 
     def _requests(
         self, prompts: Sequence[Any], encode: Callable[[Any], list[int] | Encoded], params: Params

@@ -1,11 +1,16 @@
 """What generation returns."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Literal
+from typing import Any, Literal, get_args
+
+from jspec.engine.display import as_html
 
 FinishReason = Literal["stop", "length", "error"]
+Origin = Literal["plain", "accepted", "resampled", "bonus"]  # as the round numbers them
+ORIGINS: tuple[Origin, ...] = get_args(Origin)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +32,7 @@ class Stats:
     num_drafts: int  # rounds that drafted
     num_draft_tokens: int
     num_accepted_by_position: list[int]
+    num_rounds_by_draft_size: dict[int, int]  # the sizes that the engine chose, 0 included
     prefill_seconds: float
     decode_seconds: float
 
@@ -46,18 +52,35 @@ class Stats:
     @property
     def tokens_per_second(self) -> float:
         """Output tokens over the time of prefill and decoding, without compilation."""
-        return self.num_output_tokens / (self.prefill_seconds + self.decode_seconds)
+        return self.num_output_tokens / max(self.prefill_seconds + self.decode_seconds, 1e-9)
+
+
+def summary(stats: Stats, reason: str) -> str:
+    line = f"{stats.num_output_tokens} tokens ({reason}) at {stats.tokens_per_second:.1f} tokens/s"
+    if not stats.num_drafts:
+        return f"{line}; nothing was drafted."
+    return (
+        f"{line}; mean acceptance length {stats.mean_acceptance_length:.2f} "
+        f"({stats.num_accepted_tokens} of {stats.num_draft_tokens} draft tokens accepted); "
+        f"{sizes_in_words(stats.num_rounds_by_draft_size)}."
+    )
+
+
+def sizes_in_words(rounds_by_size: Mapping[Any, int]) -> str:
+    return ", ".join(f"{rounds} rounds of {size} drafts" for size, rounds in rounds_by_size.items())
 
 
 def total(stats: Iterable[Stats]) -> Stats:
     """Add up the statistics of requests that ran one after another."""
     parts = list(stats)
     by_position = zip_longest(*(part.num_accepted_by_position for part in parts), fillvalue=0)
+    by_size = sum((Counter(part.num_rounds_by_draft_size) for part in parts), Counter[int]())
     return Stats(
         num_output_tokens=sum(part.num_output_tokens for part in parts),
         num_drafts=sum(part.num_drafts for part in parts),
         num_draft_tokens=sum(part.num_draft_tokens for part in parts),
         num_accepted_by_position=[sum(counts) for counts in by_position],
+        num_rounds_by_draft_size=dict(sorted(by_size.items())),
         prefill_seconds=sum(part.prefill_seconds for part in parts),
         decode_seconds=sum(part.decode_seconds for part in parts),
     )
@@ -70,11 +93,17 @@ class Completion:
     text: str
     token_ids: list[int]
     prompt_token_ids: list[int]
+    origins: list[Origin] = field(repr=False, compare=False)  # one for each token
     logprobs: list[Logprob] | None  # one for each token, when asked for
     prompt_logprobs: list[Logprob | None] | None = None  # the same, with `None` for the first
     finish_reason: FinishReason
     error: str | None
     stats: Stats
+    _spans: list[tuple[str, Origin]] = field(repr=False, compare=False)  # `text`, cut by origin
+
+    def _repr_html_(self) -> str:
+        """Show the text in a notebook, coloured by origin."""
+        return as_html(self._spans, self.error or summary(self.stats, self.finish_reason))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,8 +112,10 @@ class Chunk:
 
     text: str
     token_ids: list[int]
+    origins: list[Origin] = field(repr=False, compare=False)
     logprobs: list[Logprob] | None  # always a list when asked for
     prompt_logprobs: list[Logprob | None] | None = None  # in the first chunk, when asked for
     finish_reason: FinishReason | None = None
     error: str | None = None
     stats: Stats | None = None
+    _spans: list[tuple[str, Origin]] = field(repr=False, compare=False)

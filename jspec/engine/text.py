@@ -12,10 +12,12 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False
+        self.length = 0  # characters so far, held back or not
 
     def push(self, data: bytes, may_stop: bool = True) -> str:
         """Add one token's bytes, and return the text that is now certain."""
         text = self._held + self._decoder.decode(data)
+        self.length += len(text) - len(self._held)
         # The stop string that this token completes first wins, however the text was cut up.
         found = [
             (at + len(stop), at)

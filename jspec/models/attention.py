@@ -1,4 +1,4 @@
-"""Grouped-query attention with rotary positions, and its cache."""
+"""Grouped-query attention with rotary positions."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -8,14 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float, Int
 
-from jspec.models import buffers
 from jspec.models.config import DecoderConfig
 from jspec.models.layers import Linear, RMSNorm
 from jspec.models.parallel import summed
-from jspec.models.products import product
 
 Positions = Int[Array, "B T *axes"]  # in an image: time, row and column
 Memory = TypeVar("Memory")
@@ -36,7 +33,9 @@ class Rotary(NamedTuple):
             axes = np.arange(len(config.rope_sections)) % 3
             positions = positions[..., np.repeat(axes, config.rope_sections)]
         angles = positions[:, None] * jnp.array(config.rope_frequencies, jnp.float32)
-        return cls(jnp.cos(angles) * config.rope_scale, jnp.sin(angles) * config.rope_scale)
+        # Without the barrier, XLA computes them again for every head of every layer.
+        waves = (jnp.cos(angles) * config.rope_scale, jnp.sin(angles) * config.rope_scale)
+        return cls(*map(jax.lax.optimization_barrier, waves))
 
     def apply(self, x: Float[Array, "B N T D"]) -> Float[Array, "B N T D"]:
         """Channels past the last frequency's pair stay as they are."""
@@ -44,65 +43,6 @@ class Rotary(NamedTuple):
         a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         turned = [a * self.cos - b * self.sin, b * self.cos + a * self.sin]
         return jnp.concatenate([*turned, rest], axis=-1)
-
-
-class Placement(NamedTuple):
-    """Where a block of tokens stands: how it is rotated, where it is cached, what it sees."""
-
-    positions: Positions
-    cache_indices: Int[Array, "B T"]
-    mask: Bool[Array, "B T S"]
-
-    @classmethod
-    def chain(cls, start: Int[Array, " B"], count: int, capacity: int) -> "Placement":
-        """Place `count` consecutive text tokens after each row's first `start`."""
-        indices = buffers.span(start, count)
-        return cls(indices, indices, indices[:, :, None] >= jnp.arange(capacity))
-
-    def shifted(self, shift: Int[Array, " B"]) -> "Placement":
-        """Move each row's rotary positions, as the images before them do."""
-        return self._replace(positions=self.positions + shift[:, None])
-
-    def within(self, window: int | None) -> "Placement":
-        """Let each token see only the last `window` tokens, itself included."""
-        if window is None:
-            return self
-        distance = self.cache_indices[:, :, None] - jnp.arange(self.mask.shape[2])
-        return self._replace(mask=self.mask & (distance < window))
-
-
-class KVCache(NamedTuple):
-    """One layer's keys and values, as `buffers.to_bits` stores them."""
-
-    keys: Shaped[Array, "B N S D"]
-    values: Shaped[Array, "B N S D"]
-
-    @classmethod
-    def empty(cls, config: DecoderConfig, rows: int, capacity: int, dtype: DTypeLike) -> "KVCache":
-        shape = (rows, config.num_kv_heads, capacity, config.head_dim)
-        return cls(buffers.empty(shape, dtype), buffers.empty(shape, dtype))
-
-    @property
-    def capacity(self) -> int:
-        return self.keys.shape[2]
-
-    def attend(self, at: Placement, q: Array, k: Array, v: Array) -> tuple[Array, "KVCache"]:
-        """Store a block's keys and values, then attend over the cache. Shapes: see `Attend`."""
-        rows, heads, group, count, dim = q.shape
-        indices = jnp.repeat(at.cache_indices, heads, axis=0)
-
-        def store(old: Array, new: Array) -> Array:
-            new = new.astype(buffers.from_bits(old).dtype).reshape(-1, count, dim)
-            return buffers.write(old.reshape(rows * heads, -1, dim), indices, new).reshape(
-                old.shape
-            )
-
-        cache = KVCache(store(self.keys, k), store(self.values, v))
-        keys, values = map(buffers.from_bits, cache)
-        scores = product("bnqd,bnsd->bnqs", q.reshape(rows, heads, -1, dim), keys)
-        masked = jnp.where(at.mask[:, None, None], scores.reshape(*q.shape[:-1], -1), -1e30)
-        weights = jax.nn.softmax(masked, axis=-1).reshape(rows, heads, group * count, -1)
-        return product("bnqs,bnsd->bnqd", weights, values).reshape(q.shape), cache
 
 
 class HeadNorms(nnx.Module):

@@ -1,5 +1,6 @@
 """Big per-row buffers that take small writes inside a compiled loop."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -23,14 +24,23 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return jnp.zeros(shape, jnp.uint16 if dtype == jnp.bfloat16 else dtype)
 
 
+def size_in_bytes(tree: object) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
 def span(start: Int[Array, " B"], count: int) -> Int[Array, "B T"]:
     """Return `count` consecutive indices from each row's `start`."""
     return start[:, None] + jnp.arange(count, dtype=start.dtype)
 
 
+def read(buffer: Shaped[Array, "B S ..."], indices: Int[Array, "B T"]) -> Shaped[Array, "B T ..."]:
+    """Return `indices` of the first rows. Those past the end read the last entry."""
+    return buffer.at[jnp.arange(len(indices))[:, None], indices].get(mode="clip")
+
+
 def write(
     buffer: Shaped[Array, "B S ..."], indices: Int[Array, "B T"], values: Shaped[Array, "B T ..."]
 ) -> Shaped[Array, "B S ..."]:
-    """Set each row's `indices`. Those past the end are dropped, never moved onto live entries."""
-    rows = jnp.arange(len(buffer))[:, None]
+    """Set `indices` of the first rows. Those past the end are dropped, not moved onto live ones."""
+    rows = jnp.arange(len(indices))[:, None]
     return buffer.at[rows, indices].set(to_bits(values), mode="drop", unique_indices=True)

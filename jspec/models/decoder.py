@@ -13,7 +13,9 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
-from jspec.models.attention import Attend, Attention, KVCache, Memory, Placement, Rotary
+from jspec.models.attention import Attend, Attention, Memory, Rotary
+from jspec.models.buffers import size_in_bytes
+from jspec.models.cache import Fused, KVCache, Placement
 from jspec.models.config import DecoderConfig
 from jspec.models.experts import Experts
 from jspec.models.layers import FeedForward, RMSNorm
@@ -33,11 +35,11 @@ class DecoderLayer(nnx.Module):
         mixed, memory = self.attention(self.norm(x), rotary, attend)
         return self.feed_forward(x + mixed), memory
 
-    @jax.jit  # All layers then share one trace.
+    @partial(jax.jit, static_argnames="fused")  # All layers then share one trace.
     def cached(
-        self, x: Float[Array, "B T H"], rotary: Rotary, at: Placement, cache: KVCache
+        self, x: Float[Array, "B T H"], rotary: Rotary, at: Placement, cache: KVCache, fused: Fused
     ) -> tuple[Float[Array, "B T H"], KVCache]:
-        return self(x, rotary, partial(cache.attend, at))
+        return self(x, rotary, partial(cache.attend, at, fused=fused))
 
 
 class DecoderOutput(NamedTuple):
@@ -60,6 +62,7 @@ class Decoder(nnx.Module):
         self.layers = nnx.List(layers)
         self.norm = norm
         self.head = nnx.data(head)
+        self.fused: Fused = None
         self.mesh: Mesh | None = None
         self.vision: VisionTower | None = nnx.data(None)
         # QuaRot's, if the residual stream is that of the plain model times this.
@@ -74,15 +77,20 @@ class Decoder(nnx.Module):
     def output_rows(self) -> Matrix:
         return self.embedding if self.head is None else self.head
 
+    @property
+    def step_bytes(self) -> int:
+        """The size of the weights that a pass reads."""
+        return size_in_bytes((self.layers, self.output_rows))
+
     def digest(self) -> str:
         """Hash the final norm, which names a model in any dtype, and quantized or not."""
-        return _digest([self.norm.scale[...]])
+        return digest([self.norm.scale[...]])
 
     def weights_digest(self) -> str:
         """Hash a few rows, which also tells apart fine-tunes that froze the norms."""
         ends = (self.layers[0].attention, self.layers[-1].attention)
         linears = [x for attention in ends for x in (attention.qkv, attention.out)]
-        return _digest(linear.matrices[0].rows(jnp.zeros(1, int)) for linear in linears)
+        return digest(linear.matrices[0].rows(jnp.zeros(1, int)) for linear in linears)
 
     def empty_cache(self, rows: int, capacity: int) -> tuple[KVCache, ...]:
         return tuple(KVCache.empty(self.config, rows, capacity, self.dtype) for _ in self.layers)
@@ -101,7 +109,9 @@ class Decoder(nnx.Module):
         rotary = Rotary.at(at.positions, self.config)
         stream, updated = [embeddings], []
         for layer, window, layer_cache in zip(self.layers, self.config.windows, cache, strict=True):
-            x, layer_cache = layer.cached(stream[-1], rotary, at.within(window), layer_cache)
+            x, layer_cache = layer.cached(
+                stream[-1], rotary, at.within(window), layer_cache, self.fused
+            )
             stream.append(x)
             updated.append(layer_cache)
         return DecoderOutput(stream[-1], tuple(stream[tap] for tap in taps), tuple(updated))
@@ -110,6 +120,6 @@ class Decoder(nnx.Module):
         return self.output_rows.project(self.norm(hidden))
 
 
-def _digest(arrays: Iterable[Array]) -> str:
+def digest(arrays: Iterable[Array]) -> str:
     data = b"".join(np.asarray(array).astype(jnp.bfloat16).tobytes() for array in arrays)
     return hashlib.sha256(data).hexdigest()[:16]

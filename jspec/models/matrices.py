@@ -159,7 +159,12 @@ def _round_to_int8(x: Float[Array, "*rows I"]) -> tuple[Int8[Array, "*rows I"], 
 
 def _project_int8(x: Float[Array, "*batch I"], codes: Int8[Array, "O I"]) -> Array:
     rows, scales = _round_to_int8(x.reshape(-1, x.shape[-1]))
-    sums = jnp.einsum("mi,oi->mo", two_or_more(rows), codes, preferred_element_type=jnp.int32)
+    multiply = partial(jnp.einsum, "mi,oi->mo", preferred_element_type=jnp.int32)
+    if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12):
+        # The left operand is read where it lies, and the right one is first copied into tiles.
+        sums = lax.optimization_barrier(multiply(codes, two_or_more(rows))).T
+    else:
+        sums = multiply(two_or_more(rows), codes)
     return (sums[: len(rows)] * scales).reshape(*x.shape[:-1], len(codes))
 
 

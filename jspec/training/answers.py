@@ -17,6 +17,7 @@ from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
 from jspec.decoding.state import FAILED, Models, Plan
 from jspec.drafters.base import Drafter, Verified
+from jspec.drafters.tree import Shape
 from jspec.errors import JspecError
 from jspec.models import buffers
 from jspec.models.decoder import Decoder
@@ -24,7 +25,7 @@ from jspec.training.folder import open_tensors, write_tensors
 from pallas_kernels.backends import resolve
 
 SHARD_BYTES = 64 * 2**20
-ROUNDS_PER_REFILL = 4
+ROUNDS_PER_CALL = 8
 
 
 class Question(NamedTuple):
@@ -66,7 +67,7 @@ def answer(
 ) -> Iterator[tuple[int, Answer]]:
     """Yield (question number, answer) as each ends. A slot that ends takes the next question."""
     models = Models(verifier, Recorder(verifier, taps))
-    batch = Batch(models, Plan(0, resolve("auto")), rows, capacity)
+    batch, plan = Batch(models, rows, capacity), Plan(Shape.chain(0), resolve("auto"))
     waiting = deque(questions)
     running: dict[int, Question] = {}
     while waiting or running:
@@ -81,12 +82,12 @@ def answer(
                     temperature=question.temperature,
                 )
                 batch.admit(slot, question.prompt.ids, settings, question.prompt.pictures)
-        progress = batch.advance(ROUNDS_PER_REFILL)
+        progress, _ = batch.advance(plan, ROUNDS_PER_CALL, running)
         for slot in [slot for slot in running if not progress[slot].active]:
             number, prompt, *_ = running.pop(slot)
             if progress[slot].status == FAILED:
                 raise JspecError(f"The model gave NaN logits on prompt {number + 1}.")
-            tokens = progress[slot].transcript.tokens[: progress[slot].length].copy()
+            tokens = np.array(batch.state.tokens[slot])[: int(batch.state.length[slot])]
             features = jax.device_get(batch.state.drafter[slot]).view(jnp.bfloat16)
             parts = np.split(tokens, [len(prompt.ids)])
             yield number, Answer(parts[0], parts[1], features[: len(tokens) - 1])

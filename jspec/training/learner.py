@@ -11,11 +11,12 @@ from jax import Array
 
 from jspec.models.config import HeadConfig
 from jspec.models.eagle import Head
-from jspec.training import unroll
+from jspec.training import losses
 from jspec.training.batches import Examples
 from jspec.training.folder import open_tensors, write_tensors
+from jspec.training.recipe import Recipe
 from jspec.training.unroll import Borrowed
-from jspec.training.weights import Weights, as_head, new_weights
+from jspec.training.weights import Weights, as_head
 
 WARMUP_STEPS = 30
 DECAY_SHARE = 0.6  # of the run, at its end
@@ -29,24 +30,17 @@ def _named(tree: Any) -> dict[str, Any]:
 
 class Learner:
     def __init__(
-        self,
-        config: HeadConfig,
-        borrowed: Borrowed,
-        *,
-        steps: int,
-        unroll_steps: int,
-        learning_rate: float,
-        seed: int,
+        self, config: HeadConfig, borrowed: Borrowed, weights: Weights, recipe: Recipe, steps: int
     ):
-        self.weights = new_weights(config, borrowed.norm, seed)
+        self.weights = weights
         self._config = config
         self._borrowed = borrowed
-        self._unroll_steps = unroll_steps
+        self._recipe = recipe
         self.step = 0
 
         def schedule(step: Any) -> Array:
             ramps = jnp.minimum((step + 1) / WARMUP_STEPS, (steps - step) / (DECAY_SHARE * steps))
-            return learning_rate * jnp.clip(ramps, 0.0, 1.0)
+            return recipe.learning_rate * jnp.clip(ramps, 0.0, 1.0)
 
         axes = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
         self._optimizer = optax.chain(
@@ -71,8 +65,8 @@ class Learner:
         self, weights: Weights, state: Any, borrowed: Borrowed, examples: Examples
     ) -> tuple[Any, Any, Array]:
         def loss_of(weights: Weights) -> Array:
-            head = as_head(self._config, weights, borrowed)
-            return unroll.loss(head, borrowed, examples, self._unroll_steps)
+            head, recipe = as_head(self._config, weights, borrowed), self._recipe
+            return losses.loss(head, borrowed, examples, recipe.unroll_steps, recipe.loss)
 
         loss, gradients = jax.value_and_grad(loss_of)(weights)
         updates, state = self._optimizer.update(gradients, state, weights)

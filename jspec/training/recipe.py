@@ -6,6 +6,7 @@ from jspec.errors import JspecError, check_choice, check_int, check_number
 
 MIN_ANSWER_ROOM = 8
 DRAFT_VOCAB_SIZE = 12288
+LOSSES = ("cross-entropy", "acceptance", "hybrid")
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Recipe:
     """The options of `jspec train`, which describes them."""
 
     method: str = "eagle3"
+    loss: str = "cross-entropy"
     epochs: float = 4.0
     max_length: int = 256
     draft_vocab_size: int | None = None
@@ -25,6 +27,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, ("eagle3", "eagle1"))
+        check_choice("loss", self.loss, LOSSES)
         if self.draft_vocab_size is not None:
             check_int("draft_vocab_size", self.draft_vocab_size, 1)
             if self.method == "eagle1":

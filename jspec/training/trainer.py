@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
+from jspec.checkpoints.drafter import DrafterCheckpoint
 from jspec.checkpoints.heads import new
 from jspec.checkpoints.heads.config import head_config
 from jspec.checkpoints.hub import read_json
@@ -20,6 +21,7 @@ from jspec.checkpoints.prompts import Encoded, PromptReader
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.checkpoints.weight_files import WEIGHTS_FILE
 from jspec.errors import JspecError, check_int, located
+from jspec.models.decoder import digest
 from jspec.models.matrices import Dense
 from jspec.prompt_files import FilePrompt
 from jspec.training import batches, folder, unroll
@@ -27,7 +29,7 @@ from jspec.training.answers import AnswerStore, Question, answer
 from jspec.training.learner import Learner
 from jspec.training.recipe import MIN_ANSWER_ROOM, Recipe
 from jspec.training.unroll import Borrowed
-from jspec.training.weights import as_saved
+from jspec.training.weights import as_saved, new_weights, read_weights
 
 logger = logging.getLogger("jspec.training")
 
@@ -39,7 +41,12 @@ _accepted_drafts = jax.jit(unroll.accepted_drafts, static_argnames="steps")
 
 
 def train(
-    model: str, prompts: Sequence[FilePrompt], out: Path, recipe: Recipe, dtype: str = "auto"
+    model: str,
+    prompts: Sequence[FilePrompt],
+    out: Path,
+    recipe: Recipe,
+    dtype: str = "auto",
+    init: str | Path | None = None,
 ) -> float:
     """Train a head into `out`, or go on with the run there. Return its validation acceptance."""
     checkpoint = Checkpoint.open(model, dtype)
@@ -50,6 +57,7 @@ def train(
     )
     held_out = range(0, len(encoded), max(10, len(encoded) // VALIDATION_PROMPTS))
     draft_vocab = recipe.draft_tokens(vocab)
+    start = None if init is None else DrafterCheckpoint(init, checkpoint.config)
     verifier = checkpoint.load()
     classes = read_json(checkpoint.source.config_file).get("architectures") or []
     saved_config = (
@@ -60,7 +68,13 @@ def train(
         )
     )
     config, _ = head_config(saved_config, new.LAYOUTS[recipe.method], checkpoint.config)
+    first_weights = (
+        new_weights(config, verifier.norm, recipe.seed)
+        if start is None
+        else read_weights(config, start, verifier)
+    )
     identity = {
+        "init_digest": start and digest(first_weights.values()),
         "method": recipe.method,
         "model_digest": verifier.weights_digest(),
         "prompts_digest": _digest(encoded),
@@ -96,14 +110,7 @@ def train(
         rows = batches.pack(training, recipe.max_length)
         validation = batches.pack({n: store.lengths[n] for n in held_out}, recipe.max_length)
         steps = math.ceil(recipe.epochs * len(rows) / recipe.batch_size)
-        learner = Learner(
-            config,
-            borrowed,
-            steps=steps,
-            unroll_steps=recipe.unroll_steps,
-            learning_rate=recipe.learning_rate,
-            seed=recipe.seed,
-        )
+        learner = Learner(config, borrowed, first_weights, recipe, steps)
         if (state_file := work / "state.safetensors").exists():
             learner.restore(state_file)
             logger.info("Resuming at step %d of %d.", learner.step, steps)
@@ -137,10 +144,10 @@ def train(
 
 
 def _digest(prompts: Sequence[Encoded]) -> str:
-    digest = hashlib.sha256(json.dumps([prompt.ids for prompt in prompts]).encode())
+    hashed = hashlib.sha256(json.dumps([prompt.ids for prompt in prompts]).encode())
     for picture in (picture for prompt in prompts for picture in prompt.pictures):
-        digest.update(picture.patches().tobytes())
-    return digest.hexdigest()[:16]
+        hashed.update(picture.patches().tobytes())
+    return hashed.hexdigest()[:16]
 
 
 def _encode(reader: PromptReader, prompts: Sequence[FilePrompt], length: int) -> list[Encoded]:

@@ -12,11 +12,9 @@ from jaxtyping import Bool, Float, Int
 from jspec.drafters.eagle import EagleDrafter
 from jspec.models.eagle import Head
 from jspec.models.layers import RMSNorm
-from jspec.models.matrices import Dense, Matrix
-from jspec.models.products import product, project
+from jspec.models.matrices import Matrix
+from jspec.models.products import product
 from jspec.training.batches import Examples
-
-STEP_DECAY = 0.8  # Later drafts count only if the earlier ones were accepted.
 
 
 class Borrowed(NamedTuple):
@@ -33,7 +31,7 @@ class Borrowed(NamedTuple):
 
 
 def ahead(x: Array | np.ndarray, steps: int) -> Array:
-    """Return `x[:, t + steps]` at `t`, and zeros past the end."""
+    """Return `x[:, t + steps]` at `t`, and zeros past either end."""
     padding = [(0, 0, 0), (-steps, steps, 0), *[(0, 0, 0)] * (x.ndim - 2)]
     return lax.pad(x, jnp.zeros((), x.dtype), padding)
 
@@ -84,49 +82,6 @@ def unroll(
         valid = (segments > 0) & (ahead(segments, step + 1) == segments)
         yield head.readout(output), valid
         state = head.feedback(output)
-
-
-def _softmax_summary(
-    hidden: Float[Array, "B T H"], rows: Float[Array, "W H"]
-) -> tuple[Float[Array, "B T"], Float[Array, "B T H"]]:
-    """Return the log-sum-exp of the logits, and its gradient: the mean row under their softmax.
-
-    That is all that cross-entropy needs, so logits exist for only one row of the batch at a time.
-    """
-    columns = lax.optimization_barrier(rows.T)
-
-    def one(hidden: Array) -> tuple[Array, Array]:
-        logits = project(hidden, rows)
-        top = logits.max(-1, keepdims=True)
-        weights = lax.optimization_barrier(jnp.exp(logits - top))
-        total = weights.sum(-1, keepdims=True)
-        return (top + jnp.log(total))[:, 0], project(weights, columns) / total
-
-    return lax.map(one, lax.stop_gradient(hidden))
-
-
-def loss(head: Head, borrowed: Borrowed, examples: Examples, steps: int) -> Float[Array, ""]:
-    """Return the cross-entropy against the verifier's distribution over the draft vocabulary.
-
-    EAGLE-1 takes its own output for the verifier's state, so it also pays for their distance.
-    """
-    assert isinstance(borrowed.output_rows, Dense)
-    rows, final = (
-        borrowed.output_rows.weight,
-        borrowed.norm(jnp.asarray(examples.features[:, :, -1])),
-    )
-    _, target_row = _softmax_summary(final, rows)
-    total, weight = jnp.zeros(()), 0.0
-    for step, (hidden, valid) in enumerate(unroll(head, borrowed, examples, steps)):
-        normalizer, own_row = _softmax_summary(hidden, rows)
-        normalizer += ((hidden - lax.stop_gradient(hidden)) * own_row).sum(-1)  # its gradient
-        losses = normalizer - (hidden * ahead(target_row, step + 1)).sum(-1)
-        if head.config.method == "eagle1":
-            gap = jnp.abs(hidden - ahead(final, step + 1))
-            losses += jnp.where(gap < 1, gap**2 / 2, gap - 0.5).mean(-1)  # smooth L1
-        total += STEP_DECAY**step * (losses * valid).sum() / jnp.maximum(valid.sum(), 1)
-        weight += STEP_DECAY**step
-    return total / weight
 
 
 def accepted_drafts(

@@ -9,9 +9,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.drafter import DrafterCheckpoint
 from jspec.checkpoints.heads.build import build_head
 from jspec.checkpoints.tensors import Tensors
+from jspec.errors import JspecError
 from jspec.models.config import HeadConfig
+from jspec.models.decoder import Decoder
 from jspec.models.eagle import Head
 from jspec.models.layers import Linear, RMSNorm
 from jspec.models.matrices import Dense
@@ -53,6 +56,17 @@ def new_weights(config: HeadConfig, final_norm: RMSNorm, seed: int) -> Weights:
     if config.method == "eagle1":  # No norm follows, so `fc` sets the size of the first logits.
         tensors.made["fc.weight"] *= 0.1
     return {name: jnp.asarray(tensor) for name, tensor in tensors.made.items()}
+
+
+def read_weights(config: HeadConfig, start: DrafterCheckpoint, verifier: Decoder) -> Weights:
+    """Return those of an earlier head. Its draft vocabulary and its window may differ."""
+    if config.method != "eagle3" or start.made_for != verifier.digest():
+        raise JspecError("--init takes an EAGLE-3 head that jspec train made for this model.")
+    tensors = Tensors.of(start.source)
+    return {
+        name: jnp.asarray(tensors.read(name, *weight.shape), jnp.float32)
+        for name, weight in new_weights(config, verifier.norm, 0).items()
+    }
 
 
 def as_saved(config: HeadConfig, weights: Weights, borrowed: Borrowed) -> Weights:

@@ -188,3 +188,8 @@ def test_a_load_reports_its_overrides(model, head):
     overrides = {TAPS: [1, 2, 3]}
     described = repr(LLM(model, drafter=head, drafter_overrides=overrides))
     assert f"layers [1, 2, 3] with {json.dumps(overrides)}" in described
+
+
+def test_an_absent_rope_base_is_reported(model, tmp_path):
+    llm = LLM(model, drafter=tiny.write_head(tmp_path, range(9)))
+    assert "rope_theta is absent: 10000" in llm._chosen.checkpoint.assumed

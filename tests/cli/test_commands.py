@@ -1,6 +1,7 @@
 import http.server
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -43,10 +44,11 @@ def test_generate_writes_text_to_stdout_and_statistics_to_stderr(jspec, llm_with
 def test_bench_reports_the_same_counts_as_a_table_and_as_json(jspec, trained_head, tmp_path):
     (tmp_path / "p.jsonl").write_text('{"turns": ["a", "b"]}\n{"prompt": "c"}\n')
     flags = ["--drafter", trained_head, "--prompts", tmp_path / "p.jsonl", "--max-tokens", 20]
+    flags += ["--num-draft-tokens", 3]
     report = json.loads(jspec("bench", *flags, "--ignore-eos", "--json")[1])
     assert (report["format_version"], report["num_output_tokens"]) == (1, 40)
     assert report["num_identical_outputs"] == 2
-    assert report["num_draft_tokens"] == 2 * report["num_drafts"]  # the default on a CPU
+    assert report["num_rounds_by_draft_size"] == {"3": report["num_drafts"]}
     assert report["mean_acceptance_length"] == pytest.approx(
         1 + sum(report["acceptance_by_position"])
     )
@@ -55,8 +57,31 @@ def test_bench_reports_the_same_counts_as_a_table_and_as_json(jspec, trained_hea
     assert f"Accepted tokens         {report['num_accepted_tokens']}\n" in table
 
 
+@pytest.mark.slow
+def test_bench_plots_acceptance_and_speed(jspec, trained_head, tmp_path):
+    flags = ["--drafter", trained_head, "--max-tokens", 4, "--json", "--plot", tmp_path / "a.SVG"]
+    speeds = json.loads(jspec("bench", *flags)[1])["tokens_per_second_by_draft_length"]
+    assert list(speeds) == ["0", "1", "2", "3", "4", "6"]
+    drawn = (tmp_path / "a.SVG").read_text()
+    assert all(title in drawn for title in ("Acceptance by position", "Speed by draft length"))
+
+
+def test_show_drafts_colours_the_text_and_nothing_else_does(jspec, trained_head, llm_with):
+    flags = ["--drafter", trained_head, "--num-draft-tokens", 3, "--seed", 0, "--max-tokens", 60]
+    flags += [f"--logit-bias={token}=50" for token in llm_with(None)._encode("a\x1b")]
+    plain, coloured = (jspec("generate", "Hi", *flags, *x)[1] for x in ([], ["--show-drafts"]))
+    colours = {"\x1b[32m", "\x1b[4;31m", "\x1b[1;34m", "\x1b[0m"}
+    assert set(re.findall("\x1b.*?m", coloured)) == colours
+    assert re.sub("\x1b.*?m", "", coloured) == printable(plain) != plain
+
+
 def test_bench_has_prompts_of_its_own(jspec):
-    assert json.loads(jspec("bench", "--json", "--max-tokens", 4)[1])["num_prompts"] == 5
+    assert (
+        json.loads(jspec("bench", "--json", "--max-tokens", 4, "--num-draft-tokens", 3)[1])[
+            "num_prompts"
+        ]
+        == 5
+    )
 
 
 def assert_one_line_error(status, out, err, message):
@@ -82,6 +107,10 @@ def assert_one_line_error(status, out, err, message):
         (["bench", "--verification", "tree"], "verification"),
         (["bench", "--prompts", "missing.txt"], "missing.txt"),
         (["bench", "--drafter", "none"], "give a drafter"),
+        (["bench", "--plot", "a.gif"], ".png"),
+        (["bench", "--plot", "nowhere/a.png"], "folder that exists"),
+        (["serve", "--port", "70000"], "--port"),
+        (["serve", "--api-key", " "], "--api-key"),
         (["train", "--prompts", "p", "--out", "o", "--epochs", "0"], "epochs"),
     ],
 )

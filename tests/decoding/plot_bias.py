@@ -34,7 +34,7 @@ def decode(rule, seeds):
 
     def run_round(_, state):
         text, length = state
-        random = keys.for_round(seeds, length, DRAFTS, len(TARGET), coupled=False)
+        random = keys.for_round(seeds, length, DRAFTS, len(TARGET))
         drafts = backend.draw(Distribution.given(q), random.noise)[:, :-1]
         noise = (random.uniforms, random.draw(-1))
         tokens, accepted = rules.verify_chain(

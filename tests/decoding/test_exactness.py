@@ -1,13 +1,12 @@
 """The round's ids and logprobs against transformers, on tiny random weights."""
 
-import copy
 import dataclasses
 
 import numpy as np
 import pytest
 
 from jspec import SamplingParams
-from tests.helpers import processors, transformers_model
+from tests.helpers import processors, transformers_model, with_tree
 
 EVERY_SETTING = {
     "logit_bias": {3: 2.0, 40: -1.5, 72: float("-inf"), 100: 4.0},
@@ -33,13 +32,17 @@ def processed_scores(model, result, params):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("drafter", [None, "ngram", "eagle3"])
-def test_every_setting_holds_at_every_position_of_a_round(model, llm_with, drafter):
+@pytest.mark.parametrize(
+    "drafter", [None, "ngram", "eagle3", pytest.param("tree", marks=pytest.mark.slow)]
+)
+def test_every_setting_holds_at_every_position_of_a_round(model, llm_with, drafter, monkeypatch):
+    monkeypatch.setattr("jspec.drafters.growth.LEAST_CHANCE", 0.0)  # so that every tree is deep
+    llm = with_tree(llm_with(drafter), 24, 3, 3) if drafter == "tree" else llm_with(drafter)
     shared = EVERY_SETTING | {"logprobs": 2, "logprobs_mode": "processed"}
     greedy = SamplingParams(temperature=0, **shared)
     sampled = SamplingParams(temperature=0.4, min_p=0.02, top_k=30, top_p=0.9, seed=0, **shared)
     prompts = ["<s>u#838</s><s>a", "abab"] * 2
-    results = llm_with(drafter).generate(prompts, [greedy, greedy, sampled, sampled])
+    results = llm.generate(prompts, [greedy, greedy, sampled, sampled])
     for result in results[:2]:
         assert result.token_ids == processed_scores(model, result, greedy).argmax(-1).tolist()
         assert {x.logprob for x in result.logprobs} == {0.0}
@@ -50,7 +53,7 @@ def test_every_setting_holds_at_every_position_of_a_round(model, llm_with, draft
         tops = [[top.logprob for top in x.top] for x in result.logprobs]
         np.testing.assert_allclose(tops, expected.topk(2).values, atol=2e-4)
     assert all(len(x.token_ids) > 40 and x.finish_reason == "stop" for x in results)
-    if drafter == "eagle3":
+    if drafter in ("eagle3", "tree"):
         assert sum(x.stats.num_accepted_by_position[-1] for x in results) > 0
 
 
@@ -81,7 +84,7 @@ def test_under_the_coupled_rule_a_seed_fixes_the_text_for_every_drafter(llm_with
     params = [SamplingParams(temperature=0.4, top_p=0.95, seed=i, **EVERY_SETTING) for i in (1, 2)]
     plain, *drafted = (
         llm_with(drafter, verification="coupled").generate(["abab", "abab"], params)
-        for drafter in (None, "ngram", "eagle3")
+        for drafter in (None, "ngram", "eagle3", "tree")
     )
     assert plain[0].token_ids != plain[1].token_ids
     for results in drafted:
@@ -90,7 +93,7 @@ def test_under_the_coupled_rule_a_seed_fixes_the_text_for_every_drafter(llm_with
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("drafter", [None, "ngram", "eagle3"])
+@pytest.mark.parametrize("drafter", [None, "ngram", "eagle3", "tree"])
 def test_greedy_ids_and_logprobs_match_transformers(model, llm_with, drafter):
     import torch
 
@@ -129,8 +132,8 @@ def test_sampled_tokens_report_logprobs_from_before_temperature_and_filters(mode
 @pytest.mark.parametrize("kernels", ["tpu", "gpu"])
 def test_interpreted_kernels_generate_the_same_seeded_tokens(llm_with, kernels, rule):
     llm = llm_with("eagle3", kernels="xla", verification=rule)
-    interpreted = copy.copy(llm)
-    interpreted._plan = dataclasses.replace(llm._plan, kernels=kernels, interpret=True)
+    llm = with_tree(llm) if rule == "coupled" else llm
+    interpreted = llm._with(plans=[dataclasses.replace(llm._plan, kernels=kernels, interpret=True)])
     params = [
         SamplingParams(temperature=0.6, top_k=20, top_p=0.9, max_tokens=12, seed=1),
         SamplingParams(temperature=0, max_tokens=12),

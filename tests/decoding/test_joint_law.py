@@ -13,8 +13,16 @@ from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.drafters.eagle import EagleDrafter
 from tests import tiny
 from tests.decoding import faults
-from tests.helpers import chi_square_p, exact_law, sample_outputs, slow_but, transformers_model
+from tests.helpers import (
+    chi_square_p,
+    exact_law,
+    sample_outputs,
+    slow_but,
+    transformers_model,
+    with_tree,
+)
 
+pytestmark = pytest.mark.optimised
 # Every pair of the 5 tokens occurs, so the n-gram drafter always has a match.
 PROMPT = [0, 0, 1, 0, 2, 0, 3, 0, 4, 1, 1, 2, 1, 3, 1, 4, 2, 2, 3, 2, 4, 3, 3, 4, 4, 0]
 PARAMS = SamplingParams(
@@ -49,10 +57,12 @@ def p_value(tmp_path_factory):
 
     def test(drafter, rule):
         chosen = folders.get(drafter, drafter)
-        llm = LLM(model, drafter=chosen, num_draft_tokens=3 if drafter else 0, verification=rule)
+        named = "coupled" if rule == "tree" else rule
+        llm = LLM(model, drafter=chosen, num_draft_tokens=3 if drafter else 0, verification=named)
+        llm = with_tree(llm) if rule == "tree" else llm
         if drafter == "copy first":
             llm._models = llm._models._replace(drafter=CopyFirstDrafter(llm._models.drafter))
-        counts, accepted = sample_outputs(llm, PROMPT, PARAMS, ROWS)
+        counts, accepted = sample_outputs(llm, PROMPT, PARAMS, ROWS, spare=2)
         assert accepted > ROWS / 4 or drafter is None
         p = chi_square_p(counts, law())
         print(f"p = {p:.2g} over {len(law())} outputs, with {accepted} drafts accepted")
@@ -65,11 +75,12 @@ def p_value(tmp_path_factory):
 @pytest.mark.parametrize(
     ("drafter", "rule"),
     slow_but(
-        [("eagle3", "block"), ("ngram", "token")],
+        [("eagle3", "block"), ("copy first", "tree")],
         [
             *itertools.product([None], ["auto", "coupled"]),
             *itertools.product(
-                ["ngram", "eagle1", "eagle3", "copy first", "model"], ["block", "token", "coupled"]
+                ["ngram", "eagle1", "eagle3", "copy first", "model"],
+                ["block", "token", "coupled", "tree"],
             ),
         ],
     ),
@@ -79,17 +90,15 @@ def test_the_joint_law_is_the_verifiers(p_value, drafter, rule):
 
 
 @pytest.mark.oracle
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "rule"),
-    slow_but(
-        [("keyed_by_position", "block")],
-        [
-            ("residual_reuses_the_uniform", "token"),
-            ("residual_reuses_the_uniform", "block"),
-            ("residual_reuses_the_drafts_noise", "block"),
-            ("keyed_by_position", "block"),
-        ],
-    ),
+    [
+        ("residual_reuses_the_uniform", "token"),
+        ("residual_reuses_the_uniform", "block"),
+        ("residual_reuses_the_drafts_noise", "block"),
+        ("keyed_by_position", "block"),
+    ],
 )
 def test_that_test_fails_when_noise_is_shared(p_value, monkeypatch, fault, rule):
     monkeypatch.setattr(keys, "derive", getattr(faults, fault))
@@ -108,7 +117,7 @@ def test_that_test_fails_when_an_argmax_draft_is_treated_as_sampled(p_value, mon
 def test_the_first_fault_really_reuses_the_uniform(monkeypatch):
     monkeypatch.setattr(keys, "derive", faults.residual_reuses_the_uniform)
     seeds = np.array([keys.request_seed(seed) for seed in range(8)])
-    random = keys.for_round(seeds, np.full(8, 5), 3, 5, coupled=False)
+    random = keys.for_round(seeds, np.full(8, 5), 3, 5)
     uniforms = np.exp(-1 / random.draw(-1).lanes[:, 0])
     np.testing.assert_allclose(uniforms, random.uniforms[:, 0], rtol=1e-5)
 

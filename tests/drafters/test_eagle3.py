@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from jspec import LLM, SamplingParams
-from jspec.decoding.batch import Batch
+from jspec.decoding.state import Plan
+from jspec.drafters.tree import Shape
 from tests import tiny
-from tests.helpers import transformers_model
+from tests.helpers import after_rounds, transformers_model, with_tree
 
 pytestmark = pytest.mark.oracle
 DEPTH = 3
@@ -69,20 +70,16 @@ def greedy_draft(drafter, state):
     def sample(logits, _):
         return logits.argmax(-1), jax.nn.softmax(logits)
 
-    return drafter.propose(state.drafter, state.transcript.tokens, state.length, DEPTH, sample)[0]
+    return drafter.propose(state.drafter, state.tokens, state.length, DEPTH, sample)[0]
 
 
-def check_against_reference(model, head, prompt, rounds):
+def check_against_reference(model, head, prompt, rounds, change=lambda llm: llm):
     import torch
 
-    llm = LLM(model, drafter=head)
-    batch = Batch(llm._models, llm._plan, 1, 256)
-    batch.admit(
-        0, prompt, llm._request(prompt, SamplingParams(temperature=0, ignore_eos=True)).settings
-    )
-    row = batch.advance(rounds)[0] if rounds else None
-    tokens = row.transcript.tokens[: row.length].tolist() if row else prompt
-    draft = greedy_draft(llm._models.drafter, batch.state)
+    llm = change(LLM(model, drafter=head, num_draft_tokens=2))
+    request = llm._request(prompt, SamplingParams(temperature=0, ignore_eos=True))
+    state, tokens = after_rounds(llm, request, rounds)
+    draft = greedy_draft(llm._models.drafter, state)
     verifier = transformers_model(model)
     hidden = verifier(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
     expected = reference_draft(verifier, head, tokens, hidden)
@@ -112,3 +109,14 @@ def test_drafts_match_after_a_prompt_of_several_chunks(model, tmp_path, options)
 def test_a_trained_head_matches_after_accepted_and_rejected_drafts(model, trained_head):
     added = check_against_reference(model, trained_head, list(range(40, 80)), rounds=20)
     assert 20 < added < 20 * (DEPTH + 1)
+
+
+def test_it_matches_after_trees_were_committed(model, trained_head):
+    assert check_against_reference(model, trained_head, list(range(40, 80)), 20, with_tree) > 20
+
+
+def test_it_catches_up_after_rounds_without_it(model, trained_head):
+    def resting(llm):
+        return llm._with(plans=[Plan(Shape.chain(0), "xla", defers=True)])
+
+    assert check_against_reference(model, trained_head, list(range(40, 80)), 20, resting) == 20

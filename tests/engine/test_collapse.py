@@ -17,7 +17,7 @@ def warnings_of(llm):
 
 @pytest.mark.slow
 def test_a_useless_head_gets_one_warning(model, tmp_path):
-    llm = LLM(model, drafter=tiny.write_eagle1(tmp_path), max_num_seqs=4)
+    llm = LLM(model, drafter=tiny.write_eagle1(tmp_path), num_draft_tokens=2, max_num_seqs=4)
     (message,) = warnings_of(llm)
     assert "jspec doctor" in message
     assert not warnings_of(llm)
@@ -26,4 +26,4 @@ def test_a_useless_head_gets_one_warning(model, tmp_path):
 @pytest.mark.parametrize("drafter", ["eagle3", "ngram", None])
 def test_other_drafters_get_none(llm_with, drafter):
     llm = llm_with(drafter)
-    assert not warnings_of(llm._with_drafter(llm._chosen))
+    assert not warnings_of(llm._with())

@@ -6,6 +6,7 @@ import pytest
 
 from jspec import LLM, JspecError, SamplingParams
 from jspec.engine import choices
+from tests.helpers import compilations
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -19,7 +20,7 @@ def llm(llm_with):
     return llm_with("eagle3")
 
 
-@pytest.mark.parametrize("drafter", [None, "ngram", "eagle3"])
+@pytest.mark.parametrize("drafter", [None, "ngram", "eagle3", "tree"])
 def test_a_stream_equals_the_completion(llm_with, drafter):
     params = seeded(logprobs=2, max_tokens=100)
     result = llm_with(drafter).chat(HELLO, params)[0]
@@ -35,7 +36,9 @@ def test_a_stream_equals_the_completion(llm_with, drafter):
 def test_statistics_count_what_the_rounds_returned(llm):
     chunks = list(llm.stream("abc", seeded(temperature=0, max_tokens=200, ignore_eos=True)))
     accepted, stats = np.array([len(c.token_ids) - 1 for c in chunks]), chunks[-1].stats
-    assert (stats.num_drafts, stats.num_draft_tokens) == (len(chunks), 3 * len(chunks))
+    room = 200 - np.cumsum([0, *(accepted[:-1] + 1)])  # No draft goes past the limit.
+    assert (stats.num_drafts, stats.num_draft_tokens) == (len(chunks), np.minimum(room, 3).sum())
+    assert stats.num_rounds_by_draft_size == {3: len(chunks)}
     assert stats.num_accepted_tokens - accepted.sum() in (0, 1)  # The last round may be cut.
     assert stats.mean_acceptance_length == 1 + stats.num_accepted_tokens / len(chunks)
     expected = [(accepted > slot).mean() for slot in range(3)]
@@ -109,13 +112,7 @@ def test_prompts_come_in_many_forms(llm):
 def test_new_settings_and_prompts_compile_nothing(llm):
     llm.generate(["abc", "de"], seeded())
     llm.generate("abc", seeded())
-    events = []
-
-    def note(event, *_, **__):
-        events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
+    with compilations() as events:
         params = seeded(7, top_k=5, top_p=0.5, min_p=0.1, logprobs=20, stop="a", stop_token_ids=[3])
         other = seeded(
             repetition_penalty=1.1,
@@ -131,9 +128,7 @@ def test_new_settings_and_prompts_compile_nothing(llm):
         llm.generate(["x" * 100, [1]], [params, other])
         llm.generate("x", seeded(temperature=0, n=2))
         list(llm.stream(HELLO, params))
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
-    assert [event for event in events if "compile" in event] == []
+    assert events == []
 
 
 def test_a_closed_stream_frees_its_cache_and_leaves_no_trace(llm):
@@ -151,8 +146,11 @@ def test_a_closed_stream_frees_its_cache_and_leaves_no_trace(llm):
 
 
 def test_the_choices_are_reported(llm, model):
-    assert "layers [0, 1, 2]" in repr(llm)
-    assert all(x in repr(LLM(model)) for x in ("float32", "n-gram", "kernels", "block", "of 1024"))
+    assert "layers [0, 1, 2], 3 drafts a round, block verification" in repr(llm)
+    assert "0, 2, 7 or 15 drafts a round in a tree" in repr(LLM(model))
+    assert all(
+        x in repr(LLM(model)) for x in ("float32", "n-gram", "kernels", "coupled", "of 1024")
+    )
 
 
 def test_the_context_is_what_memory_holds(model, monkeypatch):

@@ -1,6 +1,7 @@
 """Wherever a request ends within a round, it ends as plain decoding does."""
 
 import dataclasses
+import shutil
 
 import numpy as np
 import pytest
@@ -81,11 +82,15 @@ def test_a_stop_string_at_every_position(llm_with, whole):
 def test_any_of_several_end_tokens_stops(model_copy, trained_head, whole):
     ends = [tiny.END, whole.token_ids[3]]
     tiny.write_json(model_copy / "generation_config.json", {"eos_token_id": ends})
-    result = LLM(model_copy, drafter=trained_head).generate(PROMPT, variant(ignore_eos=False))[0]
+    result = LLM(model_copy, drafter=trained_head, num_draft_tokens=3).generate(
+        PROMPT, variant(ignore_eos=False)
+    )[0]
     assert result.token_ids == whole.token_ids[: whole.token_ids.index(ends[1]) + 1]
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "eagle3"])
+@pytest.mark.parametrize(
+    "drafter", [pytest.param("ngram", marks=pytest.mark.slow), "eagle3", "tree"]
+)
 def test_generation_runs_right_up_to_the_end_of_the_cache(llm_with, drafter):
     prompts = [[5, 6, 7] * 70 + [8] * size for size in (1, 42, 44, 45)]
     results = llm_with(drafter, max_model_len=256).generate(prompts, variant(max_tokens=None))
@@ -98,17 +103,21 @@ def test_generation_runs_right_up_to_the_end_of_the_cache(llm_with, drafter):
 def test_nan_logits_fail_one_request_and_invent_no_token(model_copy, trained_head, whole):
     poison = next(i for i in range(200, 256) if i not in whole.token_ids)
     tiny.edit_tensors(model_copy, lambda t: t["model.embed_tokens.weight"][poison].fill(np.nan))
-    llm = LLM(model_copy, drafter=trained_head, max_num_seqs=4)
+    llm = LLM(model_copy, drafter=trained_head, num_draft_tokens=3, max_num_seqs=4)
     failed, *others = llm.generate([[1, poison, 2], PROMPT, PROMPT], GREEDY)
     assert (failed.finish_reason, failed.token_ids, failed.logprobs) == ("error", [], [])
     assert "NaN" in failed.error
     assert [(x.token_ids, x.error) for x in others] == [(whole.token_ids, None)] * 2
 
 
-def test_a_broken_drafter_only_costs_speed(model, tmp_path, whole):
-    head = tiny.write_head(tmp_path, range(100))
+@pytest.mark.parametrize("drafts", [3, pytest.param("auto", marks=pytest.mark.slow)])
+def test_a_broken_drafter_only_costs_speed(model, trained_head, tmp_path, whole, drafts):
+    head = shutil.copytree(trained_head, tmp_path / "head")
     tiny.edit_tensors(head, lambda tensors: tensors["fc.weight"].fill(np.nan))
-    assert LLM(model, drafter=head).generate(PROMPT, GREEDY)[0].token_ids == whole.token_ids
+    assert (
+        LLM(model, drafter=head, num_draft_tokens=drafts).generate(PROMPT, GREEDY)[0].token_ids
+        == whole.token_ids
+    )
 
 
 def test_text_waits_for_a_whole_character_and_for_a_possible_stop():

@@ -8,7 +8,7 @@ import pytest
 from jspec import LLM, SamplingParams
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.models import buffers
-from jspec.models.attention import Placement
+from jspec.models.cache import Placement
 from jspec.models.products import lookup, project
 from tests import tiny
 from tests.helpers import scratch_bytes, transformers_model

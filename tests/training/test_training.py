@@ -14,10 +14,10 @@ from safetensors.numpy import load_file
 from jspec import LLM, SamplingParams
 from jspec.cli.main import run
 from jspec.engine.outputs import total
-from jspec.training import batches, folder, unroll
+from jspec.training import batches, folder, losses, unroll
 from jspec.training.answers import AnswerStore
 from tests import tiny
-from tests.helpers import train_arguments
+from tests.helpers import slow_but, train_arguments
 
 GREEDY = range(0, 20, 2)  # prompts that training answers greedily
 
@@ -46,7 +46,25 @@ def test_validation_counts_what_decoding_accepts(llm_with, parts):
     assert replayed > 1.8
 
 
-def test_the_loss_and_its_gradient_are_those_of_plain_cross_entropy(parts):
+def cross_entropy(p, q):
+    return -(p * jnp.log(q)).sum(-1)
+
+
+def hybrid(p, q):
+    acceptance = jnp.minimum(p, q).sum(-1)
+    share = jnp.exp(-3 * jax.lax.stop_gradient(acceptance))
+    return share * cross_entropy(p, q) + (1 - share) * (1 - acceptance)
+
+
+FORMULAS = {
+    "cross-entropy": cross_entropy,
+    "acceptance": lambda p, q: -jnp.log(jnp.minimum(p, q).sum(-1)),
+    "hybrid": hybrid,
+}
+
+
+@pytest.mark.parametrize(("kind",), slow_but([("hybrid",)], [(kind,) for kind in FORMULAS]))
+def test_each_loss_and_its_gradient_are_those_of_its_formula(parts, kind):
     head, borrowed, store = parts
     examples = batches.load(store, [[1, 2]], 1, 100)
 
@@ -55,13 +73,24 @@ def test_the_loss_and_its_gradient_are_those_of_plain_cross_entropy(parts):
         target = jax.nn.softmax(final @ borrowed.output_rows.weight.T)
         means = []
         for step, (hidden, valid) in enumerate(unroll.unroll(head, borrowed, examples, 2)):
-            logprobs = jax.nn.log_softmax(hidden @ borrowed.output_rows.weight.T)
-            means.append(-(jnp.roll(target, -1 - step, 1) * logprobs).sum(-1).mean(where=valid))
+            draft = jax.nn.softmax(hidden @ borrowed.output_rows.weight.T)
+            means.append(FORMULAS[kind](jnp.roll(target, -1 - step, 1), draft).mean(where=valid))
         return (means[0] + 0.8 * means[1]) / 1.8
 
-    ours = jax.jit(jax.value_and_grad(lambda head: unroll.loss(head, borrowed, examples, 2)))(head)
+    ours = jax.jit(jax.value_and_grad(lambda x: losses.loss(x, borrowed, examples, 2, kind)))(head)
     expected = jax.jit(jax.value_and_grad(plain))(head)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, expected)
+
+
+@pytest.mark.slow
+def test_a_run_can_start_from_an_earlier_head(model, prompts_file, trained_head, tmp_path, capsys):
+    brief = [*train_arguments(model, prompts_file, tmp_path), "--epochs", "0.1", "--loss", "Hybrid"]
+    assert run([*brief, "--init", str(trained_head)]) == 0
+    assert float(capsys.readouterr().out.split()[-1].rstrip(".")) > 1.5
+    assert run(brief) == 1
+    assert "init digest" in capsys.readouterr().err
+    assert run([*brief, "--init", str(tiny.write_head(tmp_path / "other", range(9)))]) == 1
+    assert "that jspec train made" in capsys.readouterr().err
 
 
 def test_packing_keeps_every_answer_once():
@@ -101,19 +130,23 @@ def test_an_eagle1_head_drafts_as_well_as_it_validated(model, prompts_file, tmp_
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes_to_the_same_head(model, prompts_file, trained_head, tmp_path, capsys):
-    arguments = train_arguments(model, prompts_file, tmp_path)
-    command = [sys.executable, "-m", "jspec", *arguments, "--save-every", "0"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not (tmp_path / "config.json").exists():
+def test_a_killed_run_resumes_to_the_same_head(model, prompts_file, tmp_path):
+    """Every run is a process of its own, since this one compiles with other rounding."""
+    killed, whole = tmp_path / "killed", tmp_path / "whole"
+
+    def command(out):
+        return [sys.executable, "-m", "jspec", *train_arguments(model, prompts_file, out)]
+
+    with subprocess.Popen([*command(killed), "--save-every", "0"]) as process:
+        while process.poll() is None and not (killed / "config.json").exists():
             time.sleep(0.01)
         process.kill()
     assert process.returncode != 0
-    assert run(arguments) == 0
-    report = capsys.readouterr().err
+    report = subprocess.run(command(killed), capture_output=True, text=True, check=True).stderr
     assert "Resuming at step" in report
     assert "validation acceptance length" in report
-    saved = (x / "model.safetensors" for x in (tmp_path, trained_head))
+    subprocess.run(command(whole), check=True)
+    saved = (x / "model.safetensors" for x in (killed, whole))
     np.testing.assert_equal(*map(load_file, saved))
 
 

@@ -12,7 +12,7 @@ from jspec.engine.outputs import total
 from tests import tiny, tiny_vision
 from tests.helpers import blinded
 
-pytestmark = [pytest.mark.oracle, pytest.mark.slow]
+pytestmark = [pytest.mark.oracle, pytest.mark.slow, pytest.mark.optimised]
 COLOURS = 200 * np.indices((2, 2, 2)).reshape(3, -1).T
 # Each colour has its own word, in only two letters, so one letter says little of the next.
 ANSWERS = np.random.default_rng(0).integers(64, 66, size=(len(COLOURS), 16))

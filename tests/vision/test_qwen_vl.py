@@ -12,10 +12,9 @@ from PIL import Image
 
 from jspec import LLM, JspecError, SamplingParams
 from jspec.cli.main import run
-from jspec.decoding.batch import Batch
 from jspec.models.vision import into_windows
 from tests import tiny, tiny_vision
-from tests.helpers import slow_but
+from tests.helpers import after_rounds, slow_but
 from tests.tiny_vision import chat, noise, transformers_inputs
 
 pytestmark = pytest.mark.oracle
@@ -95,11 +94,7 @@ def test_a_heads_positions_follow_the_images_at_every_depth(reference, folder, t
     head, parts = mrope_head(tmp_path), ("a", noise(48, 32), "b", noise(16, 40))
     llm = LLM(folder, drafter=head)
     request = llm._request(llm._reader.chat(chat(*parts)), PARAMS)
-    batch, tokens = Batch(llm._models, llm._plan, 1, 256), request.prompt
-    batch.admit(0, tokens, request.settings, request.pictures)
-    if rounds:
-        (row,) = batch.advance(rounds)
-        tokens = row.transcript.tokens[: row.length].tolist()
+    state, tokens = after_rounds(llm, request, rounds)
 
     inputs, ids = transformers_inputs(folder, *parts), torch.tensor([tokens + [0] * DEPTH])
     inputs |= {"input_ids": ids, "mm_token_type_ids": (ids == tiny_vision.PAD).int()}
@@ -113,7 +108,7 @@ def test_a_heads_positions_follow_the_images_at_every_depth(reference, folder, t
     expected = reference_draft(
         reference, head, tokens, hidden, lambda x: rotary(x, positions[..., : x.shape[1]])
     )
-    draft = greedy_draft(llm._models.drafter, batch.state)
+    draft = greedy_draft(llm._models.drafter, state)
     np.testing.assert_allclose(draft.probs[0], expected, rtol=2e-3, atol=1e-7)
 
 

@@ -1,0 +1,50 @@
+"""Sample rollouts inside one jitted function, swap in new weights, and sample again.
+
+This is the sampling half of a reinforcement-learning loop. The function compiles once.
+"""
+
+import jax
+import jax.numpy as jnp
+from huggingface_hub import hf_hub_download
+from safetensors.flax import load_file
+from transformers import AutoTokenizer
+
+import jspec
+from jspec import functional
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PARAMS = jspec.SamplingParams(temperature=0.8, top_p=0.95, max_tokens=24)
+
+
+@jax.jit
+def rollouts(weights, prompt_ids, prompt_lengths, key):
+    print("Compiling...")  # Python runs only while JAX traces.
+    rows, width = prompt_ids.shape
+    state = functional.make_state(weights, PARAMS, batch_size=rows, max_prompt_length=width)
+    state = functional.prefill(weights, state, prompt_ids, prompt_lengths, key)
+
+    def step(state, _):
+        return functional.run_round(weights, state), None  # free once every row has finished
+
+    state, _ = jax.lax.scan(step, state, length=PARAMS.max_tokens)
+    return functional.read(state)
+
+
+tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="right")
+batch = tokenizer(["The best way to learn is", "def mean(xs):"], padding=True, return_tensors="np")
+prompts = (batch["input_ids"], batch["attention_mask"].sum(axis=1))
+
+
+def show(weights):
+    result = rollouts(weights, *prompts, jax.random.key(0))
+    for ids, logprobs, length in zip(*result[:3], strict=True):
+        print(f"{logprobs.sum():8.2f}  {tokenizer.decode(ids[:length].tolist())!r}")
+
+
+weights = functional.get_weights(jspec.LLM(MODEL))
+show(weights)
+
+# A learner would supply these arrays. Here they are the originals, with a sharper last layer.
+arrays = load_file(hf_hub_download(MODEL, "model.safetensors"))
+arrays["model.norm.weight"] *= jnp.bfloat16(1.5)
+show(functional.update_weights(weights, arrays))

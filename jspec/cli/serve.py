@@ -1,0 +1,41 @@
+"""`jspec serve`."""
+
+from typing import Annotated
+
+from typer import Context, Option
+
+from jspec import JspecError
+from jspec.cli import options
+from jspec.cli.terminal import say
+from jspec.engine.choices import DEFAULT_SLOTS
+from jspec.errors import check_int, needs_extra
+
+
+@options.with_shared(max_tokens=None)
+def serve(
+    context: Context,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="JSPEC_API_KEY", help="What /v1 needs as its bearer token.")
+    ] = None,
+    max_num_seqs: Annotated[int, Option(help="Choices that run together.")] = DEFAULT_SLOTS,
+    max_queue: Annotated[int, Option(help="Choices that may wait; more get a 429.")] = 256,
+) -> None:
+    """Serve OpenAI's API. Sampling flags are the defaults for what a request leaves out."""
+    with needs_extra("serve", "jspec serve"):
+        from jspec.server import app, listen, worker
+    defaults = options.sampling_params(context)
+    check_int("--max-queue", max_queue, 0)
+    if api_key is not None and not api_key.strip():
+        raise JspecError("--api-key is empty; give a key, or leave it out.")
+    with listen.reserve(host, check_int("--port", port, 0, 65535)) as listener:
+        llm = options.load(context, max_num_seqs)
+        llm._request([0], defaults)
+        say(f"Loaded {llm._description}. Compiling...")
+        engine = worker.Worker(llm, max_queue)
+        routes = app.create_app(
+            engine, context.params["model"], defaults, api_key and api_key.strip()
+        )
+        say(f"Serving on {listen.url_of(listener)}")
+        listen.serve_on(listener, routes, engine)

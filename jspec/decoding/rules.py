@@ -1,0 +1,162 @@
+"""The two ways to draft and accept. Each gives the verifier's own distribution.
+
+They must never take turns within a request. The size of a tree, and so where a round ends, depends
+on noise that only the coupled rule goes on to use.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from jspec.decoding import keys
+from jspec.decoding.logits import Logprobs, distributions, output_logprobs, penalised
+from jspec.decoding.settings import Settings
+from jspec.decoding.state import Plan, State
+from jspec.drafters.base import Drafter
+from jspec.drafters.tree import Tree
+from jspec.models import buffers
+from pallas_kernels import rules
+from pallas_kernels.drawing import BLOCK
+
+
+class Outcome(NamedTuple):
+    """The verifier's block is the last token and then the nodes, so node `i` is at `i + 1`."""
+
+    accepted: Int[Array, " B"]
+    tokens: Int[Array, "B T"]  # the accepted drafts, one drawn token, and then -1
+    path: Int[Array, "B T"]  # where in the block each token was drawn
+    scores: Logprobs
+
+
+class _Walk(NamedTuple):
+    depth: Int[Array, ""]
+    going: Bool[Array, " B"]
+    place: Int[Array, " B"]  # in the block
+    outcome: Outcome
+
+
+class Rejection:
+    """The token or block rule, on a chain that is sampled under the request's own settings."""
+
+    def __init__(self, state: State, plan: Plan):
+        self._state, self._plan = state, plan
+        count, vocab = plan.shape.nodes, state.counts.shape[1]
+        self._random = keys.for_round(state.settings.seed, state.length, count, vocab)
+
+    def draft(self, drafter: Drafter) -> tuple[Tree, Any]:
+        state, plan = self._state, self._plan
+
+        def sample(logits: Array, earlier: Sequence[Array]) -> tuple[Array, Array]:
+            drafts = jnp.array(earlier, jnp.int32).reshape(-1, len(logits)).T
+            q = distributions(logits[:, None], drafts, jnp.array([len(earlier)]), state, plan)
+            q = jax.tree.map(lambda x: x[:, 0], q)
+            return plan.backend.draw(q, self._random.draw(len(earlier))), plan.backend.write(q)
+
+        draft, after = drafter.propose(
+            state.drafter, state.tokens, state.length, plan.shape.nodes, sample
+        )
+        self._q = draft.probs
+        return Tree.chain(draft.tokens), after
+
+    def accept(self, draft: Tree, logits: Float[Array, "B T V"]) -> Outcome:
+        plan, random, steps = self._plan, self._random, jnp.arange(logits.shape[1], dtype=jnp.int32)
+        assert plan.verification != "coupled"
+        p = distributions(logits, draft.tokens, steps, self._state, plan)
+        tokens, accepted = rules.verify_chain(
+            plan.backend,
+            plan.verification,
+            random.uniforms,
+            random.draw(-1),
+            self._q,
+            draft.tokens,
+            p,
+        )
+        scores = output_logprobs(logits, p, tokens, self._state, plan)
+        return Outcome(accepted, tokens, jnp.broadcast_to(steps, tokens.shape), scores)
+
+
+class Coupled:
+    """Draw the verifier's own tokens, and go on while the tree has them (Daliri et al. 2024).
+
+    The draws never look at the tree, so the drafter may use their noise to guess them.
+    """
+
+    def __init__(self, state: State, plan: Plan):
+        self._state, self._plan = state, plan
+
+    def draft(self, drafter: Drafter) -> tuple[Tree, Any]:
+        state, shape = self._state, self._plan.shape
+        return drafter.grow(state.drafter, state.tokens, state.length, shape, self._rank)
+
+    def accept(self, tree: Tree, logits: Float[Array, "B N V"]) -> Outcome:
+        state, plan = self._state, self._plan
+        rows, nodes = tree.tokens.shape
+
+        def descend(walk: _Walk) -> _Walk:
+            depth, going, place, (accepted, *columns) = walk
+            own = buffers.read(logits, place[:, None])
+            p = distributions(own, walk.outcome.tokens[:, :-1], depth[None], state, plan)
+            token = plan.backend.draw(jax.tree.map(lambda x: x[:, 0], p), self._noise(depth))
+            token = jnp.where(going, token, -1)[:, None]
+            new = [token, place[:, None], output_logprobs(own, p, token, state, plan)]
+            columns = jax.tree.map(lambda old, x: old.at[:, depth].set(x[:, 0]), columns, new)
+            child = (tree.parents + 1 == place[:, None]) & (tree.tokens == token) & (token >= 0)
+            place = (child * jnp.arange(1, nodes + 1, dtype=jnp.int32)).max(axis=1, initial=0)
+            going = (place > 0) & (depth < plan.shape.depth)
+            return _Walk(depth + 1, going, place, Outcome(accepted + going, *columns))
+
+        zeros = jnp.zeros((rows, plan.shape.depth + 1), jnp.int32)
+        nothing = Outcome(zeros[:, 0], zeros - 1, zeros, Logprobs.zeros(zeros.shape))
+        walk = _Walk(jnp.int32(0), state.active, zeros[:, 0], nothing)
+        return (
+            lax.while_loop(lambda x: x.going.any(), descend, walk) if nodes else descend(walk)
+        ).outcome
+
+    def _noise(self, depth: Int[Array, ""]) -> keys.Noise:
+        state = self._state
+        return keys.at_position(state.settings.seed, state.length + depth, state.counts.shape[1])
+
+    def _rank(
+        self, logits: Float[Array, "B W C"], ids: Int[Array, "B W C"], depth: Int[Array, ""]
+    ) -> Float[Array, "B W C"]:
+        """Score a few candidates as a draw would. An error here only costs acceptance."""
+        state, s, noise = self._state, self._state.settings, self._noise(depth)
+
+        def beside(values: Array, indices: Array = ids) -> Array:
+            return buffers.read(values, lax.collapse(indices, 1)).reshape(ids.shape)
+
+        logits = penalised(logits, beside(state.counts), depth[None], state, beside)
+        sampled = _with_noise(
+            logits, ids, s, beside(noise.blocks, ids // BLOCK), beside(noise.lanes, ids % BLOCK)
+        )
+        return jax.nn.softmax(jnp.where(s.temperature[:, None, None] > 0, sampled, logits), axis=2)
+
+
+def _with_noise(
+    logits: Float[Array, "B W C"],
+    ids: Int[Array, "B W C"],
+    s: Settings,
+    block_noise: Float[Array, "B W C"],
+    lane_noise: Float[Array, "B W C"],
+) -> Float[Array, "B W C"]:
+    """Return scores on the scale of the logits. The best is what these alone would draw."""
+    temperature = jnp.maximum(s.temperature, 1e-6)[:, None, None]
+    top_k, top_p, min_p = (x[:, None, None] for x in (s.top_k, s.top_p, s.min_p))
+    weights = jnp.exp((logits - logits.max(axis=2, keepdims=True)) / temperature)
+    better = logits[:, :, None] > logits[..., None]
+    kept = ((top_k <= 0) | (better.sum(axis=3) < top_k)) & (weights >= min_p)
+    kept &= (better * weights[:, :, None]).sum(axis=3) < top_p * (kept * weights).sum(2)[..., None]
+
+    # A draw takes a block of ids by its mass, and then an id inside it.
+    def in_block(values: Array) -> Float[Array, "B W C C"]:
+        together = (ids[..., None] // BLOCK == ids[:, :, None] // BLOCK) & kept[:, :, None]
+        return jnp.where(together, values[:, :, None], -jnp.inf)
+
+    of_block = jax.nn.logsumexp(in_block(logits / temperature), axis=3) + jnp.log(block_noise)
+    inside = logits + temperature * jnp.log(lane_noise)
+    scores = temperature * of_block + inside - in_block(inside).max(axis=3)
+    return jnp.where(kept & (logits > -jnp.inf), scores, -jnp.inf)

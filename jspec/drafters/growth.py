@@ -1,0 +1,85 @@
+"""Growing a tree with a network: expand each level's likeliest nodes, and keep the best of all.
+
+This is EAGLE-2 (Li et al. 2024, arXiv 2406.16858), with a depth that follows the drafter's doubt.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from jspec.drafters.tree import ROOT, Shape, Tree, lineage
+from jspec.models import buffers
+from pallas_kernels.xla import best_of
+
+MOST_LEVELS = 6
+LEAST_CHANCE = 0.55  # of a whole level. Below this, the next one does not repay its time.
+
+# (outputs [B, W, H], the drafts before their children) -> ids and chances [B, W, C] of children.
+Guess = Callable[[Array, Array], tuple[Array, Array]]
+# (cache, the parents' outputs [B, W, H], tokens [B, W], the lineage [B, E, E] of all nodes that are
+# ever expanded, where these W start among them) -> outputs [B, W, H], and the cache.
+Expand = Callable[[Any, Array, Array, Array, Array], tuple[Array, Any]]
+
+
+class _Growth(NamedTuple):
+    level: Int[Array, ""]
+    cache: Any
+    outputs: Float[Array, "B W H"]  # of the nodes that were expanded last
+    newest: Tree  # their children
+    pool: Tree  # every level so far, each as wide as `newest`
+    expanded: Int[Array, "B E"]  # the parent of each expanded node, among those
+
+
+def grow(
+    shape: Shape, output: Float[Array, "B 1 H"], cache: Any, guess: Guess, expand: Expand
+) -> tuple[Tree, Any]:
+    rows, width = len(output), shape.width
+    fan, levels = (width + 2, min(shape.depth, MOST_LEVELS)) if shape.branches else (1, shape.depth)
+
+    def children(outputs: Array, nodes: Array, chances: Array, level: Array) -> Tree:
+        """Return the best `fan` of each of `[B, W]` nodes, side by side."""
+        ids, shares = guess(outputs, level)
+        shares = jnp.nan_to_num(shares) * chances[..., None]
+        shares = jnp.pad(shares, ((0, 0), (0, 0), (0, fan)), constant_values=-1)  # for few ids
+        shares, order = best_of(shares, fan)
+        ids = jnp.where(shares < 0, -1, jnp.take_along_axis(ids, order, axis=2, mode="clip"))
+        parents = jnp.repeat(nodes, fan, axis=1)
+        return Tree(lax.collapse(ids, 1), parents, lax.collapse(jnp.maximum(shares, 0), 1))
+
+    def added(pool: Tree, nodes: Tree, level: Array) -> Tree:
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=level * width * fan, axis=1)
+        return jax.tree.map(put, pool, nodes)
+
+    def deepen(so_far: _Growth) -> _Growth:
+        level, cache, outputs, newest, pool, expanded = so_far
+        chances, chosen = best_of(newest.chances, width)
+        first, origins = (level - 1) * width, chosen // fan
+        above = jnp.where(level > 1, first - width + origins, ROOT)
+        expanded = lax.dynamic_update_slice_in_dim(expanded, above, first, axis=1)
+        inputs = (buffers.read(outputs, origins), buffers.read(newest.tokens, chosen))
+        outputs, cache = expand(cache, *inputs, lineage(expanded), first)
+        newest = children(outputs, first * fan + chosen, chances, level)
+        return _Growth(level + 1, cache, outputs, newest, added(pool, newest, level), expanded)
+
+    def worthwhile(so_far: _Growth) -> Bool[Array, ""]:
+        likely = so_far.newest.chances.sum(1).max() >= LEAST_CHANCE * shape.branches
+        return (so_far.level < levels) & likely
+
+    top, root = jnp.int32(0), jnp.full((rows, 1), ROOT, jnp.int32)
+    newest = children(output, root, jnp.ones((rows, 1), jnp.float32), top)
+    growth = _Growth(
+        level=top + 1,
+        cache=cache,
+        outputs=jnp.repeat(output, width, axis=1),
+        newest=added(Tree.empty(rows, width * fan), newest, top),
+        pool=added(Tree.empty(rows, max(levels * width * fan, shape.nodes)), newest, top),
+        expanded=jnp.repeat(root, (levels - 1) * width, axis=1),
+    )
+    if levels > 1:
+        growth = lax.while_loop(worthwhile, deepen, growth)
+    return growth.pool.best(shape.nodes), growth.cache

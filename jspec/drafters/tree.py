@@ -1,0 +1,93 @@
+"""Drafts whose tokens are chosen by rank. A chain is a tree of width 1."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from jspec.models import buffers
+
+ROOT = -1  # as a parent: the last token of the text
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The static size of a draft."""
+
+    nodes: int
+    depth: int  # the most tokens on a path
+    width: int = 1  # nodes that a network expands at each level
+
+    @classmethod
+    def chain(cls, length: int) -> "Shape":
+        return cls(length, length)
+
+    @property
+    def branches(self) -> bool:
+        return self.width > 1
+
+
+class Tree(NamedTuple):
+    """A parent comes before its children, and is at least as likely."""
+
+    tokens: Int[Array, "B N"]  # -1 where there is no node
+    parents: Int[Array, "B N"]
+    chances: Float[Array, "B N"]  # an estimate, that the path to the node is accepted
+
+    @classmethod
+    def chain(cls, tokens: Int[Array, "B N"], chances: Float[Array, "B N"] | None = None) -> "Tree":
+        parents = buffers.span(jnp.full(len(tokens), ROOT, jnp.int32), tokens.shape[1])
+        return cls(
+            tokens,
+            parents,
+            jnp.where(tokens < 0, 0, jnp.float32(1) if chances is None else chances),
+        )
+
+    @classmethod
+    def empty(cls, rows: int, count: int) -> "Tree":
+        nothing = jnp.full((rows, count), -1, jnp.int32)
+        return cls(nothing, nothing, jnp.zeros((rows, count), jnp.float32))
+
+    def best(self, count: int) -> "Tree":
+        """Keep the `count` likeliest nodes, in that order."""
+        chances = jnp.where(self.tokens < 0, -1, self.chances)
+        kept = jnp.argsort(-chances, axis=1, stable=True)[:, :count]
+        tokens, parents, chances = (buffers.read(x, kept) for x in self)
+        found = parents[:, :, None] == kept[:, None]
+        parents = jnp.where(found.any(axis=2), found.argmax(axis=2).astype(jnp.int32), ROOT)
+        return Tree(tokens, parents, chances)
+
+    def merged(self, path: "Tree") -> "Tree":
+        """Add a chain. Where the tree already has its start, those nodes gain its evidence."""
+        size, slots = self.tokens.shape[1], jnp.arange(self.tokens.shape[1])
+
+        def add(carry: Any, node: Any) -> Any:
+            (chances, parent), (token, chance, index) = carry, node
+            same = (
+                (self.parents == parent[:, None])
+                & (self.tokens == token[:, None])
+                & (self.tokens >= 0)
+            )
+            either = 1 - (1 - chances) * (1 - chance[:, None])  # Rounding could put it below both.
+            chances = jnp.where(
+                same, jnp.maximum(either, jnp.maximum(chances, chance[:, None])), chances
+            )
+            known = same.any(axis=1)
+            own = jnp.where(known, (same * slots).sum(axis=1), index).astype(jnp.int32)
+            return (chances, own), (jnp.where(known, -1, token), parent)
+
+        nodes = (path.tokens.T, path.chances.T, size + jnp.arange(path.tokens.shape[1]))
+        (chances, _), (tokens, parents) = lax.scan(add, (self.chances, path.parents[:, 0]), nodes)
+        parts = ((self.tokens, tokens.T), (self.parents, parents.T), (chances, path.chances))
+        return Tree(*(jnp.concatenate(pair, axis=1) for pair in parts))
+
+
+def lineage(parents: Int[Array, "B N"]) -> Bool[Array, "B N N"]:
+    """Return whether node `j` is node `i` or one of its ancestors, at `[:, i, j]`."""
+    nodes = jnp.arange(parents.shape[1])
+    related = (nodes[:, None] == nodes) | (parents[:, :, None] == nodes)
+    for _ in range(max(len(nodes) - 2, 0).bit_length()):  # Each step doubles the reach.
+        related = (related[:, :, :, None] & related[:, None]).any(axis=2)
+    return related

@@ -1,0 +1,170 @@
+"""Turning a row's new tokens into chunks. Streams and whole completions are both made of them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+
+from jspec.checkpoints.tokenizer import Tokenizer
+from jspec.decoding.batch import RowProgress
+from jspec.decoding.logits import Logprobs
+from jspec.decoding.round import ACCEPTED
+from jspec.decoding.state import FAILED, STOPPED
+from jspec.drafters.tree import Shape
+from jspec.engine.compilation import Stopwatch
+from jspec.engine.outputs import ORIGINS, Chunk, Completion, FinishReason, Logprob, Origin, Stats
+from jspec.engine.request import Request
+from jspec.engine.text import TextStream
+
+NO_TOKEN = (
+    "The model's logits held a NaN or no finite value, so no token could be drawn; check its "
+    'weights, or try dtype="float32". logit_bias and min_tokens must also leave some token.'
+)
+
+
+class Job:
+    """A request on its way. Unless it is cancelled, its last chunk has a `finish_reason`."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer, depth: int, streaming: bool):
+        """`depth` is that of the deepest draft. A `streaming` job gets a chunk for every round."""
+        self.request, self.streaming = request, streaming
+        self.deliver: Callable[[Chunk], object] = lambda _: None
+        self.over = False
+        self.length = len(request.prompt)
+        self.prefill, self._decode_seconds = Stopwatch(), 0.0
+        self._tokenizer = tokenizer
+        self._text = TextStream(request.params.stop or ())
+        self._unsent: list[Origin] = []  # for each character that `_text` holds back
+        self._prompt_logprobs: list[Logprob | None] | None = None
+        self._drafts = self._draft_tokens = self._run = 0
+        self._by_position, self._by_size = [0] * depth, Counter[int]()
+
+    def cancel(self) -> None:
+        """Any thread may call this. The slot is free from the scheduler's next step."""
+        self.over = True
+
+    def fail(self, message: str) -> None:
+        if not self.over:
+            self._send("", [], [], [], "error", message)
+
+    def begin(self, scores: Logprobs | None) -> None:
+        """Take the scores of the prompt's tokens. Nothing predicts the first."""
+        if (top := self.request.params.prompt_logprobs) is not None:
+            self._prompt_logprobs = [None, *self._records(self.request.prompt[1:], scores, top)]
+
+    def read(self, row: RowProgress, shape: Shape, seconds: float) -> None:
+        params, emitted = self.request.params, row.emitted
+        self._decode_seconds += seconds
+        tokens, origins, text = [], [], ""
+        for token, origin, drafted in zip(*(x.tolist() for x in emitted[:3]), strict=True):
+            tokens.append(token)
+            origins.append(ORIGINS[origin])
+            self._count(origin, drafted, shape)
+            ends = row.status == STOPPED and len(tokens) == len(emitted.tokens)
+            if not ends and token not in self._tokenizer.special_ids:
+                may_stop = self.length - len(self.request.prompt) > params.min_tokens
+                before = self._text.length
+                text += self._text.push(self._tokenizer.token_bytes(token), may_stop)
+                self._unsent += origins[-1:] * (self._text.length - before)
+            if self._text.stopped:
+                break
+        reason = self._finish_reason(row)
+        records = self._records(tokens, emitted.scores, params.logprobs)
+        self._send(text, tokens, origins, records, reason, NO_TOKEN if reason == "error" else None)
+
+    def _count(self, origin: int, drafted: int, shape: Shape) -> None:
+        self.length += 1
+        self._drafts += drafted > 0
+        self._draft_tokens += drafted
+        self._by_size[shape.nodes] += self._run == 0
+        self._run = self._run + 1 if origin == ACCEPTED else 0  # A round ends with a drawn token.
+        if self._run:
+            self._by_position[self._run - 1] += 1
+
+    def _finish_reason(self, row: RowProgress) -> FinishReason | None:
+        if self._text.stopped or row.status == STOPPED:
+            return "stop"
+        if row.status == FAILED:
+            return "error"
+        return None if row.active else "length"
+
+    def _records(
+        self, tokens: Sequence[int], scores: Logprobs | None, top: int | None
+    ) -> list[Logprob]:
+        if scores is None or top is None:
+            return []
+        record = partial(token_record, self._tokenizer)
+        count = min(top, self.request.vocab_size)
+        columns = (scores.logprob, scores.top_ids[:, :count], scores.top_logprobs[:, :count])
+        return [
+            record(token, own, [record(*pair) for pair in zip(ids, values, strict=True)])
+            for token, own, ids, values in zip(tokens, *(x.tolist() for x in columns), strict=False)
+        ]
+
+    def _send(
+        self,
+        text: str,
+        tokens: list[int],
+        origins: list[Origin],
+        records: list[Logprob],
+        reason: FinishReason | None,
+        error: str | None,
+    ) -> None:
+        text += self._text.finish() if reason else ""
+        # A character that was left unfinished has no token of its own.
+        labels: list[Origin] = [*self._unsent, "plain"]
+        self._unsent = self._unsent[len(text) :]
+        runs = groupby(enumerate(text), lambda item: labels[min(item[0], len(labels) - 1)])
+        chunk = Chunk(
+            text=text,
+            token_ids=tokens,
+            origins=origins,
+            logprobs=None if self.request.params.logprobs is None else records,
+            prompt_logprobs=self._prompt_logprobs,
+            finish_reason=reason,
+            error=error,
+            stats=self._stats() if reason else None,
+            _spans=[("".join(character for _, character in run), origin) for origin, run in runs],
+        )
+        self._prompt_logprobs = None
+        self.deliver(chunk)
+        if reason:
+            self.over = True
+
+    def _stats(self) -> Stats:
+        return Stats(
+            num_output_tokens=self.length - len(self.request.prompt),
+            num_drafts=self._drafts,
+            num_draft_tokens=self._draft_tokens,
+            num_accepted_by_position=self._by_position,
+            num_rounds_by_draft_size=dict(sorted(self._by_size.items())),
+            prefill_seconds=self.prefill.seconds,
+            decode_seconds=self._decode_seconds,
+        )
+
+
+def token_record(
+    tokenizer: Tokenizer, token_id: int, logprob: float, top: Sequence[Logprob] = ()
+) -> Logprob:
+    data = tokenizer.token_bytes(token_id)
+    token = data.decode(errors="replace")
+    return Logprob(token_id=token_id, token=token, bytes=data, logprob=logprob, top=list(top))
+
+
+def completion(request: Request, chunks: Sequence[Chunk]) -> Completion:
+    """Join all the chunks of a finished request."""
+    last = chunks[-1]
+    assert last.finish_reason is not None and last.stats is not None
+    logprobs = [record for chunk in chunks for record in chunk.logprobs or ()]
+    return Completion(
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=[token for chunk in chunks for token in chunk.token_ids],
+        prompt_token_ids=list(request.prompt),
+        origins=[origin for chunk in chunks for origin in chunk.origins],
+        logprobs=None if last.logprobs is None else logprobs,
+        prompt_logprobs=chunks[0].prompt_logprobs,
+        finish_reason=last.finish_reason,
+        error=last.error,
+        stats=last.stats,
+        _spans=[span for chunk in chunks for span in chunk._spans],
+    )

@@ -1,0 +1,222 @@
+"""Speculative decoding as pure functions, for use inside your own `jax.jit` or `lax.scan`.
+
+    weights = functional.get_weights(llm)
+    state = functional.make_state(weights, params, batch_size=8, max_prompt_length=64)
+    state = functional.prefill(weights, state, prompt_ids, prompt_lengths, key)
+    state = functional.run_round(weights, state)  # until functional.read(state).finished.all()
+
+Weights and state are pytrees whose layout is private.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from jspec.checkpoints.tensors import Given, Tensors
+from jspec.decoding import keys, programs
+from jspec.decoding import round as rounds
+from jspec.decoding.batch import LONG_CHUNK
+from jspec.decoding.prefill import prefill_chunk
+from jspec.decoding.settings import Settings
+from jspec.decoding.state import FAILED, RUNNING, Models, Plan
+from jspec.decoding.state import State as Slots
+from jspec.engine.llm import LLM
+from jspec.engine.params import SamplingParams
+from jspec.errors import JspecError, check_int, check_object
+from jspec.meshes import under
+from jspec.models import buffers
+from jspec.models.matrices import STATIC
+
+__all__ = ["get_weights", "make_state", "prefill", "read", "run_round", "update_weights"]
+
+ON_THE_HOST = {
+    "seed": "prefill takes a key",
+    "stop": "use stop_token_ids",
+    "logprobs": "each token's logprob is always returned, without alternatives",
+    "prompt_logprobs": "use LLM.generate",
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Weights:
+    _leaves: tuple[Array, ...]
+    _layout: programs.Layout = field(metadata=STATIC)
+    _llm: LLM = field(metadata=STATIC)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class State:
+    _slots: Slots
+    _logprobs: Float[Array, "B N"]  # of the new tokens
+    _prompt_lengths: Int[Array, " B"]
+    _min_tokens: Int[Array, " B"]
+    _plan: Plan = field(metadata=STATIC)
+
+
+class Rollouts(NamedTuple):
+    """What each row has generated so far. N is `max_tokens`."""
+
+    token_ids: Int[Array, "B N"]  # then -1
+    logprobs: Float[Array, "B N"]  # then 0
+    lengths: Int[Array, " B"]
+    finished: Bool[Array, " B"]
+    failed: Bool[Array, " B"]  # on a bad prompt, or logits that left nothing to draw
+
+
+def get_weights(llm: LLM) -> Weights:
+    """Return the model and its drafter as a pytree, to pass to a jitted function as an argument."""
+    layout, leaves = programs.Layout.of(llm._models)
+    return Weights(leaves, layout, llm)
+
+
+def update_weights(weights: Weights, arrays: Mapping[str, Any]) -> Weights:
+    """Return `weights` with a new verifier, which recompiles nothing. Call it outside `jit`.
+
+    `arrays` holds every tensor of the model as a JAX or NumPy array, with the name and shape that
+    transformers saves it under. They are cast, quantized and sharded as the `LLM` loaded its own,
+    and what the drafter borrows is taken from them.
+    """
+    llm, given = weights._llm, dict(check_object("arrays", arrays))
+    for name, array in given.items():
+        if not isinstance(array, np.ndarray | Array) or isinstance(array, jax.core.Tracer):
+            raise JspecError(f"{name} must be a JAX or NumPy array, and this must run outside jit.")
+    if llm._models.verifier.head is None and "lm_head.weight" in given:
+        rows = given.pop("lm_head.weight")
+        tables = (x for name, x in given.items() if name.endswith("embed_tokens.weight"))
+        if not all(x is rows or np.array_equal(x, rows) for x in tables):
+            raise JspecError("This model ties lm_head.weight to its embedding, but the two differ.")
+    tensors = Tensors({name: Given(array) for name, array in given.items()}, "The new model")
+    with under(weights._layout.mesh):
+        verifier = llm._checkpoint.load(weights._layout.mesh, tensors)
+        layout, leaves = programs.Layout.of(Models(verifier, llm._chosen.for_weights(verifier)))
+    if layout != weights._layout:
+        raise JspecError(
+            "The new arrays must be those of the loaded model, and stored as they were."
+        )
+    return replace(weights, _leaves=leaves)
+
+
+def make_state(
+    weights: Weights, params: SamplingParams, *, batch_size: int, max_prompt_length: int
+) -> State:
+    """Return idle rows with room for a prompt and `params.max_tokens` more."""
+    llm, shards = weights._llm, weights._layout.data_shards
+    if not isinstance(params, SamplingParams) or params.max_tokens is None or params.n > 1:
+        raise JspecError("params must be one SamplingParams, with max_tokens set and n left at 1.")
+    for name, advice in ON_THE_HOST.items():
+        if (value := getattr(params, name)) is not None and value != ():
+            raise JspecError(f"The functional API does not take {name}; {advice}.")
+    if check_int("batch_size", batch_size, 1) % shards:
+        raise JspecError(f'batch_size must be a multiple of {shards}, the size of the "data" axis.')
+    capacity = check_int("max_prompt_length", max_prompt_length, 1) + params.max_tokens
+    check_int("max_prompt_length + max_tokens", capacity, 2, llm._max_model_len)
+    settings = llm._request([0], replace(params, logprobs=0)).settings
+    slots = programs.empty(weights._layout, weights._leaves, batch_size, capacity)
+    settings = Settings(*(jnp.repeat(x, batch_size, axis=0) for x in settings))
+    zeros = jnp.zeros(batch_size, jnp.int32)
+    return State(
+        slots._replace(settings=settings._replace(limit=zeros)),
+        jnp.zeros((batch_size, params.max_tokens), jnp.float32),
+        zeros + 1,
+        zeros + params.min_tokens,
+        llm._pacer.usual(batch_size, 1),
+    )
+
+
+@jax.jit
+def prefill(
+    weights: Weights,
+    state: State,
+    prompt_ids: Int[Array, "B T"],
+    prompt_lengths: Int[Array, " B"],
+    key: Array,
+) -> State:
+    """Start every row afresh. Prompts are padded on the right, and each row gets its own noise."""
+    old, (rows, max_tokens) = state._slots, state._logprobs.shape
+    ids, lengths = jnp.asarray(prompt_ids), jnp.asarray(prompt_lengths)
+    longest, vocab = old.capacity - max_tokens, old.counts.shape[1]
+    fits = (
+        ids.ndim == 2 and ids.shape[:1] == lengths.shape == (rows,) and 0 < ids.shape[1] <= longest
+    )
+    if not fits or not all(jnp.issubdtype(x.dtype, jnp.integer) for x in (ids, lengths)):
+        raise JspecError(
+            f"prefill takes integer ids of shape ({rows}, at most {longest}) and lengths of shape "
+            f"({rows},), not {ids.dtype}{ids.shape} and {lengths.dtype}{lengths.shape}."
+        )
+    width = ids.shape[1]
+    inside = jnp.arange(width) < lengths[:, None]
+    valid = (lengths > 0) & (lengths <= width) & ((ids >= 0) & (ids < vocab)).all(1, where=inside)
+    ids = jnp.where(inside, ids, 0).astype(jnp.int32)
+    lengths = jnp.where(valid, lengths, 1).astype(jnp.int32)
+    slots = jax.tree.map(jnp.zeros_like, old)
+    seen = slots.settings.in_prompt.at[jnp.arange(rows)[:, None], ids].max(inside)
+    slots = slots._replace(
+        settings=old.settings._replace(
+            seed=keys.row_seeds(key, rows),
+            limit=lengths + max_tokens,
+            min_length=lengths + state._min_tokens,
+            in_prompt=seen,
+        ),
+        tokens=slots.tokens.at[:, :width].set(ids),
+        length=lengths,
+        status=jnp.where(valid, RUNNING, FAILED).astype(jnp.int32),
+    )
+
+    def read_prompts(models: Models, slots: Slots) -> tuple[Slots, None]:
+        size = min(width, LONG_CHUNK)
+
+        def chunk(index: Array, slots: Slots) -> Slots:
+            start = jnp.full_like(slots.length, index * size)
+            return prefill_chunk(models, slots, start, None, size)[0]
+
+        return lax.fori_loop(0, -(-(slots.length.max() - 1) // size), chunk, slots), None
+
+    slots, _ = weights._layout.update(read_prompts, True, weights._leaves, slots)
+    return replace(state, _slots=slots, _prompt_lengths=lengths)
+
+
+@jax.jit
+def run_round(weights: Weights, state: State) -> State:
+    """Add at least one token to each unfinished row, so `max_tokens` rounds always suffice."""
+    plan = replace(state._plan, defers=False)
+
+    def step(models: Models, parts: Any) -> tuple[Any, None]:
+        slots, logprobs, prompt_lengths = parts
+        after, emitted = rounds.run_round(models, slots, plan)
+        indices = buffers.span(slots.length - prompt_lengths, emitted.tokens.shape[1])
+        return (
+            after,
+            buffers.write(logprobs, indices, emitted.scores.logprob),
+            prompt_lengths,
+        ), None
+
+    def advance(parts: Any) -> Any:
+        return weights._layout.update(step, True, weights._leaves, parts)[0]
+
+    # A loop that runs at most once skips the work like a `cond`, and does not copy the cache.
+    slots, logprobs, _ = lax.while_loop(
+        lambda loop: loop[0],
+        lambda loop: (jnp.array(False), advance(loop[1])),
+        (state._slots.active.any(), (state._slots, state._logprobs, state._prompt_lengths)),
+    )[1]
+    return replace(state, _slots=slots, _logprobs=logprobs)
+
+
+def read(state: State) -> Rollouts:
+    """Return the new tokens, and the verifier's logprobs for them."""
+    slots, max_tokens = state._slots, state._logprobs.shape[1]
+    lengths = slots.length - state._prompt_lengths
+    inside = jnp.arange(max_tokens) < lengths[:, None]
+    tokens = buffers.read(slots.tokens, buffers.span(state._prompt_lengths, max_tokens))
+    logprobs = jnp.where(inside, state._logprobs, 0)
+    return Rollouts(
+        jnp.where(inside, tokens, -1), logprobs, lengths, ~slots.active, slots.status == FAILED
+    )

@@ -1,0 +1,193 @@
+"""What a request may hold. A field that is not named here is refused, never ignored."""
+
+import json
+from dataclasses import fields, replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from jspec.decoding.state import MAX_TOP_LOGPROBS
+from jspec.engine.params import SamplingParams
+from jspec.errors import JspecError, first_line
+from jspec.server.errors import Refusal
+
+MAX_STOPS, MAX_STOP_LENGTH, MAX_STOP_TOKENS = 16, 256, 256
+COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+
+Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # Unsupported fields, with the values that ask for nothing. Clients send these unasked.
+    idle_values: ClassVar[dict[str, list[Any]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {k: x for k, x in given.items() if x not in [None, *cls.idle_values.get(k, ())]}
+
+
+class StreamOptions(Strict):
+    idle_values: ClassVar = {"include_obfuscation": [False]}
+    include_usage: bool = False
+
+
+class Body(Strict):
+    """Sampling fields are named as in `SamplingParams`, which checks their ranges."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    user: str | None = None  # names the caller, and asks for nothing
+    n: int | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: (
+        dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] | None
+    ) = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+    stop: (
+        Annotated[
+            list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)
+        ]
+        | None
+    ) = None
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS)] | None = None
+    ignore_eos: bool | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            given = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise Refusal(400, f"The body is not JSON: {first_line(error)}.") from None
+        if not isinstance(given, dict):
+            raise Refusal(400, "The body must be a JSON object.")
+        try:
+            body = cls.model_validate(given)
+        except ValidationError as error:
+            raise _refusal(error) from None
+        if body.stream_options and not body.stream:
+            raise Refusal(400, "stream_options needs stream to be true.", "stream_options")
+        return body
+
+    def params(self, defaults: SamplingParams) -> SamplingParams:
+        names = {field.name for field in fields(SamplingParams)} & self.model_fields_set
+        given = {name: getattr(self, name) for name in names} | self._own_params(defaults)
+        try:
+            return replace(defaults, **given)
+        except JspecError as error:
+            named = (word for word in str(error).split() if word in names)
+            raise Refusal(400, str(error), next(named, None)) from None
+
+    def _own_params(self, defaults: SamplingParams) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+def _refusal(error: ValidationError) -> Refusal:
+    first = error.errors(include_input=False)[0]
+    path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in first["loc"])[1:]
+    if first["type"] == "extra_forbidden":
+        return Refusal(400, f"{path} is not supported.", path, "unsupported_parameter")
+    return Refusal(400, f"{path}: {first['msg']:.200}.", path)
+
+
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(Strict):
+    idle_values: ClassVar = {"detail": ["auto"]}
+    url: str  # `check_conversation` takes only a data URL here.
+
+
+class ImagePart(Strict):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+class Message(Strict):
+    idle_values: ClassVar = {"tool_calls": [[]], "annotations": [[]]}
+    role: Literal["system", "developer", "user", "assistant"]
+    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = Field(
+        fail_fast=True
+    )
+    name: str | None = None  # for the chat template
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _in_parts(cls, content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class ChatBody(Body):
+    idle_values: ClassVar = {
+        "tools": [[]],
+        "tool_choice": ["none"],
+        "response_format": [{"type": "text"}],
+        "modalities": [["text"]],
+        "store": [False],
+    }
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives | None = None
+
+    def conversation(self) -> list[dict[str, Any]]:
+        roles = ("system" if x.role == "developer" else x.role for x in self.messages)
+        pairs = zip(self.messages, roles, strict=True)
+        return [message.model_dump(exclude_none=True) | {"role": role} for message, role in pairs]
+
+    def _own_params(self, defaults: SamplingParams) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        own: dict[str, Any] = {"logprobs": self.top_logprobs or 0 if self.logprobs else None}
+        if self.max_completion_tokens is None:
+            return own
+        if self.max_tokens not in (None, self.max_completion_tokens):
+            raise Refusal(400, "Give max_completion_tokens or max_tokens, not both.", "max_tokens")
+        return own | {"max_tokens": self.max_completion_tokens}
+
+
+class TextBody(Body):
+    idle_values: ClassVar = {"best_of": [1], "suffix": [""]}
+    prompt: Any
+    echo: bool = False
+    logprobs: Alternatives | None = None
+
+    def prompts(self) -> list[str | list[int]]:
+        given = self.prompt
+        several = isinstance(given, list) and given and isinstance(given[0], str | list)
+        prompts = given if several else [given]
+        if not all(isinstance(prompt, str | list) for prompt in prompts):
+            raise Refusal(400, "prompt must be a string, token ids, or a list of either.", "prompt")
+        return prompts
+
+    @property
+    def only_echo(self) -> bool:
+        return self.echo and self.max_tokens == 0
+
+    def _own_params(self, defaults: SamplingParams) -> dict[str, Any]:
+        own = {"prompt_logprobs": self.logprobs if self.echo else None}
+        if self.max_tokens is None:
+            own["max_tokens"] = defaults.max_tokens or max(
+                COMPLETION_TOKENS, self.min_tokens or defaults.min_tokens
+            )
+        # A request ends only in a round, so one token is drawn and then left out.
+        return own | {"max_tokens": 1, "min_tokens": 0} if self.only_echo else own

@@ -1,0 +1,27 @@
+"""Refusals, in OpenAI's shape."""
+
+from typing import Any
+
+from fastapi.responses import Response
+
+from jspec.server.wire import json_response
+
+
+class Refusal(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ):
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> Response:
+        headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
+        return json_response(self.body, self.status, headers.get(self.status))

@@ -1,0 +1,191 @@
+"""Chunks in OpenAI's shapes. A whole reply is its stream's pieces joined, so the two agree."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from jspec.checkpoints.tokenizer import Tokenizer
+from jspec.engine.job import token_record
+from jspec.engine.outputs import Chunk, Logprob, Stats, total
+from jspec.engine.request import Request
+from jspec.engine.text import TextStream
+
+Json = dict[str, Any]
+UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def _value(record: Logprob) -> float:
+    return record.logprob if record.logprob > UNLIKELY else UNLIKELY
+
+
+def _name(record: Logprob) -> str:
+    """Spell out the bytes of part of a character, so that different tokens have different names."""
+    if record.token.encode() == record.bytes:
+        return record.token
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in record.bytes)
+
+
+class Reply:
+    """It has a choice for each request, and `n` consecutive requests share a prompt."""
+
+    prefix: str
+    whole_object: str
+    piece_object: str
+
+    def __init__(self, model: str, requests: Sequence[Request]):
+        self.requests = requests
+        self._head = {
+            "id": f"{self.prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._begun: set[int] = set()
+        self._stats: list[Stats] = []
+
+    def piece(self, index: int, chunk: Chunk) -> tuple[str, dict[str, list[Any]] | None]:
+        """Return a chunk's text, and its logprobs as lists that later ones extend."""
+        raise NotImplementedError
+
+    def said(self, text: str, first: bool, streamed: bool) -> Json:
+        raise NotImplementedError
+
+    def streamed(self, index: int, chunk: Chunk) -> Json:
+        choice = self._choice(index, [chunk], streamed=True)
+        return {**self._head, "object": self.piece_object, "choices": [choice]}
+
+    def usage_piece(self) -> Json:
+        return {**self._head, "object": self.piece_object, "choices": [], "usage": self._usage()}
+
+    def whole(self, chunks: Sequence[Sequence[Chunk]]) -> Json:
+        choices = [self._choice(index, own, streamed=False) for index, own in enumerate(chunks)]
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": self._usage(),
+        }
+
+    def _choice(self, index: int, chunks: Sequence[Chunk], streamed: bool) -> Json:
+        first, text, logprobs = index not in self._begun, "", dict[str, list[Any]]()
+        for chunk in map(self.shown, chunks):
+            new_text, lists = self.piece(index, chunk)
+            text += new_text
+            for name, values in (lists or {}).items():
+                logprobs.setdefault(name, []).extend(values)
+            self._begun.add(index)
+            self._stats += [chunk.stats] if chunk.stats else []
+        said = self.said(text, first, streamed)
+        return {
+            "index": index,
+            **said,
+            "logprobs": logprobs or None,
+            "finish_reason": chunk.finish_reason,
+        }
+
+    def shown(self, chunk: Chunk) -> Chunk:
+        return chunk
+
+    def _usage(self) -> Json:
+        stats = total(self._stats)
+        prompt = sum(len(x.prompt) for x in self.requests[:: self.requests[0].params.n])
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": stats.num_output_tokens,
+            "total_tokens": prompt + stats.num_output_tokens,
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": stats.num_accepted_tokens,
+                "rejected_prediction_tokens": stats.num_draft_tokens - stats.num_accepted_tokens,
+            },
+        }
+
+
+class ChatReply(Reply):
+    prefix, whole_object, piece_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def piece(self, index: int, chunk: Chunk) -> tuple[str, dict[str, list[Any]] | None]:
+        def entry(record: Logprob) -> Json:
+            return {"token": _name(record), "logprob": _value(record), "bytes": list(record.bytes)}
+
+        if chunk.logprobs is None:
+            return chunk.text, None
+        content = [entry(x) | {"top_logprobs": list(map(entry, x.top))} for x in chunk.logprobs]
+        return chunk.text, {"content": content}
+
+    def said(self, text: str, first: bool, streamed: bool) -> Json:
+        message = {"role": "assistant", "content": text} if first else {"content": text}
+        return {"delta" if streamed else "message": message}
+
+
+class TextReply(Reply):
+    prefix, whole_object, piece_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(
+        self,
+        model: str,
+        requests: Sequence[Request],
+        tokenizer: Tokenizer,
+        echoes: Sequence[str] | None,
+        only_echo: bool,
+    ):
+        """`echoes` has the text of each prompt, if replies start with it."""
+        super().__init__(model, requests)
+        self._tokenizer, self._echoes, self._only_echo = tokenizer, echoes, only_echo
+        self._texts = [TextStream(()) for _ in requests]  # They count characters, for offsets.
+
+    def shown(self, chunk: Chunk) -> Chunk:
+        if not self._only_echo:
+            return chunk
+        logprobs: list[Logprob] | None = None if chunk.logprobs is None else []
+        return replace(chunk, text="", logprobs=logprobs, finish_reason="length", stats=None)
+
+    def piece(self, index: int, chunk: Chunk) -> tuple[str, dict[str, list[Any]] | None]:
+        request = self.requests[index]
+        echo = self._echoes[index // request.params.n] if self._echoes else ""
+        text = chunk.text if index in self._begun else echo + chunk.text
+        if chunk.logprobs is None:
+            return text, None
+        records, offsets = [], []
+        if chunk.prompt_logprobs:
+            records = [
+                token_record(self._tokenizer, request.prompt[0], 0.0),
+                *filter(None, chunk.prompt_logprobs),
+            ]
+            offsets = _offsets_in(echo, records)
+        for record in chunk.logprobs:
+            records.append(record)
+            offsets.append(len(echo) + self._texts[index].length)
+            if record.token_id not in self._tokenizer.special_ids:
+                self._texts[index].push(record.bytes)
+        values: list[Any] = [_value(record) for record in records]
+        # Written worst first, so that the likelier of two tokens with one name stays.
+        tops: list[Any] = [
+            dict(reversed({_name(x): _value(x) for x in [own, *own.top[::-1]]}.items()))
+            for own in records
+        ]
+        if chunk.prompt_logprobs:  # Nothing predicts the first token.
+            values[0] = tops[0] = None
+        tokens = list(map(_name, records))
+        return text, {
+            "tokens": tokens,
+            "token_logprobs": values,
+            "top_logprobs": tops,
+            "text_offset": offsets,
+        }
+
+    def said(self, text: str, first: bool, streamed: bool) -> Json:
+        return {"text": text}
+
+
+def _offsets_in(text: str, records: Sequence[Logprob]) -> list[int]:
+    """Find each token's first character. A tokenizer may have added a start token, or a space."""
+    data, at, characters, offsets = text.encode(), 0, 0, []
+    for record in records:
+        inside = at < len(data) and data[at] & 0xC0 == 0x80
+        offsets.append(characters - inside)
+        forms = (record.bytes, record.bytes.removeprefix(b" "), b"")
+        found = next(form for form in forms if data.startswith(form, at))
+        at += len(found)
+        characters += sum(byte & 0xC0 != 0x80 for byte in found)
+    return offsets

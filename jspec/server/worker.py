@@ -1,0 +1,137 @@
+"""The thread that runs the scheduler, and the way from it to the event loop."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from jspec.engine.llm import LLM
+from jspec.engine.outputs import Chunk
+from jspec.engine.request import Request
+from jspec.errors import first_line
+from jspec.server.errors import Refusal
+from jspec.server.metrics import Metrics
+
+logger = logging.getLogger("jspec")
+
+
+class Worker:
+    """But for the thread's own loop, everything here runs on the event loop."""
+
+    def __init__(self, llm: LLM, max_queue: int):
+        llm.warmup()
+        assert llm._shared is not None
+        self.llm, self._scheduler = llm, llm._shared
+        self.room = llm._slots + max_queue
+        self.orders: set[Order] = set()
+        self.metrics = Metrics(llm._plan.shape.depth)
+        self.metrics.running.set_function(lambda: len(self._scheduler.running))
+        self.metrics.waiting.set_function(
+            lambda: max(self._unfinished - len(self._scheduler.running), 0)
+        )
+        self._wake, self._stopping = threading.Event(), False
+        self._thread = threading.Thread(target=self._work, name="jspec", daemon=True)
+        self._thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        return self._thread.is_alive() and not self._stopping
+
+    @property
+    def _unfinished(self) -> int:
+        return sum(len(order.unfinished) for order in list(self.orders))
+
+    def check_room(self, choices: int) -> None:
+        if not self.healthy:
+            raise Refusal(503, "The server is shutting down.")
+        if choices > self.room:
+            raise Refusal(400, f"A request may ask for {self.room} choices, not {choices}.", "n")
+        if self._unfinished + choices > self.room:
+            raise Refusal(429, "The queue is full; try again shortly.", code="queue_full")
+
+    def submit(self, requests: Sequence[Request]) -> "Order":
+        self.check_room(len(requests))
+        order = Order(self, requests)
+        self.orders.add(order)
+        self._scheduler.submit(order.jobs)
+        self._wake.set()
+        return order
+
+    def stop(self) -> None:
+        """End every reply with an error, so that no reader is left waiting."""
+        self._stopping = True
+        self._wake.set()
+        for order in list(self.orders):
+            order.close(Refusal(503, "The server is shutting down."))
+
+    def join(self) -> None:
+        self.stop()
+        self._thread.join()
+
+    def _work(self) -> None:
+        while not self._stopping:
+            if not self._scheduler.busy:
+                self._wake.wait()
+                self._wake.clear()
+                continue
+            try:
+                self._scheduler.step()
+            except Exception as error:  # The scheduler has failed what ran, and can go on.
+                logger.warning("A round failed: %s", first_line(error))
+
+
+class Order:
+    """The choices of one HTTP request."""
+
+    def __init__(self, worker: Worker, requests: Sequence[Request]):
+        self._worker, self._loop = worker, asyncio.get_running_loop()
+        self._queue: asyncio.Queue[tuple[int, Chunk] | Refusal] = asyncio.Queue()
+        self._started = time.perf_counter()
+        # Each counts as streaming, so that a round is the longest that anyone waits to be heard.
+        self.jobs = [worker.llm._job(request, streaming=True) for request in requests]
+        self.unfinished = set(range(len(requests)))
+        self._unheard = set(self.unfinished)
+        for index, job in enumerate(self.jobs):
+            job.deliver = partial(self._deliver, index)
+
+    async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
+        """Yield (choice, chunk) until all have finished, or raise a `Refusal`."""
+        while self.unfinished or not self._queue.empty():
+            if isinstance(item := await self._queue.get(), Refusal):
+                raise item
+            yield item
+
+    def close(self, reason: Refusal) -> None:
+        """Free the slots, and wake the reader."""
+        self._worker.orders.discard(self)
+        for job in self.jobs:
+            job.cancel()
+        if self.unfinished:
+            self._worker.metrics.requests.labels("cancelled").inc(len(self.unfinished))
+            self.unfinished.clear()
+            self._queue.put_nowait(reason)
+
+    def _deliver(self, index: int, chunk: Chunk) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._receive, index, chunk)
+
+    def _receive(self, index: int, chunk: Chunk) -> None:
+        if index not in self.unfinished:
+            return
+        metrics = self._worker.metrics
+        metrics.generation_tokens.inc(len(chunk.token_ids))
+        if index in self._unheard:
+            self._unheard.remove(index)
+            metrics.first_token.observe(time.perf_counter() - self._started)
+            metrics.prompt_tokens.inc(len(self.jobs[index].request.prompt))
+        if chunk.stats:
+            self.unfinished.remove(index)
+            metrics.requests.labels(chunk.finish_reason).inc()
+            metrics.note(chunk.stats)
+            self._worker.llm._watch.note(chunk.stats)
+        self._queue.put_nowait(Refusal(500, chunk.error) if chunk.error else (index, chunk))
+        if chunk.error:
+            self.close(Refusal(500, chunk.error))

@@ -1,0 +1,145 @@
+"""transformers and llama.cpp, greedy, behind the interface of `timing.Mode`."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+import transformers
+
+from comparison.timing import Answers, Mode, Prompts
+from jspec import LLM
+from jspec.checkpoints.hub import read_json
+from jspec.checkpoints.tensors import Tensors
+
+LOOKUP_TOKENS = 10  # the value in transformers' guide to prompt lookup
+# The fastest of the four pairs of attention and cache type, for conda-forge's build.
+LLAMA_ON_CPU = ["--gpu-layers", 0, "--flash-attn", "off", "-ctk", "f32", "-ctv", "f32"]
+
+
+def transformers_modes(llm: LLM, max_tokens: int, batch: int = 1) -> dict[str, Mode]:
+    device, end = "cuda" if torch.cuda.is_available() else "cpu", min(llm._end_token_ids)
+    folder = llm._checkpoint.source.folder
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(
+        device
+    )
+
+    def mode(lookup: int | None) -> Mode:
+        def answer(prompts: Prompts) -> Answers:
+            found = []
+            for start in range(0, len(prompts), batch):
+                group = prompts[start : start + batch]
+                width = max(map(len, group))
+                ids = torch.tensor([[-1] * (width - len(x)) + x for x in group], device=device)
+                rows = model.generate(
+                    ids.clamp(min=0),
+                    attention_mask=(ids >= 0).long(),
+                    do_sample=False,
+                    max_new_tokens=max_tokens,
+                    prompt_lookup_num_tokens=lookup,
+                    pad_token_id=end,
+                )
+                found += rows[:, width:].tolist()
+            return Answers([row[: row.index(end) + 1] if end in row else row for row in found])
+
+        return answer
+
+    return {"transformers": mode(None), "transformers lookup": mode(LOOKUP_TOKENS)}
+
+
+def sorted_by_length(mode: Mode) -> Mode:
+    """Let prompts of like length share a batch, which spares it most of the padding."""
+
+    def answer(prompts: Prompts) -> Answers:
+        order = np.argsort([len(x) for x in prompts], kind="stable")
+        found = mode([prompts[index] for index in order]).token_ids
+        return Answers([found[index] for index in np.argsort(order)])
+
+    return answer
+
+
+def write_gguf(llm: LLM, path: Path) -> None:
+    """Write a SmolLM2 model with Q8_0 matrices."""
+    import gguf
+
+    source, config = llm._checkpoint.source, llm._checkpoint.config
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_layers)
+    writer.add_context_length(config.max_positions)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_heads)
+    writer.add_head_count_kv(config.num_kv_heads)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_rope_freq_base(read_json(source.config_file)["rope_theta"])
+    bpe = read_json(source.folder / "tokenizer.json")["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
+    writer.add_token_merges([x if isinstance(x, str) else " ".join(x) for x in bpe["merges"]])
+    writer.add_eos_token_id(min(llm._end_token_ids))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_layers)
+    tensors, q8 = Tensors.of(source), gguf.GGMLQuantizationType.Q8_0
+    for name in tensors:
+        array = tensors.read(name, *tensors.shape(name)).astype(np.float32)
+        if ".q_proj." in name or ".k_proj." in name:  # It rotates neighbouring channels.
+            halves = array.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
+            array = halves.swapaxes(1, 2).reshape(array.shape)
+        own = str(names.get_name(name, try_suffixes=[".weight"]))
+        if array.ndim == 1:
+            writer.add_tensor(own, array)
+        else:
+            writer.add_tensor(own, gguf.quantize(array, q8), raw_dtype=q8)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@contextmanager
+def llama_cpp(program: str, llm: LLM, max_tokens: int) -> Iterator[Mode]:
+    """Run `llama-server` on loopback, so that it can take turns with the others."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def ask(method: str, path: str, body: object = None) -> Any:
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(method, path, body and json.dumps(body))  # type: ignore[arg-type]
+            return json.load(connection.getresponse())
+
+    def ready() -> bool:
+        with suppress(OSError):
+            return ask("GET", "/health").get("status") == "ok"
+        return False
+
+    def answer(prompts: Prompts) -> Answers:
+        options = {"n_predict": max_tokens, "temperature": 0, "samplers": ["top_k"], "top_k": 1}
+        options |= {"cache_prompt": False, "return_tokens": True}
+        return Answers(
+            [ask("POST", "/completion", options | {"prompt": x})["tokens"] for x in prompts]
+        )
+
+    with TemporaryDirectory() as folder:
+        write_gguf(llm, model := Path(folder, "model.gguf"))
+        flags = ["--model", model, "--host", "127.0.0.1", "--port", port, "--ctx-size", 1024]
+        flags += ["--parallel", 1, "--threads", os.cpu_count(), "--cache-ram", 0, "--log-disable"]
+        flags += LLAMA_ON_CPU if jax.default_backend() == "cpu" else ["--gpu-layers", 999]
+        with subprocess.Popen([program, *map(str, flags)], stderr=subprocess.DEVNULL) as server:
+            try:
+                while not ready():
+                    if server.poll() is not None:
+                        raise SystemExit(f"{program} ended with status {server.returncode}.")
+                    time.sleep(0.1)
+                yield answer
+            finally:
+                server.kill()

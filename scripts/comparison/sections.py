@@ -1,0 +1,269 @@
+"""The sections of the comparison. Each returns its part of the report."""
+
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+
+from comparison import peers
+from comparison.timing import (
+    Json,
+    Prompts,
+    against_plain,
+    all_stats,
+    alone,
+    compared,
+    ours,
+    race,
+    speed,
+    with_and_without,
+)
+from jspec import LLM, SamplingParams
+from jspec.decoding.state import Verification
+from jspec.drafters.eagle import EagleDrafter
+from jspec.engine.drafter_choice import BUNDLED_MODEL
+from jspec.engine.outputs import total
+from jspec.prompt_files import read_prompts
+
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+TOKENS = 128
+GREEDY = SamplingParams(temperature=0, max_tokens=TOKENS)
+SAMPLED = SamplingParams(top_k=40, top_p=0.95, max_tokens=TOKENS)
+SIDE_PROMPTS = 10  # for each figure at batch 1 that is not a headline
+
+load = partial(LLM, max_num_seqs=1, max_model_len=1024)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    folder: Path
+    every: int
+    llama_server: str | None
+
+    def prompts(self, llm: LLM, name: str = "mt_bench", count: int | None = None) -> Prompts:
+        """Return all, or `count` that are evenly spread."""
+        found = read_prompts(self.folder / f"{name}.jsonl")
+        return [
+            llm._reader.chat(x.messages).ids
+            for x in found[:: max(len(found) // (count or len(found)), 1)]
+        ]
+
+    @property
+    def categories(self) -> list[str]:
+        lines = (self.folder / "mt_bench.jsonl").read_bytes().splitlines()
+        return [json.loads(line).get("category", "") for line in lines if line.strip()]
+
+
+def _by_category(items: list[Any], categories: list[str]) -> dict[str, list[Any]]:
+    pairs = list(zip(categories, items, strict=True))
+    return {name: [x for own, x in pairs if own == name] for name in dict.fromkeys(categories)}
+
+
+def headline(inputs: Inputs) -> Json:
+    llm, int8 = load(BUNDLED_MODEL), load(BUNDLED_MODEL, quantization="int8")
+    plain = llm._without_drafter()
+    modes = {
+        "greedy": ours(llm, GREEDY),
+        "greedy plain": ours(plain, GREEDY),
+        "sampled": ours(llm, SAMPLED),
+        "sampled plain": ours(plain, SAMPLED),
+        "int8": ours(int8, GREEDY),
+        "int8 plain": ours(int8._without_drafter(), GREEDY),
+        **peers.transformers_modes(llm, TOKENS),
+    }
+    with ExitStack() as stack:
+        if program := inputs.llama_server or shutil.which("llama-server"):
+            modes["llama.cpp Q8_0"] = stack.enter_context(peers.llama_cpp(program, llm, TOKENS))
+        else:
+            print("llama-server was not found, and is left out.", file=sys.stderr)
+        runs = race(modes, alone(inputs.prompts(llm)[:: inputs.every]))
+    peer = max(("transformers", "transformers lookup"), key=lambda name: speed(runs[name]))
+    pairs = [(x, f"{x} plain") for x in ("greedy", "sampled", "int8")]
+    pairs += [("greedy", peer), ("int8", "greedy"), ("int8", "llama.cpp Q8_0")]
+    fast, slow = (_by_category(runs[x], inputs.categories[:: inputs.every]) for x in pairs[0])
+    stepped = {x: all_stats(runs[x]) for x in ("greedy", "greedy plain", "int8", "int8 plain")}
+    rounds = {
+        x: s.decode_seconds / sum(s.num_rounds_by_draft_size.values()) for x, s in stepped.items()
+    }
+    return {
+        "setup": llm._description,
+        "tokens_per_second": {name: speed(run) for name, run in runs.items()},
+        "ratios": {f"{a} / {b}": compared(runs[a], runs[b]) for a, b in pairs if b in runs},
+        "by_category": {name: compared(fast[name], slow[name]) for name in fast},
+        "round_seconds": rounds,
+        "prefill_seconds": {x: s.prefill_seconds / len(runs[x]) for x, s in stepped.items()},
+        "plain_bytes_per_second": llm._models.verifier.step_bytes / rounds["greedy plain"],
+        "memory_bytes_per_second": _bandwidth(),
+    }
+
+
+def _bandwidth() -> float:
+    """Return the best rate at which JAX sums an array far larger than any cache."""
+    values, add, times = jnp.ones((2**14, 2**14), jnp.float32), jax.jit(lambda x: x.sum(1)), []
+    for _ in range(10):
+        started = time.perf_counter()
+        add(values).block_until_ready()
+        times.append(time.perf_counter() - started)
+    return values.nbytes / min(times)
+
+
+def _acceptance(inputs: Inputs, params: SamplingParams, **options: Any) -> Json:
+    """The bundled head alone, on every prompt. The error is a bootstrap over prompts."""
+    llm = load(BUNDLED_MODEL, drafter="bundled", max_num_seqs=8, **options)
+    prompts = inputs.prompts(llm)
+    results = llm.generate(prompts, [replace(params, seed=i) for i in range(len(prompts))])
+    each = [result.stats for result in results]
+    counts = ([x.num_accepted_tokens for x in each], [x.num_drafts for x in each])
+    spread = stats.bootstrap(
+        counts, lambda a, b: np.sum(a) / np.sum(b), paired=True, method="basic", rng=0
+    )
+    groups = _by_category(each, inputs.categories)
+    return {
+        "mean_acceptance_length": total(each).mean_acceptance_length,
+        "error": spread.standard_error,
+        "median": float(np.median([x.mean_acceptance_length for x in each])),
+        "by_position": total(each).acceptance_by_position,
+        "by_category": {name: total(own).mean_acceptance_length for name, own in groups.items()},
+    }
+
+
+def acceptance(inputs: Inputs) -> Json:
+    return _acceptance(inputs, GREEDY, num_draft_tokens=4)
+
+
+def rules(inputs: Inputs) -> Json:
+    measure = partial(_acceptance, inputs, SAMPLED, num_draft_tokens=3)
+    return {rule: measure(verification=rule) for rule in get_args(Verification)}
+
+
+def sets(inputs: Inputs) -> Json:
+    modes = with_and_without(llm := load(BUNDLED_MODEL), GREEDY)
+    return {
+        x: against_plain(modes, alone(inputs.prompts(llm, x, SIDE_PROMPTS)))
+        for x in ("gsm8k", "humaneval")
+    }
+
+
+def _batch(inputs: Inputs, slots: int, with_peer: bool) -> Json:
+    """Half of the prompts are given at once, and then the other half."""
+    modes = with_and_without(llm := load(BUNDLED_MODEL, max_num_seqs=slots), GREEDY)
+    if with_peer:
+        modes["transformers"] = peers.transformers_modes(llm, TOKENS, slots)["transformers"]
+        modes["transformers sorted"] = peers.sorted_by_length(modes["transformers"])
+    prompts = inputs.prompts(llm)
+    runs = race(modes, [prompts[start::2] for start in (0, 1)])
+    fast = runs.pop("speculative")
+    return {name: compared(fast, run) for name, run in runs.items()}
+
+
+def batch_16(inputs: Inputs) -> Json:
+    return _batch(inputs, 16, with_peer=True)
+
+
+def batches(inputs: Inputs) -> Json:
+    return {str(slots): _batch(inputs, slots, with_peer=False)["plain"] for slots in (8, 32)}
+
+
+def larger_model(inputs: Inputs) -> Json:
+    copying, drafted = load(LARGER_MODEL), load(LARGER_MODEL, drafter=BUNDLED_MODEL)
+    modes = with_and_without(copying, GREEDY) | {"draft model": ours(drafted, GREEDY)}
+    runs = race(modes, alone(inputs.prompts(copying, count=SIDE_PROMPTS)))
+    return {
+        "ngram": compared(runs["speculative"], runs["plain"]),
+        "draft model": compared(runs["draft model"], runs["plain"]),
+    }
+
+
+def contexts(inputs: Inputs) -> Json:
+    """A question follows as much of the other questions' text as brings the prompt to length."""
+    llm, report = load(BUNDLED_MODEL, max_model_len=4352), {}
+    modes = with_and_without(llm, replace(GREEDY, ignore_eos=True))
+    filler = [token for ids in inputs.prompts(llm, "gsm8k") for token in ids]
+    for length in (256, 2560, 4096):
+        questions = [ids[-length:] for ids in inputs.prompts(llm, count=3)[:3]]
+        runs = race(modes, alone([filler[: length - len(ids)] + ids for ids in questions]))
+        fast, slow = (all_stats(runs[name]) for name in modes)
+        report[str(length)] = compared(*runs.values()) | {
+            "decoding_ratio": slow.decode_seconds / fast.decode_seconds,
+            "prefill_seconds": fast.prefill_seconds / len(questions),
+        }
+    return report
+
+
+def useless_drafter(inputs: Inputs) -> Json:
+    """The bundled head alone, with its vocabulary shuffled, so that it is nearly always wrong."""
+    report = {}
+    for slots in (1, 32):
+        llm = load(BUNDLED_MODEL, drafter="bundled", max_num_seqs=slots)
+        head = llm._models.drafter
+        assert isinstance(head, EagleDrafter)
+        head.token_ids[...] = jax.random.permutation(jax.random.key(0), head.token_ids[...])
+        prompts = inputs.prompts(llm, count=SIDE_PROMPTS if slots == 1 else None)
+        groups = alone(prompts) if slots == 1 else [prompts[start::2] for start in (0, 1)]
+        report[str(slots)] = against_plain(with_and_without(llm, GREEDY), groups)
+    return report
+
+
+def perplexity(inputs: Inputs) -> Json:
+    """That of the prompts' own text."""
+    texts = [x.messages[-1]["content"] for x in read_prompts(inputs.folder / "mt_bench.jsonl")]
+    report = {}
+    for option in (None, "int8"):
+        llm = load(BUNDLED_MODEL, drafter=None, quantization=option)
+        results = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        values = [x.logprob for result in results for x in result.prompt_logprobs or () if x]
+        report[option or "bfloat16"] = math.exp(-sum(values) / len(values))
+    return report
+
+
+def start_up(_: Inputs) -> Json:
+    command, report = [sys.executable, "-m", "jspec", "generate", "Why is the sky blue?"], {}
+    with TemporaryDirectory() as cache:
+        for state in ("empty cache", "filled cache"):
+            variables, started = (
+                os.environ | {"JAX_COMPILATION_CACHE_DIR": cache},
+                time.perf_counter(),
+            )
+            with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as child:
+                assert child.stdout and child.stdout.read(1)
+                seconds = time.perf_counter() - started
+                child.stdout.read()
+                peak = os.wait4(child.pid, 0)[2].ru_maxrss * (
+                    1 if sys.platform == "darwin" else 1024
+                )
+            report[state] = {"first_token_seconds": seconds, "peak_bytes": peak}
+    return report
+
+
+# Start-up is first: its child needs the device, and would inherit this process's peak memory.
+SECTIONS: dict[str, Callable[[Inputs], Json]] = {
+    x.__name__: x
+    for x in (
+        start_up,
+        headline,
+        acceptance,
+        rules,
+        batch_16,
+        sets,
+        batches,
+        larger_model,
+        contexts,
+        useless_drafter,
+        perplexity,
+    )
+}

@@ -1,0 +1,87 @@
+"""Timing several ways to answer the same prompts, in one interleaved run."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from jspec import LLM, SamplingParams
+from jspec.engine.bench import in_turns
+from jspec.engine.outputs import Stats, total
+
+Prompts = list[list[int]]  # that are given together
+Json = dict[str, Any]
+
+
+class Answers(NamedTuple):
+    token_ids: list[list[int]]
+    stats: Sequence[Stats] = ()
+    seconds: float = 0.0
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.token_ids))
+
+
+Mode = Callable[[Prompts], Answers]
+
+
+def ours(llm: LLM, params: SamplingParams) -> Mode:
+    """Each prompt has a seed of its own, which is the same in every mode."""
+
+    def answer(prompts: Prompts) -> Answers:
+        results = llm.generate(prompts, [replace(params, seed=sum(ids)) for ids in prompts])
+        return Answers([x.token_ids for x in results], [x.stats for x in results])
+
+    llm.warmup()
+    return answer
+
+
+def with_and_without(llm: LLM, params: SamplingParams) -> dict[str, Mode]:
+    return {"speculative": ours(llm, params), "plain": ours(llm._without_drafter(), params)}
+
+
+def race(modes: Mapping[str, Mode], groups: Sequence[Prompts]) -> dict[str, list[Answers]]:
+    """Times are the caller's, so they include prefill and all work on the host."""
+
+    def timed(mode: Mode, prompts: Prompts) -> Answers:
+        started = time.perf_counter()
+        return mode(prompts)._replace(seconds=time.perf_counter() - started)
+
+    for mode in modes.values():
+        mode([groups[0][0][-32:]])
+    return in_turns({name: partial(timed, mode) for name, mode in modes.items()}, groups)
+
+
+def speed(run: Sequence[Answers]) -> float:
+    return sum(x.tokens for x in run) / sum(x.seconds for x in run)
+
+
+def all_stats(run: Sequence[Answers]) -> Stats:
+    return total(stats for answers in run for stats in answers.stats)
+
+
+def compared(fast: Sequence[Answers], slow: Sequence[Answers]) -> Json:
+    pairs, stats = list(zip(fast, slow, strict=True)), all_stats(fast)
+    texts = [pair for a, b in pairs for pair in zip(a.token_ids, b.token_ids, strict=True)]
+    return {
+        "num_prompts": len(texts),
+        "tokens_per_second": speed(fast),
+        "other_tokens_per_second": speed(slow),
+        "ratio": speed(fast) / speed(slow),
+        "median_ratio": statistics.median(speed([a]) / speed([b]) for a, b in pairs),
+        "mean_acceptance_length": stats.mean_acceptance_length,
+        "num_rounds_by_draft_size": stats.num_rounds_by_draft_size,
+        "num_identical_outputs": sum(a == b for a, b in texts),
+    }
+
+
+def against_plain(modes: Mapping[str, Mode], groups: Sequence[Prompts]) -> Json:
+    runs = race(modes, groups)
+    return compared(runs["speculative"], runs["plain"])
+
+
+def alone(prompts: Prompts) -> list[Prompts]:
+    return [[prompt] for prompt in prompts]

@@ -1,0 +1,65 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jspec import LLM, SamplingParams
+from jspec.drafters.tree import Shape, Tree, lineage
+from tests.helpers import after_rounds, draft_logits, slow_but, with_tree
+
+
+def paths(tree):
+    """Return the first row's nodes as {tokens from the root: chance}."""
+    found = []
+    for token, parent in zip(tree.tokens[0].tolist(), tree.parents[0].tolist(), strict=True):
+        found.append((*(found[parent] if parent >= 0 else ()), token))
+    return {x: float(c) for x, c in zip(found, tree.chances[0], strict=True) if x[-1] >= 0}
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 6, 17])
+def test_a_lineage_holds_every_ancestor(count):
+    rng = np.random.default_rng(count)
+    parents = np.array([np.arange(count) - 1, [rng.integers(-1, i) for i in range(count)]])
+    expected = np.tile(np.eye(count, dtype=bool), (2, 1, 1))
+    for row, node in np.argwhere(parents >= 0):
+        expected[row, node] |= expected[row, parents[row, node]]
+    np.testing.assert_array_equal(lineage(jnp.asarray(parents)), expected)
+
+
+def test_a_copy_joins_the_tree_without_repeating_a_node():
+    tree = Tree(
+        jnp.array([[1, 2, 3, 4]]), jnp.array([[-1, -1, 0, 1]]), jnp.array([[0.6, 0.2, 0.3, 0.1]])
+    )
+    copy = Tree.chain(jnp.array([[2, 4, 5, -1]]), jnp.array([[0.5, 0.4, 0.35, 0.2]]))
+    merged = {(1,): 0.6, (2,): 0.6, (2, 4): 0.46, (2, 4, 5): 0.35, (1, 3): 0.3}
+    assert paths(tree.merged(copy).best(8)) == pytest.approx(merged)
+    assert list(paths(tree.merged(copy).best(4)))[2:] == [(2, 4), (2, 4, 5)]
+
+
+@pytest.mark.parametrize(("kind",), slow_but([("head",)], [("head",), ("model",)]))
+def test_each_node_is_scored_as_its_own_chain_would_be(model, trained_head, kind):
+    """A wrong mask or position in the drafter would only lower acceptance."""
+    llm = LLM(model, drafter=trained_head if kind == "head" else model, num_draft_tokens=1)
+    prompt = list(range(40, 52))
+    state, _ = after_rounds(llm, llm._request(prompt, SamplingParams()), 0)
+
+    @jax.jit
+    def grow(drafter, state):
+        def rank(logits, ids, depth):
+            return jnp.exp(logits / 50 - 0.3)  # below 1, and flat enough for the tree to branch
+
+        return drafter.grow(state.drafter, state.tokens, state.length, Shape(30, 4, 3), rank)[0]
+
+    nodes = paths(grow(llm._models.drafter, state))
+    assert len({x[:-1] for x in nodes if len(x) == 3}) > 1
+    for path, chance in nodes.items():
+        ids = np.array([[*prompt, *path, *[0] * (4 - len(path))]])
+        logits = draft_logits(llm._models, ids, len(prompt))[range(len(path)), path]
+        assert chance == pytest.approx(np.exp(logits / 50 - 0.3).prod(), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_drafter_that_is_the_model_guesses_its_sampled_draws(model):
+    llm = with_tree(LLM(model, drafter=model), nodes=3, depth=3, width=1)
+    params = SamplingParams(top_k=20, top_p=0.9, max_tokens=200, seed=0, ignore_eos=True)
+    assert llm.generate("abc", params)[0].stats.mean_acceptance_length == 4

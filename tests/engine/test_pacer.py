@@ -1,0 +1,70 @@
+"""The choice of a draft's size, against simulated devices and drafters. No clock is read."""
+
+from collections import Counter
+
+import pytest
+
+from jspec.decoding.state import Plan
+from jspec.drafters.tree import Shape
+from jspec.engine.choices import CPU_TREES
+from jspec.engine.costs import Costs
+from jspec.engine.pacer import Pacer
+
+PLANS = [Plan(shape, "xla", "coupled") for shape in (Shape.chain(0), *CPU_TREES)]
+EXPECTED = Costs(free_tokens=32, draft_step=0.05, cached_token=2e-4, group=3)
+
+
+def simulate(pacer, skill, device=EXPECTED, rows=1, length=200, rounds=2000):
+    """Return the speed over plain decoding, and the commonest size."""
+    tokens, seconds, sizes = 0.0, 0.0, Counter()
+    for _ in range(rounds):
+        plan = pacer.choose(rows, length)
+        accepted, cost = (
+            skill * plan.shape.nodes / (plan.shape.nodes + 3),
+            device.of_round(plan, rows, length),
+        )
+        pacer.note_time(plan, rows, length, 1, cost)
+        pacer.note_acceptance(plan, 1, accepted)
+        tokens, seconds = tokens + 1 + accepted, seconds + cost
+        sizes[plan.shape.nodes] += 1
+    return tokens / seconds * device.of_round(PLANS[0], rows, length), sizes.most_common(1)[0][0]
+
+
+def test_a_larger_batch_gets_a_smaller_draft():
+    sizes = [simulate(Pacer(PLANS, EXPECTED), 2.0, rows=rows)[1] for rows in (1, 4, 16, 256)]
+    assert sizes == sorted(sizes, reverse=True)
+    assert (sizes[0] > 2, sizes[-1]) == (True, 0)
+
+
+@pytest.mark.parametrize("rows", [1, 8, 32])
+@pytest.mark.parametrize("length", [200, 4096])
+def test_a_useless_drafter_costs_little(rows, length):
+    speed, size = simulate(Pacer(PLANS, EXPECTED), 0.0, rows=rows, length=length)
+    assert (speed > 0.95, size) == (True, 0)
+
+
+def test_drafting_stops_when_acceptance_falls_and_returns_with_it():
+    pacer = Pacer(PLANS, EXPECTED)
+    before, during, after = (simulate(pacer, skill)[1] for skill in (2.0, 0.0, 2.0))
+    assert (during, after) == (0, before)
+
+
+def test_timings_overrule_a_wrong_expectation():
+    pacer, slow = Pacer(PLANS, EXPECTED), EXPECTED._replace(free_tokens=2, draft_step=0.5)
+    pacer.calibrate(1, 1, {plan: slow.of_round(plan, 1, 1) for plan in PLANS})
+    assert simulate(pacer, 2.0, slow, rounds=500)[1] == 0
+
+
+def test_a_machine_that_slows_down_keeps_its_draft():
+    pacer = Pacer(PLANS, EXPECTED)
+    pacer.calibrate(1, 1, {plan: EXPECTED.of_round(plan, 1, 1) for plan in PLANS})
+    before = pacer.choose(1, 200)
+    for _ in range(10):
+        pacer.note_time(before, 1, 200, 1, 2 * EXPECTED.of_round(before, 1, 200))
+    assert pacer.choose(1, 200) == before
+
+
+def test_a_seeded_chain_keeps_its_length():
+    pacer = Pacer([Plan(Shape.chain(length), "xla", "block") for length in (0, 2)], EXPECTED)
+    simulate(pacer, 0.0)
+    assert [pacer.choose(256, 200, seeded).shape.nodes for seeded in (False, True)] == [0, 2]

@@ -1,0 +1,201 @@
+"""Continuous batching, on tiny random weights."""
+
+import gc
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from tqdm import tqdm
+
+from jspec import LLM, SamplingParams
+from jspec.decoding.batch import Batch
+from jspec.engine.pacer import Pacer
+from tests import tiny
+from tests.helpers import compilations
+
+
+def seeded(seed=1, **changes):
+    usual = {"temperature": 0.5, "max_tokens": 30, "seed": seed, "ignore_eos": True}
+    return SamplingParams(**usual | changes)
+
+
+def ids(results):
+    return [result.token_ids for result in results]
+
+
+@pytest.fixture(scope="module")
+def warm(model, trained_head):
+    """Default settings, less two of the trees, which would only add to the compile time."""
+    llm = LLM(model, drafter=trained_head, max_num_seqs=4)
+    llm = llm._with(plans=llm._pacer.plans[::2])
+    llm.warmup()
+    return llm
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Record (slots wanted, rows) for each call to the device."""
+    seen, advance = [], Batch.advance
+
+    def recording(self, plan, rounds, wanted, rows=None):
+        seen.append((len(wanted), rows))
+        return advance(self, plan, rounds, wanted, rows)
+
+    monkeypatch.setattr(Batch, "advance", recording)
+    return seen
+
+
+def mixed(count):
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(256, size=size).tolist() for size in rng.choice([1, 5, 70, 400], count)]
+    return prompts, [seeded(i, max_tokens=int(rng.choice([1, 4, 20, 50]))) for i in range(count)]
+
+
+def test_slots_are_refilled_and_results_keep_their_order(warm, calls):
+    prompts, params = mixed(40)
+    results = warm.generate(prompts, params)
+    busy = [wanted for wanted, _ in calls]
+    assert busy == sorted(busy, reverse=True)  # full, until nothing waits
+    assert (calls[0], calls[-1][1]) == ((4, 4), 1 if busy[-1] == 1 else 4)
+    assert [x.prompt_token_ids for x in results] == prompts
+    assert ids(results) == [
+        warm.generate(*one)[0].token_ids for one in zip(prompts, params, strict=True)
+    ]
+
+
+def test_a_seed_gives_plain_decodings_text_whatever_shapes_the_rounds_take(
+    warm, llm_with, monkeypatch
+):
+    prompts, params = mixed(12)
+    expected, rng = ids(llm_with(None).generate(prompts, params)), np.random.default_rng(0)
+    monkeypatch.setattr(Pacer, "choose", lambda self, *_: self.plans[rng.integers(2)])
+    monkeypatch.setattr(Pacer, "rounds_per_call", lambda *_: int(rng.integers(1, 4)))
+    results = warm.generate(prompts, params)
+    assert ids(results) == expected
+    assert {size for x in results for size in x.stats.num_rounds_by_draft_size} == {0, 7}
+
+
+def test_the_drafter_misses_nothing_while_it_rests(warm, monkeypatch):
+    def origins(resting):
+        """The rounds after the first `resting`, which add one token each."""
+        plans = iter([warm._pacer.plans[0]] * resting)
+        monkeypatch.setattr(Pacer, "choose", lambda self, *_: next(plans, self.plans[1]))
+        return [
+            chunk.origins
+            for chunk in warm.stream(prompt, seeded(temperature=0, max_tokens=resting + 40))
+        ]
+
+    prompt = [5, 6, 7]
+    rested = origins(70)[70:]  # longer than the backlog
+    prompt += warm.generate(prompt, seeded(temperature=0, max_tokens=70))[0].token_ids
+    assert rested == origins(0)
+    assert any("accepted" in round_ for round_ in rested)
+
+
+def test_after_warm_up_nothing_compiles(warm, monkeypatch):
+    prompts, params = mixed(9)
+    key, rng = jax.random.key(1), np.random.default_rng(0)
+    monkeypatch.setattr(Pacer, "choose", lambda self, *_: self.plans[rng.integers(2)])
+    every = {"logprobs": 20, "prompt_logprobs": 2, "logprobs_mode": "processed", "stop": "abc"}
+    with compilations() as events:
+        warm.generate(prompts, params)
+        warm.generate([[1] * 1000, [2]], seeded(key, max_tokens=None, top_k=3, n=2, **every))
+        list(warm.stream("x", seeded(None, logit_bias={3: 1}, repetition_penalty=1.2)))
+    assert events == []
+
+
+def test_memory_does_not_grow_with_the_number_of_prompts(llm_with, monkeypatch):
+    def peak(count):
+        sizes, advance = [], Batch.advance
+
+        def measuring(*arguments):
+            sizes.append(sum(x.nbytes for x in jax.live_arrays()))
+            return advance(*arguments)
+
+        gc.collect()
+        with monkeypatch.context() as patch:
+            patch.setattr(Batch, "advance", measuring)
+            llm_with(None).generate(["abc"] * count, seeded(max_tokens=2))
+        return max(sizes)
+
+    assert peak(8) >= peak(200)
+
+
+def test_a_long_prompt_is_read_between_the_rounds_of_a_stream(warm):
+    order, scheduler = [], warm._shared
+    requests = [warm._request([1] * size, seeded()) for size in (2, 900)]
+    jobs = [warm._job(request, streaming=True) for request in requests]
+    for job in jobs:
+        job.deliver = lambda _, job=job: order.append(job)
+    scheduler.submit(jobs)
+    while scheduler.busy:
+        scheduler.step()
+    assert order.index(jobs[1]) >= 2
+
+
+def test_closing_a_stream_frees_its_slot_within_a_round(warm, calls):
+    expected = warm.generate("abc", seeded())[0].token_ids
+    kept, closed = (warm.stream(x, seeded(max_tokens=n)) for x, n in (("abc", 30), ("x", 900)))
+    chunks = [next(kept)]
+    next(closed)
+    closed.close()
+    calls.clear()
+    assert [i for chunk in (*chunks, *kept) for i in chunk.token_ids] == expected
+    assert set(calls) == {(1, 1)}
+    assert not warm._shared.busy
+
+
+@pytest.mark.parametrize("warmed", [False, True])
+def test_ctrl_c_leaves_the_llm_usable(warm, llm_with, monkeypatch, warmed):
+    llm = warm if warmed else llm_with(None)
+    expected, advance = llm.generate("abc", seeded())[0].token_ids, Batch.advance
+
+    def interrupted(self, *arguments):
+        consumed = self.state
+        advance(self, *arguments)
+        self.state = consumed  # the worst moment: before the result is stored
+        signal.default_int_handler(signal.SIGINT, None)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Batch, "advance", interrupted)
+        llm.generate(["x"] * 50, seeded(max_tokens=200))
+    assert llm.generate("abc", seeded())[0].token_ids == expected
+    assert not (warmed and llm._shared.busy)
+
+
+def test_threads_and_open_streams_may_outnumber_the_slots(warm):
+    params = [seeded(seed) for seed in range(6)]
+    expected = ids(warm.generate(["abc"] * 6, params))
+    streams = [warm.stream("abc", own) for own in params]
+    firsts = [next(stream) for stream in streams]
+    streamed = [
+        [i for x in (a, *b) for i in x.token_ids] for a, b in zip(firsts, streams, strict=True)
+    ]
+    with ThreadPoolExecutor(6) as pool:
+        threaded = ids(pool.map(lambda own: warm.generate("abc", own)[0], params))
+    assert streamed == threaded == expected
+
+
+def test_progress_is_shown(warm, monkeypatch, capsys):
+    monkeypatch.setattr("jspec.engine.llm.tqdm", lambda **x: tqdm(**x | {"delay": 0}))
+    warm.generate(["a"] * 5, seeded(max_tokens=1))
+    assert "5/5" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_under_the_block_rule_only_unseeded_requests_go_without_drafts(model, tmp_path):
+    llm = LLM(model, drafter=tiny.write_eagle1(tmp_path), verification="block", max_model_len=256)
+    with pytest.warns(UserWarning, match="accepted in only"):
+        fixed, free = (llm.generate("a", seeded(x, max_tokens=250))[0].stats for x in (1, None))
+    assert (list(fixed.num_rounds_by_draft_size), min(free.num_rounds_by_draft_size)) == ([2], 0)
+
+
+@pytest.mark.slow
+def test_a_thousand_prompts_with_default_settings(model, trained_head):
+    prompts, params = mixed(1000)
+    results = LLM(model, drafter=trained_head).generate(prompts, params)
+    alone = LLM(model, drafter=None, max_num_seqs=1).generate(prompts[::20], params[::20])
+    assert [len(x.token_ids) for x in results] == [own.max_tokens for own in params]
+    assert ids(results[::20]) == ids(alone)

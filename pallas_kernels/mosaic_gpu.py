@@ -1,6 +1,5 @@
 """Launching a Mosaic GPU kernel, and what differs between jax releases."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,19 +9,19 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 _read: Callable[..., Array] = plgpu.load
-_TAKES_INDEX = "idx" in inspect.signature(_read).parameters  # as in jax 0.10
+_NEEDS_INDEX = jax.__version_info__ < (0, 11)  # Later releases deprecate that argument.
 
 
 def load(ref: Any) -> Array:
     """Read a slice of global memory into registers, as float32."""
-    return (ref[...] if _TAKES_INDEX else _read(ref, optimized=False)).astype(jnp.float32)
+    return (ref[...] if _NEEDS_INDEX else _read(ref, optimized=False)).astype(jnp.float32)
 
 
 def load_rows(ref: Any, interpret: bool) -> Array:
     """Read `[64, N]` so that four neighbouring threads hold each row, and can sum it."""
     if interpret:  # The interpreter has no layouts, and in jax 0.10 no rule for asking for one.
         return load(ref)
-    index = [()] if _TAKES_INDEX else []
+    index = [()] if _NEEDS_INDEX else []
     return _read(ref, *index, layout=plgpu.Layout.WGMMA, optimized=False).astype(jnp.float32)
 
 

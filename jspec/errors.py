@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
+from pallas_kernels.self_check import first_line as first_line
+
 
 class JspecError(Exception):
     """Something that the caller can fix. The message says what to change."""
@@ -29,11 +31,6 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
         raise JspecError(
             f'{feature} needs {error.name}; in the clone of jspec, run: pip install ".[{extra}]"'
         ) from None
-
-
-def first_line(error: BaseException) -> str:
-    """Return another library's error as one line."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def check_int(name: str, value: object, low: int, high: float = math.inf) -> int:

@@ -49,3 +49,11 @@ def agreed(value: Any, mesh: Mesh | None) -> Any:
         return value
     with jax.set_mesh(None):
         return np.asarray(multihost_utils.broadcast_one_to_all(value), value.dtype)
+
+
+def in_any_process(flag: bool, mesh: Mesh | None) -> bool:
+    """Return whether `flag` is true in any process of the mesh."""
+    if mesh is None or jax.process_count() == 1:
+        return flag
+    with jax.set_mesh(None):
+        return bool(multihost_utils.process_allgather(np.array(flag)).any())

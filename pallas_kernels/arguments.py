@@ -82,8 +82,12 @@ def keys(key: Any, count: int) -> Array:
 
 
 def backend(implementation: Any, interpret: Any, values: Array) -> Backend:
-    name = backends.resolve(choice("implementation", implementation, backends.IMPLEMENTATIONS))
-    if choice("interpret", interpret, (False, True)) and name == "xla":
+    if isinstance(implementation, Backend):  # from the checks, which must reach a faulty kernel too
+        return implementation
+    name = choice("implementation", implementation, backends.IMPLEMENTATIONS)
+    if not choice("interpret", interpret, (False, True)):
+        name = backends.resolve(name)
+    elif (name := backends.native_implementation() if name == "auto" else name) == "xla":
         raise ValueError('interpret=True needs implementation="gpu" or "tpu"')
     # A traced call may be on its way to another device's compiler.
     runs_here = not interpret and not isinstance(values, jax.core.Tracer)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from pallas_kernels import verdicts
 from pallas_kernels.distribution import Distribution
 from pallas_kernels.drawing import Deduction, Noise, pick
 from pallas_kernels.filtering import Filters, Form
@@ -72,15 +73,27 @@ def native_implementation() -> str:
 
 
 @functools.cache
-def _warn_once(device_kind: str) -> None:
-    warnings.warn(f"No Pallas kernels run on {device_kind}; using XLA.", stacklevel=1)
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
 
 
 def resolve(implementation: str) -> str:
-    """Turn "auto" into a choice, with one warning when an accelerator falls back to XLA."""
-    if implementation != "auto":
-        return implementation
+    """Return the back end that runs. This device's kernels must first pass their self-check.
+
+    "auto" falls back to XLA with one warning, and an explicit choice raises a `ValueError`.
+    """
     native, device = native_implementation(), jax.devices()[0]
-    if native == "xla" and device.platform != "cpu":
-        _warn_once(device.device_kind)
-    return native
+    if implementation not in ("auto", native):
+        return implementation
+    if native == "xla":
+        if implementation == "auto" and device.platform != "cpu":
+            _warn_once(f"No Pallas kernels run on {device.device_kind}; using XLA.")
+        return native
+    if not (problem := verdicts.problem(native)):
+        return native
+    failure = f"The {native.upper()} kernels failed their self-check on {device.device_kind}"
+    retry = "`jspec doctor` checks them again."
+    if implementation == native:
+        raise ValueError(f'{failure} ({problem}); use "auto" or "xla". {retry}')
+    _warn_once(f"{failure} ({problem}); using XLA. {retry}")
+    return "xla"

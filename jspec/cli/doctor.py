@@ -15,7 +15,7 @@ from jspec.engine.bench import BUILT_IN_PROMPTS
 from jspec.engine.choices import CPU_DRAFTS
 from jspec.engine.kernel_checks import Check, check_ops
 from jspec.errors import check_int
-from pallas_kernels import backends
+from pallas_kernels import backends, verdicts
 from pallas_kernels.distribution import MAX_VOCAB
 
 PACKAGES = ("jspec", "jax", "jaxlib", "flax", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
@@ -48,26 +48,28 @@ def doctor(
     loading = [f"--{name.replace('_', '-')}" for name in given if name not in sizes]
     if loading and len(loading) < len(given):
         raise JspecError(f"--batch-size and --vocab-size are for kernel checks, not {loading[0]}.")
-    devices, chosen = jax.devices(), backends.resolve("auto")
+    devices, native = jax.devices(), backends.native_implementation()
     interpret = devices[0].platform == "cpu"
     rows, vocab = INTERPRETED if interpret else ON_CHIP
     rows = rows if batch_size is None else check_int("--batch-size", batch_size, 1)
     vocab = vocab if vocab_size is None else check_int("--vocab-size", vocab_size, 1, MAX_VOCAB)
     print(f"Device    {len(devices)} x {devices[0].device_kind} ({devices[0].platform})")
     print(f"Versions  Python {platform.python_version()}, {', '.join(_versions())}")
-    print(f"Back end  {chosen}", flush=True)
+    if native != "xla" and not loading:
+        verdicts.check_again(native)
+    print(f"Back end  {backends.resolve('auto')}", flush=True)
     if loading:
         # A chain, since the engine would stop asking a head that is miswired.
         if num_draft_tokens is None and (drafter or "").lower() != "none":
             context.params["num_draft_tokens"] = str(CPU_DRAFTS)
         diagnose(options.load(context, slots=len(BUILT_IN_PROMPTS)))
     else:
-        _check_kernels(chosen, interpret, rows, vocab)
+        _check_kernels(native, interpret, rows, vocab)
 
 
-def _check_kernels(chosen: str, interpret: bool, rows: int, vocab: int) -> None:
+def _check_kernels(native: str, interpret: bool, rows: int, vocab: int) -> None:
     failed = False
-    for kernels in ("tpu", "gpu") if interpret else (chosen,):
+    for kernels in ("tpu", "gpu") if interpret else (native,):
         print(f"\n{_title(kernels, interpret)}\nBatch {rows}, vocabulary {vocab:,}")
         print(f"{'Op':<34}{'Time, us':>12}{'XLA, us':>10}  Result", flush=True)
         for check in check_ops(kernels, interpret, rows, vocab):

@@ -7,12 +7,13 @@ from typing import cast, get_args
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jspec.decoding.batch import MIN_CAPACITY
 from jspec.decoding.state import Models, Plan, Verification, empty_state
 from jspec.drafters.tree import Shape
 from jspec.errors import JspecError, check_choice, check_int
-from jspec.meshes import agreed
+from jspec.meshes import agreed, in_any_process
 from jspec.models.buffers import size_in_bytes
 from jspec.models.parallel import DATA
 from pallas_kernels import backends
@@ -25,14 +26,19 @@ DEFAULT_SLOTS = 8
 CACHE_SHARE = 0.6  # of the memory beside the weights; the rest is for activations
 
 
-def choose_kernels(kernels: str) -> str:
+def choose_kernels(kernels: str, mesh: Mesh | None = None) -> str:
     check_choice("kernels", kernels, backends.IMPLEMENTATIONS)
     if kernels not in ("auto", "xla", backends.native_implementation()):
         raise JspecError(
             f"kernels={kernels!r} cannot run on this device ({jax.devices()[0].device_kind}); "
             'use "auto" or "xla".'
         )
-    return backends.resolve(kernels)
+    try:
+        chosen = backends.resolve(kernels)
+    except ValueError as error:
+        raise JspecError(str(error)) from None
+    # Each process checks its own device, but all must compile the same programs.
+    return "xla" if in_any_process(chosen == "xla", mesh) else chosen
 
 
 def check_drafting(num_draft_tokens: int | str, verification: str, drafting: bool) -> int | None:

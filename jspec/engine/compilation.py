@@ -1,15 +1,15 @@
 """Keeping compilation out of the user's way, and out of the timings."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+
+from pallas_kernels.verdicts import cache_folder
 
 logger = logging.getLogger("jspec")
 
@@ -28,7 +28,7 @@ def use_persistent_cache() -> None:
         return
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jspec" / "jax"
+    folder = cache_folder() / "jax"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -64,7 +64,8 @@ class LLM:
         verification: The acceptance rule. "block" keeps the most of a chain, and "token" tests each
             draft alone. With "coupled", which trees need, a seed fixes the text for every drafter
             and for none. "auto" is "block" for a fixed `num_draft_tokens`, else "coupled".
-        kernels: "xla", "gpu", "tpu", or "auto" to choose by device.
+        kernels: "xla", "gpu", "tpu", or "auto" to choose by device. Pallas kernels are compared
+            with XLA on their first use on a kind of device.
         quantization: "int8" quantizes the model as it loads. A checkpoint that is already
             quantized is read as its own config says.
         drafter_quantization: The same for the drafter.
@@ -97,10 +98,10 @@ class LLM:
         slots = choices.DEFAULT_SLOTS if max_num_seqs is None else max_num_seqs
         self._slots = check_int("max_num_seqs", slots, 1)
         count = choices.check_drafting(num_draft_tokens, verification, drafter is not None)
-        kernels = choices.choose_kernels(kernels)
         choice = DrafterChoice(drafter, drafter_quantization, drafter_overrides)
         checkpoint = Checkpoint.open(model, dtype, check_quantization("quantization", quantization))
         use_persistent_cache()
+        kernels = choices.choose_kernels(kernels, mesh)
         self._reader = PromptReader(checkpoint.source.folder, checkpoint.vision)
         self._tokenizer = self._reader.tokenizer
         self._end_token_ids = checkpoint.end_token_ids

@@ -1,0 +1,82 @@
+"""Comparing a back end's kernels with the XLA path, which defines every op."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import ops
+from pallas_kernels.backends import Backend
+
+# More rows than a TPU program takes, and enough ids for several blocks of every pass. Both end
+# inside a tile.
+ROWS, VOCAB = 9, 20_011
+DRAFTS = 3
+# Sums in another order may move one token of a wide nucleus across the cut.
+MAX_DISTANCE = 1e-4
+# Temperature, top-k and top-p. The checked rows take turns, and reach every branch of the search.
+CHECKED = np.array([(1.0, 40, 0.95), (0.0, 0, 1.0), (2.0, 0, 0.9), (0.7, 1000, 1.0)])
+
+
+def arguments(rows: int, vocab: int, settings: np.ndarray) -> dict[Callable[..., Any], Any]:
+    """Return seeded arguments for each op."""
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    logits = 3 * rng.standard_normal((rows, DRAFTS + 1, vocab), np.float32)
+    logits[:, :, 1::9] = -np.inf
+    noise = rng.standard_normal((rows, DRAFTS, vocab), np.float32)
+    target, draft = (np.exp(x - x.max(-1, keepdims=True)) for x in (logits, logits[:, :-1] + noise))
+    target, draft = (x / x.sum(-1, keepdims=True) for x in (target, draft))
+    drafts = (draft / rng.standard_exponential(draft.shape)).argmax(-1).astype(np.int32)
+    temperature, top_k, top_p = np.resize(settings, (rows, 3)).T.astype(np.float32)
+    filters = (top_k.astype(np.int32), top_p)
+    return {
+        ops.softmax: (logits[:, 0], temperature),
+        ops.filtered_probs: (logits[:, 0], temperature, *filters),
+        ops.top_k_top_p_sampling_from_logits: (key, logits[:, 0], *filters),
+        ops.top_k_top_p_sampling_from_probs: (key, target[:, 0], *filters),
+        ops.chain_speculative_sampling: (key, draft, drafts, target),
+    }
+
+
+def difference(result: Any, expected: Any) -> str | None:
+    for ours, right in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
+        ours, right = np.asarray(ours), np.asarray(right)
+        if np.issubdtype(right.dtype, np.integer):
+            if wrong := np.count_nonzero(ours != right):
+                return f"{wrong} of {right.size} numbers differ"
+        elif not (distance := np.abs(ours - right).sum(-1).max() / 2) <= MAX_DISTANCE:
+            return f"probabilities are off by {distance:.1e} in total variation"
+    return None
+
+
+def on(backend: Backend, op: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the jitted op on this very back end, whatever verdict its kernels have."""
+    return jax.jit(partial(op, implementation=backend))
+
+
+def first_line(error: BaseException) -> str:
+    """Return another library's error as one line."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def first_problem(kernels: str) -> str | None:
+    """Run every op on the default device, and softmax on bfloat16 too. Return what is wrong."""
+    # The inputs hold infinities, and come from the host, which a program may have forbidden.
+    with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+        cases = arguments(ROWS, VOCAB, CHECKED)
+        logits, temperature = cases[ops.softmax]
+        for op, inputs in [
+            *cases.items(),
+            (ops.softmax, (logits.astype(jnp.bfloat16), temperature)),
+        ]:
+            expected = on(Backend("xla"), op)(*inputs)
+            try:
+                problem = difference(on(Backend(kernels), op)(*inputs), expected)
+            except Exception as error:  # A compiler may raise anything.
+                problem = first_line(error)
+            if problem:
+                return f"{op.__name__}: {problem}"
+    return None

@@ -1,0 +1,66 @@
+"""Remembering whether a back end's kernels passed their self-check on this kind of device."""
+
+import hashlib
+import json
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jaxlib
+
+FORMAT_VERSION = 1
+
+_problems: dict[str, str | None] = {}  # by back end, for this process
+
+
+def problem(kernels: str) -> str | None:
+    """Return what is wrong with the kernels here, if anything. Only their first use checks them."""
+    if kernels not in _problems:
+        try:
+            _problems[kernels] = json.loads(file_of(kernels).read_bytes())["problem"]
+        except (OSError, ValueError, LookupError, TypeError):
+            check_again(kernels)
+    return _problems[kernels]
+
+
+def check_again(kernels: str) -> None:
+    """Run the self-check, and replace the stored verdict."""
+    from pallas_kernels import self_check  # It calls the ops, which import this module.
+
+    # A new thread is outside any `jit`, mesh or other JAX context that the caller is in.
+    with ThreadPoolExecutor(1) as pool:
+        found = _problems[kernels] = pool.submit(self_check.first_problem, kernels).result()
+    path = file_of(kernels)
+    try:
+        if found and "RESOURCE_EXHAUSTED" in found:  # The next program may have more free memory.
+            path.unlink(missing_ok=True)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(_setup(kernels) | {"problem": found}), encoding="utf-8")
+    except OSError as error:
+        logging.getLogger(__name__).warning("The kernels' self-check is not kept: %s.", error)
+
+
+def file_of(kernels: str) -> Path:
+    digest = hashlib.sha256(json.dumps(_setup(kernels)).encode()).hexdigest()[:16]
+    return cache_folder() / "kernel-checks" / f"{kernels}-{digest}.json"
+
+
+def cache_folder() -> Path:
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "jspec")
+
+
+def _setup(kernels: str) -> dict[str, object]:
+    """Return all that a verdict depends on."""
+    device, sources = jax.local_devices()[0], sorted(Path(__file__).parent.glob("*.py"))
+    return {
+        "format_version": FORMAT_VERSION,
+        "kernels": kernels,
+        "source": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
+        "device": device.device_kind,
+        "runtime": device.client.platform_version,  # CUDA's version, or libtpu's build
+        "jax": jax.__version__,
+        "jaxlib": jaxlib.__version__,
+    }

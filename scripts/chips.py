@@ -22,6 +22,8 @@ from jax.experimental import topologies
 from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jspec.decoding.state import Plan
+
 H100 = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
@@ -49,9 +51,9 @@ class Chip(NamedTuple):
     def calls_to_settle(self) -> int:
         return 2 if self.kernels == "gpu" else 1
 
-    def calls_in_round(self, sampled_drafts: int) -> int:
+    def calls_in_round(self, plan: Plan) -> int:
         """Every kernel runs once for each sampled draft, and once more for the verifier."""
-        return (self.calls_to_settle + 2) * (sampled_drafts + 1)
+        return (self.calls_to_settle + 2) * (1 if plan.shape.branches else plan.shape.nodes + 1)
 
     def devices(self, count: int) -> list[jax.Device]:
         """Return `count` chips of one host."""

@@ -24,6 +24,8 @@ VOCABS, BATCHES, DRAFTS = [49_152, 151_936, 262_144], [1, 8, 256], 3
 # Enough for padded small arrays and the survey's lanes, but not for a copy of a large input.
 SCRATCH_BYTES, SCRATCH_BYTES_PER_VALUE = 2**19, 1
 
+Sizes = Annotated[list[int], typer.Option(min=1, help="May be repeated.")]
+
 
 def arguments(rows: int, vocab: int, dtype: str) -> dict[Callable[..., Any], tuple[Any, ...]]:
     shape, key = jax.ShapeDtypeStruct, jax.eval_shape(jax.random.key, 0)
@@ -36,6 +38,10 @@ def arguments(rows: int, vocab: int, dtype: str) -> dict[Callable[..., Any], tup
         pk.top_k_top_p_sampling_from_probs: (key, x, count, number),
         pk.chain_speculative_sampling: (key, q, shape((rows, DRAFTS), "i4"), p),
     }
+
+
+def calls_in(op: Callable[..., Any], chip: chips.Chip) -> int:
+    return 1 if op is pk.chain_speculative_sampling else chip.calls_to_settle + 1
 
 
 def ask_for_reports(folder: Path) -> None:
@@ -66,7 +72,7 @@ def check(chip: chips.Chip, op: Callable[..., Any], inputs: tuple[Any, ...], fol
     compiled = lowered.lower(*chip.place(inputs, row_major=True)).compile()
     calls, spills = chip.kernel_calls(compiled), take_spills(folder)
     memory: Any = compiled.memory_analysis()
-    if calls != (1 if op is pk.chain_speculative_sampling else chip.calls_to_settle + 1):
+    if calls != calls_in(op, chip):
         return f"{calls} kernel calls"
     # The GPU compiler does not report again on a kernel that an earlier op has used.
     if len(spills) < (1 if chip.kernels == "gpu" else calls):
@@ -81,8 +87,8 @@ def check(chip: chips.Chip, op: Callable[..., Any], inputs: tuple[Any, ...], fol
 
 def main(
     names: chips.Names = None,
-    vocab: Annotated[list[int], typer.Option(min=1, help="May be repeated.")] = VOCABS,
-    batch: Annotated[list[int], typer.Option(min=1, help="May be repeated.")] = BATCHES,
+    vocab: Sizes = VOCABS,
+    batch: Sizes = BATCHES,
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
 ) -> None:
     failed = False

@@ -1,18 +1,21 @@
 """Compile the whole round for each chip, at the size of SmolLM2-135M, plain and quantized.
 
-See `chips.py`.
+See `chips.py`. The script fails if a kernel is not called, or by the rules of `round_memory.py`.
 """
 
 import chips  # isort: skip
 
 import time
 import warnings
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import typer
+from model_shapes import SMOLLM2_135M
+from round_memory import check_memory
 from zeros import Zeros
 
 from jspec.checkpoints.builder import Builder
@@ -30,16 +33,8 @@ from jspec.engine.choices import ACCELERATOR_DRAFTS, ACCELERATOR_TREES
 from jspec.engine.drafter_choice import BUNDLED_HEAD
 from jspec.models.matrices import Weight
 
-SMOLLM2_135M = {
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
+ROWS, CAPACITY = 8, 1024
+ROUNDS = jax.jit(run_rounds, static_argnames="plan", donate_argnames="state")
 
 
 class Mixed(Int8AtLoad):
@@ -62,37 +57,42 @@ class Mixed(Int8AtLoad):
         return super().read(tensors, name, outputs, inputs, dtype)
 
 
+def cases(chip: chips.Chip) -> Iterator[tuple[str, Models, Plan]]:
+    tree = Plan(ACCELERATOR_TREES[-1], chip.kernels, "coupled")
+    chain = Plan(Shape.chain(ACCELERATOR_DRAFTS), chip.kernels, "block")
+    for label, scheme, plan in (
+        ("bfloat16, a tree", Scheme(), tree),
+        ("FP8, int8 and int4, a chain", Mixed(), chain),
+    ):
+        builder = Builder(Zeros(), jnp.bfloat16, scheme)
+        verifier = build_decoder(decoder_config(SMOLLM2_135M), builder)
+        with warnings.catch_warnings(action="ignore"):  # that the head is for other weights
+            head = DrafterCheckpoint(BUNDLED_HEAD, verifier.config).load(verifier)
+        yield label, Models(verifier, CopyFirstDrafter(head)), plan
+
+
 def compile_for(chip: chips.Chip, models: Models, plan: Plan, rows: int, capacity: int) -> str:
     state = jax.eval_shape(lambda: empty_state(models, rows, capacity))
+    weights, state, count = chip.place((models, state, np.int32(1)))
     started = time.perf_counter()
-    rounds = jax.jit(run_rounds, static_argnames="plan", donate_argnames="state")
-    compiled = rounds.lower(*chip.place((models, state, np.int32(1))), plan).compile()
+    compiled = ROUNDS.lower(weights, state, count, plan).compile()
     seconds, calls = time.perf_counter() - started, chip.kernel_calls(compiled)
-    if calls != chip.calls_in_round(0 if plan.shape.branches else plan.shape.nodes):
+    if calls != chip.calls_in_round(plan):
         raise SystemExit(f"{chip.name}: the compiled round holds {calls} Pallas kernel calls.")
     memory: Any = compiled.memory_analysis()
+    check_memory(chip.name, memory, weights.verifier, state, plan)
     scratch = f"{memory.temp_size_in_bytes / 1e6:.0f} MB of scratch memory"
     return f"compiled at batch {rows} in {seconds:.0f} s, with {calls} kernel calls and {scratch}"
 
 
 def main(
     names: chips.Names = None,
-    rows: Annotated[int, typer.Option(help="Batch size.")] = 8,
-    capacity: Annotated[int, typer.Option(help="Tokens in each row's cache.")] = 1024,
+    rows: Annotated[int, typer.Option(help="Batch size.")] = ROWS,
+    capacity: Annotated[int, typer.Option(help="Tokens in each row's cache.")] = CAPACITY,
 ) -> None:
-    chain = (Shape.chain(ACCELERATOR_DRAFTS), "block")
-    cases: Any = (
-        ("bfloat16, a tree", Scheme(), ACCELERATOR_TREES[-1], "coupled"),
-        ("FP8, int8 and int4, a chain", Mixed(), *chain),
-    )
-    for label, scheme, shape, rule in cases:
-        builder = Builder(Zeros(), jnp.bfloat16, scheme)
-        verifier = build_decoder(decoder_config(SMOLLM2_135M), builder)
-        with warnings.catch_warnings(action="ignore"):  # that the head is for other weights
-            head = DrafterCheckpoint(BUNDLED_HEAD, verifier.config).load(verifier)
-        models = Models(verifier, CopyFirstDrafter(head))
-        for chip in chips.chosen(names):
-            report = compile_for(chip, models, Plan(shape, chip.kernels, rule), rows, capacity)
+    for chip in chips.chosen(names):
+        for label, models, plan in cases(chip):
+            report = compile_for(chip, models, plan, rows, capacity)
             print(f"{chip.name}, {label}: {report}", flush=True)
 
 

@@ -1,0 +1,80 @@
+"""Large models in their published shapes, with no checkpoint.
+
+The real loader builds one layer from zeros, and that layer then stands for every other.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from zeros import Zeros
+
+from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.config import model_config
+from jspec.checkpoints.decoder import build_decoder
+from jspec.checkpoints.heads.build import build_drafter
+from jspec.checkpoints.heads.config import head_config
+from jspec.checkpoints.heads.layouts import Layout
+from jspec.checkpoints.quantization import arrays
+from jspec.checkpoints.quantization.scheme import Scheme
+from jspec.checkpoints.shards import Shards
+from jspec.checkpoints.tensors import Tensors
+from jspec.decoding.state import Models
+from jspec.models.matrices import Weight
+
+DRAFT_VOCAB = 32000
+
+
+class Deployment(NamedTuple):
+    config: dict[str, Any]  # as in transformers' config.json
+    codes: Any = None  # the type of the quantized weights
+    head: Layout = Layout.EAGLE3
+    quarot: bool = False  # whether the head undoes a rotation
+
+
+class ByRow(Scheme):
+    """Quantizes the projections, with a scale for each row."""
+
+    def __init__(self, codes: Any):
+        self.codes = codes
+
+    def read(
+        self, tensors: Tensors, name: str, outputs: int, inputs: int, dtype: jnp.dtype
+    ) -> Weight:
+        if self.codes is None or not name.endswith("_proj"):
+            return super().read(tensors, name, outputs, inputs, dtype)
+        codes, scales = np.zeros((outputs, inputs), self.codes), np.ones((outputs, 1), np.float32)
+        matrix = arrays.quantized(codes, scales, None, None, inputs, inputs, dtype)
+        return replace(matrix, int8_inputs=self.codes == np.int8)
+
+
+def build(
+    case: Deployment,
+    mesh: Mesh | None = None,
+    layers: int | None = None,
+    fill: Callable[[Any], Any] = lambda module: module,
+) -> Models:
+    """Return the model with a head. `fill` may give each module weights of its own."""
+    whole, shards = model_config(case.config), Shards(mesh)
+    one = model_config(case.config | {"num_hidden_layers": 1})
+    verifier = fill(build_decoder(one, Builder(Zeros(), jnp.bfloat16, ByRow(case.codes), shards)))
+    depth, first = layers or whole.num_layers, verifier.layers[0]
+    verifier.config = replace(verifier.config, num_layers=depth, windows=(None,) * depth)
+    verifier.layers = nnx.List([first, *(fill(first) for _ in range(depth - 1))])
+
+    raw = case.config | {"num_hidden_layers": 1}
+    raw["draft_vocab_size"] = min(DRAFT_VOCAB, whole.vocab_size)
+    if whole.rope_sections:
+        raw["rope_scaling"] = {"type": "mrope", "mrope_section": list(whole.rope_sections)}
+    if whole.experts:  # The published head's size is not known; this is that of the active experts.
+        raw["intermediate_size"] = whole.experts.active * whole.experts.width
+    config, _ = head_config(raw, case.head, verifier.config)
+    drafter = build_drafter(config, Builder(Zeros(), jnp.bfloat16, None, shards), verifier, False)
+    drafter.head = fill(drafter.head)
+    if case.quarot:
+        drafter.rotation = jnp.eye(whole.hidden_size)
+    return Models(verifier, drafter)

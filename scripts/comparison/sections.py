@@ -16,8 +16,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from bandwidth import read_bandwidth
 from scipy import stats
 
 from comparison import peers
@@ -108,18 +108,8 @@ def headline(inputs: Inputs) -> Json:
         "round_seconds": rounds,
         "prefill_seconds": {x: s.prefill_seconds / len(runs[x]) for x, s in stepped.items()},
         "plain_bytes_per_second": llm._models.verifier.step_bytes / rounds["greedy plain"],
-        "memory_bytes_per_second": _bandwidth(),
+        "memory_bytes_per_second": read_bandwidth(),
     }
-
-
-def _bandwidth() -> float:
-    """Return the best rate at which JAX sums an array far larger than any cache."""
-    values, add, times = jnp.ones((2**14, 2**14), jnp.float32), jax.jit(lambda x: x.sum(1)), []
-    for _ in range(10):
-        started = time.perf_counter()
-        add(values).block_until_ready()
-        times.append(time.perf_counter() - started)
-    return values.nbytes / min(times)
 
 
 def _acceptance(inputs: Inputs, params: SamplingParams, **options: Any) -> Json:

@@ -1,0 +1,1 @@
+"""The parts of `chip_report.py`."""

@@ -1,0 +1,82 @@
+"""Every kernel against XLA, and our sampler beside plain top-k sampling in JAX and in torch."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from compare_samplers import make_logits, with_transformers
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jspec.engine.bench import in_turns
+from jspec.engine.kernel_checks import check_ops
+from pallas_kernels import backends, top_k_top_p_sampling_from_logits, verdicts
+from pallas_kernels.self_check import on
+from report import device
+from report.runner import Json, Results, attempt
+
+TOP_K, TOP_P = 40, 0.95
+CALLS, TURNS = 20, 5
+
+
+def measure(rows: int, vocab: int, tiny: bool) -> Results:
+    yield device.describe(tiny)
+    native = backends.native_implementation()
+    if native != "xla":
+        problem = verdicts.problem(native)
+        yield {"self_check": {"error": problem} if problem else "passed"}
+    interpret = jax.default_backend() == "cpu"
+    backend = backends.Backend("gpu" if interpret else native, interpret)
+    yield {"checked_kernels": backend.name, "interpreted": interpret}
+    for check in check_ops(backend.name, interpret, rows, vocab):
+        times = {"seconds": check.seconds, "xla_seconds": check.reference_seconds}
+        yield {check.op: times | ({"error": check.problem} if check.problem else {})}
+    yield {"sampling_seconds": _samplers(native, rows, vocab)}
+
+
+@jax.jit
+def with_lax_top_k(key: Array, logits: Float[Array, "B V"]) -> Int[Array, " B"]:
+    values, ids = lax.top_k(logits, TOP_K)
+    probs = jax.nn.softmax(values)
+    kept = jnp.where(jnp.cumsum(probs, axis=1) - probs < TOP_P, values, -jnp.inf)
+    return jnp.take_along_axis(ids, jax.random.categorical(key, kept)[:, None], axis=1)[:, 0]
+
+
+def with_torch_topk(logits: torch.Tensor) -> torch.Tensor:
+    """The race of exponentials spares `torch.multinomial`'s wait for the device."""
+    values, ids = logits.topk(TOP_K)
+    probs = values.softmax(-1)
+    kept = probs * (probs.cumsum(-1) - probs < TOP_P)
+    return ids.gather(1, (kept / torch.empty_like(kept).exponential_()).argmax(-1, keepdim=True))
+
+
+def _samplers(native: str, rows: int, vocab: int) -> Json:
+    """Return the time of a call, when `CALLS` of them are queued before each wait."""
+    on_host = make_logits("peaked", rows, vocab)
+    key, logits, *filters = jax.device_put((jax.random.key(0), on_host, TOP_K, TOP_P))
+    tensor = torch.from_numpy(on_host).to("cuda" if torch.cuda.is_available() else "cpu")
+    calls: dict[str, Callable[[], Any]] = {
+        f"pallas_kernels, {name}": partial(
+            on(backends.Backend(name), top_k_top_p_sampling_from_logits), key, logits, *filters
+        )
+        for name in (native, "xla")
+    }
+    calls["lax.top_k"] = partial(with_lax_top_k, key, logits)
+    calls[f"torch.topk on {tensor.device.type}"] = partial(with_torch_topk, tensor)
+    calls[f"transformers on {tensor.device.type}"] = partial(
+        with_transformers, tensor, TOP_K, TOP_P
+    )
+
+    def seconds(call: Callable[[], Any], _: object = None) -> float:
+        started = time.perf_counter()
+        [call() for _ in range(CALLS)][-1].tolist()
+        return (time.perf_counter() - started) / CALLS
+
+    first = {name: attempt(partial(seconds, call)) for name, call in calls.items()}
+    working = {name: partial(seconds, calls[name]) for name in calls if type(first[name]) is float}
+    return first | {x: statistics.median(t) for x, t in in_turns(working, range(TURNS)).items()}

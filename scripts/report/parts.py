@@ -1,0 +1,60 @@
+"""What the report measures, and at which sizes. The steps that matter most come first."""
+
+from typing import Any
+
+from model_shapes import LLAMA_3_1_8B, QWEN3_30B_A3B
+
+from report.runner import Json, Step
+
+SAMPLER_SIZES = [(1, 128_256), (64, 128_256), (8, 151_936)]  # rows and vocabulary
+BATCHES_AND_CONTEXTS = [(1, 1024), (64, 1024), (8, 16_384), (8, 1024), (1, 16_384), (64, 16_384)]
+TINY_SIZES = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
+TINY_SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+TINY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+BESIDE_TORCH = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+# Qwen3-30B-A3B needs more than JAX's usual 75% of an H100. A kept program would hide compile time.
+ALONE = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}  # for a step in which only torch uses the chip
+
+
+def parts(tiny: bool) -> dict[str, list[Step]]:
+    llama, qwen = LLAMA_3_1_8B, QWEN3_30B_A3B
+    if tiny:
+        llama, qwen = llama | TINY_SIZES, qwen | TINY_SIZES | TINY_EXPERTS
+
+    def by_size(
+        function: str, environment: Json, rehearsed_rows: int, **arguments: Any
+    ) -> list[Step]:
+        return [
+            Step(
+                f"batch {rows}, context {context}",
+                f"report.{function}:measure",
+                arguments | {"rows": rows, "context": context, "tiny": tiny},
+                environment,
+            )
+            for rows, context in ([(rehearsed_rows, 256)] if tiny else BATCHES_AND_CONTEXTS)
+        ]
+
+    kernels = [
+        Step(
+            f"batch {rows}, vocabulary {vocab}",
+            "report.kernels:measure",
+            {"rows": rows, "vocab": vocab, "tiny": tiny},
+            BESIDE_TORCH,
+        )
+        for rows, vocab in ([(2, 300)] if tiny else SAMPLER_SIZES)
+    ]
+    exactness = [
+        Step(name.replace("_", " "), f"report.exactness:{name}", {"tiny": tiny}, BESIDE_TORCH)
+        for name in ("greedy", "joint_law")
+    ]
+    return {
+        "kernels": kernels,
+        "exactness": exactness,
+        "llama": by_size("speed", ALONE, 1, config=llama),
+        "llama-transformers": by_size("peer", ON_THE_CPU, 1, config=llama),
+        "llama-fp8": by_size("speed", ALONE, 2, config=llama, fp8=True),
+        "qwen": by_size("speed", ALONE, 2, config=qwen),
+        "qwen-transformers": by_size("peer", ON_THE_CPU, 2, config=qwen),
+    }

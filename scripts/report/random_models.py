@@ -1,0 +1,81 @@
+"""Random weights and caches, made on the device. Zeros would run faster than real numbers."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from deployments import Deployment, build
+from jax import Array
+
+from jspec.decoding.keys import request_seed
+from jspec.decoding.settings import Settings
+from jspec.decoding.state import Models, State, empty_state, is_cache
+from jspec.drafters.eagle import EagleDrafter
+from jspec.models import buffers
+from jspec.models.cache import KVCache
+from jspec.models.fused import choose_fused
+from jspec.models.layers import RMSNorm
+from jspec.models.matrices import Dense, Quantized
+
+_seeds = itertools.count()
+
+
+@partial(jax.jit, static_argnames=("shape", "dtype", "scale"))
+def _draw(seed: int, shape: tuple[int, ...], dtype: jnp.dtype, scale: float) -> Array:
+    return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
+
+
+def normal(shape: tuple[int, ...], dtype: jnp.dtype, scale: float = 1.0) -> Array:
+    return _draw(next(_seeds), shape, dtype, scale)
+
+
+def _randomised(module: Any) -> Any:
+    def new(part: Any) -> Any:
+        if isinstance(part, RMSNorm):
+            return jax.tree.map(jnp.ones_like, part)
+        if isinstance(part, Dense):
+            shape = part.weight.shape
+            return Dense(normal(shape, part.dtype, shape[-1] ** -0.5))
+        if isinstance(part, Quantized):
+            scales = jnp.full_like(part.scales, part.inputs**-0.5)
+            return replace(part, codes=normal(part.codes.shape, part.codes.dtype), scales=scales)
+        return part
+
+    return jax.tree.map(new, module, is_leaf=lambda x: isinstance(x, RMSNorm | Dense | Quantized))
+
+
+def random_models(config: dict[str, Any], fp8: bool) -> Models:
+    """Return the model with an EAGLE-3 head, and the attention that a load would choose."""
+    models = build(Deployment(config, jnp.float8_e4m3fn if fp8 else None), fill=_randomised)
+    verifier = models.verifier
+    # As large as the layers' outputs, so that tokens differ, and spread over the experts.
+    verifier.embedding = Dense(
+        normal((config["vocab_size"], config["hidden_size"]), verifier.dtype)
+    )
+    cast(EagleDrafter, models.drafter).embedding = verifier.embedding
+    verifier.fused = choose_fused(verifier.config, verifier.dtype)
+    return models
+
+
+def random_state(models: Models, rows: int, capacity: int, length: int) -> State:
+    """Return greedy requests that hold `length` tokens, and have no end token."""
+    vocab, abstract = models.verifier.config.vocab_size, abstract_state(models, rows, capacity)
+
+    def new(part: Any) -> Any:
+        if not is_cache(part):
+            return jnp.zeros(part.shape, part.dtype)
+        return KVCache(*(buffers.to_bits(normal(x.shape, models.verifier.dtype)) for x in part))
+
+    settings = Settings.of_row(vocab, seed=request_seed(0), limit=capacity, temperature=0.0)
+    return jax.tree.map(new, abstract, is_leaf=is_cache)._replace(
+        settings=jax.tree.map(lambda x: jnp.repeat(x, rows, axis=0), settings),
+        tokens=jax.random.randint(jax.random.key(0), (rows, capacity), 0, vocab),
+        length=jnp.full(rows, length, jnp.int32),
+    )
+
+
+def abstract_state(models: Models, rows: int, capacity: int) -> State:
+    return jax.eval_shape(lambda: empty_state(models, rows, capacity))

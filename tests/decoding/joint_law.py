@@ -1,0 +1,54 @@
+"""A model of 5 tokens, whose whole law can be listed. `scripts/chip_report.py` uses it too."""
+
+from jspec import LLM, SamplingParams
+from jspec.drafters.copy_first import CopyFirstDrafter
+from tests import tiny
+from tests.helpers import chi_square_p, exact_law, sample_outputs, transformers_model, with_tree
+
+# Every pair of the 5 tokens occurs, so the n-gram drafter always has a match.
+PROMPT = [0, 0, 1, 0, 2, 0, 3, 0, 4, 1, 1, 2, 1, 3, 1, 4, 2, 2, 3, 2, 4, 3, 3, 4, 4, 0]
+PARAMS = SamplingParams(
+    temperature=1.6,
+    min_p=0.05,
+    top_k=4,
+    top_p=0.95,
+    logit_bias={1: -0.4, 2: 0.3},
+    repetition_penalty=1.2,
+    presence_penalty=0.3,
+    frequency_penalty=0.2,
+    stop_token_ids=[4],
+    min_tokens=3,
+    max_tokens=5,
+)
+ROWS = 20_000
+PASSES, FAILS = 1e-3, 1e-6
+
+
+class JointLaw:
+    def __init__(self, folder):
+        self.model = tiny.write_model(folder / "model", vocab=5)
+        head = tiny.write_head(folder / "head", [0, 2, 3, 4], vocab=5)  # It lacks one token.
+        self.drafters = {
+            "eagle3": head,
+            "copy first": head,
+            "eagle1": tiny.write_eagle1(folder / "eagle1", vocab=5),
+            "model": tiny.write_model(folder / "smaller", vocab=5, seed=1),
+        }
+        self.law = exact_law(transformers_model(self.model), PROMPT, PARAMS)
+
+    def p_value(self, drafter, rule):
+        """Return the p-value of the round's outputs under transformers' law."""
+        llm = LLM(
+            self.model,
+            drafter=self.drafters.get(drafter, drafter),
+            num_draft_tokens=3 if drafter else 0,
+            verification="coupled" if rule == "tree" else rule,
+        )
+        llm = with_tree(llm) if rule == "tree" else llm
+        if drafter == "copy first":
+            llm._models = llm._models._replace(drafter=CopyFirstDrafter(llm._models.drafter))
+        counts, accepted = sample_outputs(llm, PROMPT, PARAMS, ROWS, spare=2)
+        assert accepted > ROWS / 4 or drafter is None
+        p = float(chi_square_p(counts, self.law))
+        print(f"p = {p:.2g} over {len(self.law)} outputs, with {accepted} drafts accepted")
+        return p

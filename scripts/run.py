@@ -37,7 +37,10 @@ def install(extra: str = "") -> None:
     if not (PYTHON.exists() and any(PYTHON.parent.glob("pip*"))):
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     target = f".[{extra}]" if extra else "."
-    python("-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-e", target, cwd=ROOT)
+    options = ["--quiet", "--disable-pip-version-check"]
+    if not sys.dont_write_bytecode:  # Python compiles what it imports, far less than pip would.
+        options.append("--no-compile")
+    python("-m", "pip", "install", *options, "-e", target, cwd=ROOT)
     stamp.write_text(wanted)
 
 

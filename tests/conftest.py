@@ -3,15 +3,35 @@ import functools
 import os
 import shutil
 import tempfile
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from tests import tiny
 
-# Set before jax loads. The tests share compiled code with their subprocesses, and no one else.
-if "PYTEST_XDIST_WORKER" not in os.environ:
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jspec-tests-")
-    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+# Workers and subprocesses share this folder. CI sets it, so that its pytest calls do too.
+if "JSPEC_TEST_CACHE" not in os.environ:
+    os.environ["JSPEC_TEST_CACHE"] = tempfile.mkdtemp(prefix="jspec-tests-")
+    atexit.register(shutil.rmtree, os.environ["JSPEC_TEST_CACHE"], ignore_errors=True)
+SHARED = Path(os.environ["JSPEC_TEST_CACHE"])
+
+# These must be set before jax loads.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(SHARED / "jax")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+if version("jaxlib").startswith("0.10."):  # Its older code generator compiles in half the time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+def made_once(name, make):
+    """Return a shared folder, which `make(folder)` fills for the first process that asks."""
+    folder, done = SHARED / name, SHARED / f"{name}.done"
+    with FileLock(SHARED / f"{name}.lock"):
+        if not done.exists():
+            make(folder)
+            done.touch()
+    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,8 +52,8 @@ def quick_compilation(request):
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    return tiny.write_model(tmp_path_factory.mktemp("model"))
+def model():
+    return made_once("model", tiny.write_model)
 
 
 @pytest.fixture
@@ -49,14 +69,15 @@ def prompts_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained_head(model, prompts_file, tmp_path_factory):
+def trained_head(model, prompts_file):
     """A head that `jspec train` made for the tiny model, so that many drafts are accepted."""
     from jspec.cli.main import run
     from tests.helpers import train_arguments
 
-    out = tmp_path_factory.mktemp("head")
-    assert run(train_arguments(model, prompts_file, out)) == 0
-    return out
+    def train(out):
+        assert run(train_arguments(model, prompts_file, out)) == 0
+
+    return made_once("head", train)
 
 
 @pytest.fixture(scope="session")

@@ -23,9 +23,16 @@ from jspec.models.cache import Placement
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def slow_but(quick, cases):
-    """Return parameters, of which only those in `quick` run by default."""
-    return [pytest.param(*case, marks=[] if case in quick else pytest.mark.slow) for case in cases]
+def tiered(cases, quick=(), slow=()):
+    """Return parameters. The test command runs `quick`, CI also `slow`, and a sweep the rest."""
+    cases = list(cases)
+    assert all(case in cases for case in (*quick, *slow))
+
+    def param(case):
+        marks = [] if case in quick else pytest.mark.slow if case in slow else pytest.mark.sweep
+        return pytest.param(*case if isinstance(case, tuple) else [case], marks=marks)
+
+    return list(map(param, cases))
 
 
 def train_arguments(model, prompts, out, kind=("--draft-vocab-size", "250")):
@@ -36,11 +43,23 @@ def train_arguments(model, prompts, out, kind=("--draft-vocab-size", "250")):
     ]
 
 
-def transformers_model(name):
-    import torch
+def transformers_model(name, dtype="float32"):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).requires_grad_(False)
+
+
+def assert_bfloat16_logits(name, ids, ours):
+    """Ours may be no further from transformers' float32 logits than its own bfloat16 ones are."""
+    import torch
+
+    exact, theirs = (
+        transformers_model(name, dtype)(torch.tensor(ids)).logits.float().numpy()
+        for dtype in ("float32", "bfloat16")
+    )
+    own, usual = (np.sqrt(np.mean((np.asarray(x) - exact) ** 2)) for x in (ours, theirs))
+    print(f"bfloat16 logits are off by {own:.2g}, and transformers' by {usual:.2g}")
+    assert usual / 100 < own < usual  # Far below that, the products were not in bfloat16.
 
 
 def scratch_bytes(step, buffer):

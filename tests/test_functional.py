@@ -37,6 +37,7 @@ def other(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("other"), seed=1)
 
 
+@pytest.mark.wheel
 def test_rows_are_what_generate_gives_for_the_same_key(weights, llm_with):
     key = jax.random.key(3)
     rollouts = jax.device_get(sample(weights, key))

@@ -9,6 +9,7 @@ from jspec import LLM, JspecError
 from jspec.checkpoints.shards import Shards
 from jspec.cli.main import run
 from tests import quantizers, quarot, tiny, tiny_vision
+from tests.helpers import tiered
 from tests.models.test_decoder import save_with_transformers
 from tests.sharded import launch, outputs, rollouts
 
@@ -30,13 +31,14 @@ def family(folder, name, **changes):
 
 
 @pytest.mark.slow
+@pytest.mark.wheel
 def test_eight_devices_share_two_key_heads(model, trained_head):
     (report,) = compare(OVER_8, model=model, drafter=trained_head)
     assert sum(accepted for _, accepted in report["outputs"]) > 10
     assert report["weights"] == report["cache"] == 1 / 8
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_quarot_build_is_corrected_over_a_mesh(model_copy, tmp_path):
     tiny.edit_tensors(model_copy, lambda tensors: tensors.pop("lm_head.weight"))
     head = tiny.write_head(tmp_path / "head", range(0, tiny.VOCAB, 2), fc_norm=True)
@@ -55,7 +57,7 @@ def test_two_processes_give_the_same_ids(model, trained_head, monkeypatch, tmp_p
     assert not list(tmp_path.iterdir())  # A kept program would hang the next run.
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_two_processes_agree_on_adaptive_trees_in_a_batch_that_shrinks(model, trained_head):
     expected = [ids for ids, _ in outputs(LLM(model, drafter=None))]
     options = {"model": model, "drafter": trained_head, "max_num_seqs": 4, "max_model_len": 256}
@@ -65,9 +67,10 @@ def test_two_processes_agree_on_adaptive_trees_in_a_batch_that_shrinks(model, tr
     assert [ids for ids, _ in first["outputs"]] == expected
 
 
-@pytest.mark.slow
 @pytest.mark.oracle
-@pytest.mark.parametrize(("name", "processes"), [("minimax", 2), ("qwen3 experts", 1)])
+@pytest.mark.parametrize(
+    ("name", "processes"), tiered([("minimax", 2), ("qwen3 experts", 1)], slow=[("minimax", 2)])
+)
 def test_experts_are_shared_out(tmp_path, name, processes):
     sizes = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 8}
     model = family(tmp_path / "model", name, **sizes)
@@ -78,11 +81,13 @@ def test_experts_are_shared_out(tmp_path, name, processes):
     assert report["bytes"] < 1.1 * stored
 
 
-@pytest.mark.slow
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("scheme", "drafter", "devices"),
-    [("w4a16 asymmetric", "eagle1", 8), ("fp8 block", "model", 3), ("int8", "eagle3", 4)],
+    tiered(
+        [("w4a16 asymmetric", "eagle1", 8), ("fp8 block", "model", 3), ("int8", "eagle3", 4)],
+        slow=[("w4a16 asymmetric", "eagle1", 8)],
+    ),
 )
 def test_quantized_weights_are_cut_anywhere(tmp_path, scheme, drafter, devices):
     model, options = family(tmp_path / "model", "qwen2", max_shard_size="1GB"), {}
@@ -98,7 +103,7 @@ def test_quantized_weights_are_cut_anywhere(tmp_path, scheme, drafter, devices):
     compare({"tensor_parallel_size": devices}, model=model, drafter=drafters[drafter], **options)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.oracle
 def test_images_reach_a_sharded_model(tmp_path):
     model = tiny_vision.save(tiny_vision.new_model(), tmp_path / "model")

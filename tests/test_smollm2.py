@@ -19,11 +19,13 @@ from jspec.engine.outputs import total
 from tests import quantizers, quarot, tiny
 from tests.helpers import (
     SMOLLM2,
+    assert_bfloat16_logits,
     blinded,
     chi_square_p,
     exact_law,
+    model_logits,
     sample_outputs,
-    slow_but,
+    tiered,
     transformers_model,
 )
 
@@ -63,9 +65,7 @@ def greedy_answers(reference):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize(
-    ("drafter",), slow_but([("auto",)], [(None,), ("ngram",), ("bundled",), ("auto",)])
-)
+@pytest.mark.parametrize("drafter", tiered([None, "ngram", "bundled", "auto"], quick=["auto"]))
 def test_greedy_output_equals_transformers(in_float32, greedy_answers, drafter):
     params = SamplingParams(temperature=0, max_tokens=48, logprobs=0)
     results = in_float32(drafter).chat(CHATS[1:3], params)
@@ -73,6 +73,14 @@ def test_greedy_output_equals_transformers(in_float32, greedy_answers, drafter):
         assert (result.prompt_token_ids, result.token_ids, result.text) == (prompt, ids, text)
         np.testing.assert_allclose([x.logprob for x in result.logprobs], logprobs, atol=1e-3)
     assert drafter is None or total(x.stats for x in results).num_accepted_tokens > 0
+
+
+@pytest.mark.oracle
+@pytest.mark.slow
+def test_bfloat16_logits_match_transformers(greedy_answers):
+    (prompt, answer, *_), decoder = greedy_answers[0], Checkpoint.open(SMOLLM2).load()
+    ids = np.array([prompt + answer])
+    assert_bfloat16_logits(SMOLLM2, ids, model_logits(decoder, ids))
 
 
 @pytest.mark.oracle
@@ -116,12 +124,13 @@ def on_the_same_text():
 
 
 @pytest.mark.slow
+@pytest.mark.wheel
 def test_the_bundled_head_holds_a_floor_that_needs_its_features():
     llm = with_head(SMOLLM2)
     assert acceptance(llm) > ACCEPTANCE_FLOOR > acceptance(blinded(llm)) + 0.2
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:The (drafter's first token|head in)")
 def test_the_bundled_head_serves_a_quarot_build_only_when_corrected(on_the_same_text, tmp_path):
     plain = with_head(SMOLLM2)
@@ -134,7 +143,7 @@ def test_the_bundled_head_serves_a_quarot_build_only_when_corrected(on_the_same_
     assert uncorrected < 1.1
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.oracle
 def test_the_bundled_head_serves_an_fp8_copy_of_its_model(on_the_same_text, tmp_path):
     original = Checkpoint.open(SMOLLM2)
@@ -145,7 +154,7 @@ def test_the_bundled_head_serves_an_fp8_copy_of_its_model(on_the_same_text, tmp_
     assert after > 0.9 * before
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_doctor_recovers_a_spoiled_copy_of_the_bundled_head(tmp_path, capsys):
     head = shutil.copytree(BUNDLED_HEAD, tmp_path / "head")
     right = {"eagle_aux_hidden_state_layer_ids": [2, 15, 27], "norm_before_residual": False}
@@ -167,6 +176,7 @@ def test_the_bundled_head_is_small_and_has_a_card():
 
 
 @pytest.mark.slow
+@pytest.mark.wheel
 def test_the_command_answers_without_torch(tmp_path):
     code = "import sys; sys.modules['torch'] = None; from jspec.cli.main import main; main()"
     arguments = ["generate", "What is the capital of France?", "--temperature", "0"]

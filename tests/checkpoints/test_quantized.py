@@ -13,7 +13,7 @@ from jspec import LLM, JspecError, SamplingParams
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.models.matrices import Dense, Quantized
 from tests import quantizers, tiny
-from tests.helpers import draft_logits, model_logits, slow_but, transformers_model
+from tests.helpers import draft_logits, model_logits, tiered, transformers_model
 
 IDS = np.random.default_rng(0).integers(tiny.VOCAB, size=(1, 20))
 SKIP = ("embed_tokens", "layers.1.self_attn.k_proj")  # so that one layer's q, k and v differ
@@ -89,9 +89,10 @@ PAIRS = [(None, "w4a16"), ("fp8 dynamic", None), ("gptq", "fp8 block"), ("w8a8",
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("kind", "schemes"),
-    slow_but(
-        [("eagle1", PAIRS[1]), ("eagle3", PAIRS[2]), ("model", PAIRS[0])],
-        list(itertools.product(KINDS, PAIRS)),
+    tiered(
+        itertools.product(KINDS, PAIRS),
+        quick=[("eagle3", PAIRS[2])],
+        slow=[("eagle1", PAIRS[1]), ("eagle3 with rows", PAIRS[3]), ("model", PAIRS[0])],
     ),
 )
 def test_each_side_is_read_by_its_own_config(model, drafters, quantized, kind, schemes):
@@ -104,9 +105,13 @@ def test_each_side_is_read_by_its_own_config(model, drafters, quantized, kind, s
 
 
 @pytest.mark.oracle
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["eagle1", "eagle3", "model"])
-@pytest.mark.parametrize("scheme", ["fp8 dynamic", "int8"])
+@pytest.mark.parametrize(
+    ("kind", "scheme"),
+    tiered(
+        itertools.product(["eagle1", "eagle3", "model"], ["fp8 dynamic", "int8"]),
+        slow=[("eagle3", "int8")],
+    ),
+)
 def test_output_is_that_of_the_quantized_verifier(model, drafters, quantized, kind, scheme):
     llm = LLM(
         quantized(model, scheme)[0],

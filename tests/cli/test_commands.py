@@ -6,12 +6,14 @@ import socket
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 
-from jspec import SamplingParams
+from jspec import LLM, SamplingParams
 from jspec.cli.main import run
 from jspec.cli.terminal import printable
+from tests.helpers import tiered
 
 
 @pytest.fixture
@@ -41,7 +43,20 @@ def test_generate_writes_text_to_stdout_and_statistics_to_stderr(jspec, llm_with
     assert jspec("generate", "Hi", "--raw", *flags)[1] == llm.generate("Hi", params)[0].text + "\n"
 
 
-def test_bench_reports_the_same_counts_as_a_table_and_as_json(jspec, trained_head, tmp_path):
+def test_bench_reports_counts_and_speeds_as_a_table_and_as_json(
+    jspec, trained_head, tmp_path, monkeypatch
+):
+    generate, origins = LLM.generate, []
+
+    def with_known_times(llm, prompt, params):
+        """The two prompts take 1 and 3 seconds with drafts, and 4 and 6 without."""
+        (result,), drafting = generate(llm, prompt, params), llm._plan.shape.nodes > 0
+        origins.extend(result.origins * drafting)
+        seconds = (1 if drafting else 4) + 2 * (llm._encode("c")[0] in result.prompt_token_ids)
+        stats = replace(result.stats, prefill_seconds=0.5, decode_seconds=seconds - 0.5)
+        return [replace(result, stats=stats)]
+
+    monkeypatch.setattr(LLM, "generate", with_known_times)
     (tmp_path / "p.jsonl").write_text('{"turns": ["a", "b"]}\n{"prompt": "c"}\n')
     flags = ["--drafter", trained_head, "--prompts", tmp_path / "p.jsonl", "--max-tokens", 20]
     flags += ["--num-draft-tokens", 3]
@@ -49,19 +64,24 @@ def test_bench_reports_the_same_counts_as_a_table_and_as_json(jspec, trained_hea
     assert (report["format_version"], report["num_output_tokens"]) == (1, 40)
     assert report["num_identical_outputs"] == 2
     assert report["num_rounds_by_draft_size"] == {"3": report["num_drafts"]}
+    assert report["num_accepted_tokens"] == origins.count("accepted") > 0
     assert report["mean_acceptance_length"] == pytest.approx(
         1 + sum(report["acceptance_by_position"])
     )
-    assert report["speedup"] == report["tokens_per_second"] / report["plain_tokens_per_second"]
+    speeds = ("tokens_per_second", "plain_tokens_per_second", "speedup", "median_speedup")
+    assert [report[key] for key in speeds] == pytest.approx([10, 4, 2.5, 3])
     table = jspec("bench", *flags, "--ignore-eos")[1]
     assert f"Accepted tokens         {report['num_accepted_tokens']}\n" in table
 
 
-@pytest.mark.slow
-def test_bench_plots_acceptance_and_speed(jspec, trained_head, tmp_path):
+@pytest.mark.parametrize("fewer", tiered([True, False], slow=[True]))
+def test_bench_plots_acceptance_and_speed(jspec, trained_head, tmp_path, monkeypatch, fewer):
     flags = ["--drafter", trained_head, "--max-tokens", 4, "--json", "--plot", tmp_path / "a.SVG"]
+    if fewer:  # Each length is a program to compile.
+        monkeypatch.setattr("jspec.cli.bench.DRAFT_LENGTHS", (1, 3))
+        flags += ["--num-draft-tokens", 3]
     speeds = json.loads(jspec("bench", *flags)[1])["tokens_per_second_by_draft_length"]
-    assert list(speeds) == ["0", "1", "2", "3", "4", "6"]
+    assert list(speeds) == (["0", "1", "3"] if fewer else ["0", "1", "2", "3", "4", "6"])
     drawn = (tmp_path / "a.SVG").read_text()
     assert all(title in drawn for title in ("Acceptance by position", "Speed by draft length"))
 

@@ -65,7 +65,7 @@ def test_doctor_prints_the_override_that_restores_a_head(model, trained_head, tm
     assert after > before
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_doctor_says_when_no_override_helps(model, trained_head, tmp_path, capsys):
     for head, verdict in [(trained_head, "wired as it was"), (tiny.write_eagle1(tmp_path), "low")]:
         assert run(["doctor", "--model", str(model), "--drafter", str(head)]) == 0

@@ -1,12 +1,13 @@
 """The round's ids and logprobs against transformers, on tiny random weights."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
 
 from jspec import SamplingParams
-from tests.helpers import processors, transformers_model, with_tree
+from tests.helpers import processors, tiered, transformers_model, with_tree
 
 EVERY_SETTING = {
     "logit_bias": {3: 2.0, 40: -1.5, 72: float("-inf"), 100: 4.0},
@@ -127,9 +128,13 @@ def test_sampled_tokens_report_logprobs_from_before_temperature_and_filters(mode
     assert 0 < result.stats.num_accepted_tokens < result.stats.num_draft_tokens
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("rule", ["auto", "coupled"])
-@pytest.mark.parametrize("kernels", ["tpu", "gpu"])
+@pytest.mark.parametrize(
+    ("kernels", "rule"),
+    tiered(
+        itertools.product(["tpu", "gpu"], ["auto", "coupled"]),
+        slow=[("tpu", "auto"), ("gpu", "coupled")],
+    ),
+)
 def test_interpreted_kernels_generate_the_same_seeded_tokens(llm_with, kernels, rule):
     llm = llm_with("eagle3", kernels="xla", verification=rule)
     llm = with_tree(llm) if rule == "coupled" else llm

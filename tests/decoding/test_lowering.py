@@ -12,6 +12,7 @@ from jspec.models.pages import PAGE
 
 
 @pytest.mark.slow
+@pytest.mark.wheel
 @pytest.mark.parametrize(
     ("kernels", "platform", "call"),
     [("tpu", "tpu", "@tpu_custom_call"), ("gpu", "cuda", "@mosaic_gpu")],

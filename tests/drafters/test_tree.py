@@ -5,7 +5,7 @@ import pytest
 
 from jspec import LLM, SamplingParams
 from jspec.drafters.tree import Shape, Tree, lineage
-from tests.helpers import after_rounds, draft_logits, slow_but, with_tree
+from tests.helpers import after_rounds, draft_logits, tiered, with_tree
 
 
 def paths(tree):
@@ -36,7 +36,7 @@ def test_a_copy_joins_the_tree_without_repeating_a_node():
     assert list(paths(tree.merged(copy).best(4)))[2:] == [(2, 4), (2, 4, 5)]
 
 
-@pytest.mark.parametrize(("kind",), slow_but([("head",)], [("head",), ("model",)]))
+@pytest.mark.parametrize("kind", tiered(["head", "model"], quick=["head"], slow=["model"]))
 def test_each_node_is_scored_as_its_own_chain_would_be(model, trained_head, kind):
     """A wrong mask or position in the drafter would only lower acceptance."""
     llm = LLM(model, drafter=trained_head if kind == "head" else model, num_draft_tokens=1)

@@ -3,27 +3,49 @@ import warnings
 import pytest
 
 from jspec import LLM, SamplingParams
+from jspec.engine.collapse import FLOOR, ROUNDS
+from jspec.engine.outputs import total
 from tests import tiny
 
 PARAMS = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
 PROMPTS = [f"{letter}{number}" for letter in "abcd" for number in (1, 22, 333)]
 
 
-def warnings_of(llm):
+def watch(llm, prompts=PROMPTS, params=PARAMS):
+    """Return the warnings about acceptance, and the statistics."""
     with warnings.catch_warnings(record=True, action="always") as caught:
-        llm.generate(PROMPTS, PARAMS)
-    return [str(warning.message) for warning in caught if "accepted" in str(warning.message)]
+        stats = total(result.stats for result in llm.generate(prompts, params))
+    return [str(x.message) for x in caught if "accepted" in str(x.message)], stats
 
 
 @pytest.mark.slow
 def test_a_useless_head_gets_one_warning(model, tmp_path):
     llm = LLM(model, drafter=tiny.write_eagle1(tmp_path), num_draft_tokens=2, max_num_seqs=4)
-    (message,) = warnings_of(llm)
+    (message,), _ = watch(llm)
     assert "jspec doctor" in message
-    assert not warnings_of(llm)
+    assert not watch(llm)[0]
 
 
-@pytest.mark.parametrize("drafter", ["eagle3", "ngram", None])
-def test_other_drafters_get_none(llm_with, drafter):
-    llm = llm_with(drafter)
-    assert not warnings_of(llm._with())
+def test_a_good_head_gets_none(llm_with):
+    messages, stats = watch(llm_with("eagle3")._with())
+    assert stats.num_drafts > ROUNDS
+    assert not messages
+
+
+def test_n_grams_get_none_however_badly_they_guess(llm_with):
+    """The prompts hold every pair of 10 tokens, and the answers are those tokens at random."""
+    pairs = [token for a in range(10) for b in range(10) for token in (a, b)]
+    bias = dict.fromkeys(range(10, tiny.VOCAB), float("-inf"))
+    noisy = SamplingParams(temperature=50, max_tokens=50, logit_bias=bias, seed=0, n=4)
+    messages, stats = watch(llm_with("ngram")._with(), pairs, noisy)
+    assert stats.num_drafts > ROUNDS
+    assert stats.acceptance_by_position[0] < FLOOR
+    assert not messages
+
+
+def test_rounds_without_drafts_do_not_count_against_a_watched_head(llm_with):
+    llm = llm_with(None)._with()
+    llm._watch = llm_with("eagle3")._with()._watch
+    messages, stats = watch(llm)
+    assert stats.num_rounds_by_draft_size[0] > ROUNDS
+    assert not messages

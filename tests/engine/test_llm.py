@@ -20,6 +20,7 @@ def llm(llm_with):
     return llm_with("eagle3")
 
 
+@pytest.mark.wheel
 @pytest.mark.parametrize("drafter", [None, "ngram", "eagle3", "tree"])
 def test_a_stream_equals_the_completion(llm_with, drafter):
     params = seeded(logprobs=2, max_tokens=100)
@@ -45,6 +46,7 @@ def test_statistics_count_what_the_rounds_returned(llm):
     assert stats.acceptance_by_position == pytest.approx(expected, abs=1.01 / len(chunks))
 
 
+@pytest.mark.wheel
 def test_a_seed_gives_the_same_tokens_in_any_slot_and_company(llm):
     alone = llm.generate("abc", seeded())[0].token_ids
     prompts = ["x" * 90, "abc", "y", "abc", "zz", "abc", "abc", "w"]
@@ -109,6 +111,7 @@ def test_prompts_come_in_many_forms(llm):
     assert llm.generate([]) == []
 
 
+@pytest.mark.wheel
 def test_new_settings_and_prompts_compile_nothing(llm):
     llm.generate(["abc", "de"], seeded())
     llm.generate("abc", seeded())

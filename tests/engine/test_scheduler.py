@@ -192,7 +192,7 @@ def test_under_the_block_rule_only_unseeded_requests_go_without_drafts(model, tm
     assert (list(fixed.num_rounds_by_draft_size), min(free.num_rounds_by_draft_size)) == ([2], 0)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_thousand_prompts_with_default_settings(model, trained_head):
     prompts, params = mixed(1000)
     results = LLM(model, drafter=trained_head).generate(prompts, params)

@@ -74,6 +74,7 @@ def test_a_short_row_does_not_pay_for_a_long_neighbour():
     assert np.isfinite(KVCache(zeros, zeros).attend(at, new[:, :, None], new, new)[0]).all()
 
 
+@pytest.mark.wheel
 def test_scratch_memory_does_not_grow_with_the_cache():
     def step(carry, index):
         cache, x = carry

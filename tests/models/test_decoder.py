@@ -11,7 +11,7 @@ from jspec.models import buffers
 from jspec.models.cache import Placement
 from jspec.models.products import lookup, project
 from tests import tiny
-from tests.helpers import scratch_bytes, transformers_model
+from tests.helpers import assert_bfloat16_logits, scratch_bytes, tiered, transformers_model
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -92,8 +92,22 @@ def test_logits_and_features_match_transformers_through_the_cache(tmp_path, fami
 
 
 @pytest.mark.oracle
-@pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiered(FAMILIES, quick=["llama 3"], slow=["qwen3", "minimax"]))
+def test_bfloat16_logits_match_transformers_through_the_cache(tmp_path, family):
+    # All experts run, since rounding can swap two that are nearly tied. Float32 checks the choice.
+    count = FAMILIES[family].get("num_local_experts") or FAMILIES[family].get("num_experts")
+    changes = {"num_experts_per_tok": count} if count else {}
+    save_with_transformers(tmp_path / "full", family, **changes)
+    transformers_model(tmp_path / "full", "bfloat16").save_pretrained(tmp_path)
+    ids = np.random.default_rng(0).integers(tiny.VOCAB, size=(2, 24))
+    decoder = Checkpoint.open(tmp_path, "bfloat16").load()
+    first, output = forward(decoder, ids[:, :12], 0, decoder.empty_cache(2, 32))
+    second, _ = forward(decoder, ids[:, 12:], 12, output.cache)
+    assert_bfloat16_logits(tmp_path, ids, np.concatenate([first, second], 1))
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("family", tiered(FAMILIES, slow=["llama 3", "qwen3 sliding", "minimax"]))
 def test_greedy_ids_match_transformers_under_speculation(tmp_path, family):
     import torch
 
@@ -115,6 +129,7 @@ def test_a_write_past_the_end_is_dropped():
     assert written.tolist() == [[0, 0, 7, 7]]
 
 
+@pytest.mark.wheel
 def test_a_small_write_does_not_copy_a_bfloat16_buffer():
     def step(buffer, index):
         return buffers.write(buffer, jnp.full((2, 1), index), jnp.ones((2, 1, 64), jnp.bfloat16))
@@ -123,6 +138,7 @@ def test_a_small_write_does_not_copy_a_bfloat16_buffer():
     assert scratch_bytes(step, buffer) < buffer.nbytes / 10
 
 
+@pytest.mark.wheel
 def test_a_lookup_does_not_copy_a_bfloat16_table():
     def step(carry, _):
         table, ids = carry
@@ -132,6 +148,7 @@ def test_a_lookup_does_not_copy_a_bfloat16_table():
     assert scratch_bytes(step, (table, jnp.zeros(4, jnp.int32))) < table.nbytes / 10
 
 
+@pytest.mark.wheel
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_projection_has_the_gradients_of_a_product(dtype):
     rng = np.random.default_rng(0)

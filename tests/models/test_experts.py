@@ -12,7 +12,7 @@ from jspec.models.experts import TILE, Experts
 from jspec.models.layers import Linear, Mlp, RMSNorm
 from jspec.models.matrices import Dense, Quantized, to_int8
 from tests import quantizers, tiny
-from tests.helpers import model_logits, scratch_bytes, slow_but, transformers_model
+from tests.helpers import model_logits, scratch_bytes, tiered, transformers_model
 from tests.models.test_decoder import save_with_transformers
 
 
@@ -43,6 +43,7 @@ def test_only_chosen_experts_run_however_many_tokens_choose_them():
     np.testing.assert_allclose(jax.jit(lambda f: f(x))(layer), expected, atol=1e-5)
 
 
+@pytest.mark.wheel
 @pytest.mark.parametrize(
     "store",
     [
@@ -61,13 +62,14 @@ def test_a_loop_never_copies_all_the_experts(store):
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("family", "scheme"),
-    slow_but(
-        [("minimax", "fine-grained fp8")],
+    tiered(
         [
             ("minimax", "fine-grained fp8"),
             ("qwen3 experts", "gptq v2 shuffled"),
             ("minimax", "w8a8"),
         ],
+        quick=[("minimax", "fine-grained fp8")],
+        slow=[("qwen3 experts", "gptq v2 shuffled")],
     ),
 )
 def test_quantized_experts_match_transformers_and_stay_quantized(tmp_path, family, scheme):

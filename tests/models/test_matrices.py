@@ -11,6 +11,8 @@ from tests.helpers import model_logits, scratch_bytes
 
 RANDOM = np.random.default_rng(0)
 
+pytestmark = pytest.mark.wheel
+
 
 @pytest.mark.parametrize(("width", "block"), [(192, 64), (24, 8), (7, 1)])
 def test_the_rotation_is_a_hadamard_matrix_on_each_block(width, block):

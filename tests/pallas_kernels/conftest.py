@@ -38,6 +38,6 @@ class Path:
         return jax.device_get(self._jitted[key](*arguments))
 
 
-@pytest.fixture(scope="session", params=["xla", "tpu", "gpu"])
+@pytest.fixture(scope="session", params=["xla", "tpu", pytest.param("gpu", marks=pytest.mark.slow)])
 def run(request):
     return Path(request.param)

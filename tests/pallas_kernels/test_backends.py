@@ -12,10 +12,12 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from jspec.engine.kernel_checks import CHECKED, arguments
-from pallas_kernels import backends, filtering, xla
+from pallas_kernels import backends, filtering, verdicts, xla
 from pallas_kernels.backends import Backend
 from pallas_kernels.filtering import Form
+from pallas_kernels.self_check import CHECKED, arguments
+
+pytestmark = pytest.mark.wheel
 
 
 @pytest.mark.parametrize(
@@ -94,6 +96,7 @@ def test_auto_follows_the_device_and_warns_once_of_a_fallback(
     kind = f"Mock {capability}"
     device = SimpleNamespace(platform=platform, compute_capability=capability, device_kind=kind)
     monkeypatch.setattr(jax, "devices", lambda: [device])
+    monkeypatch.setattr(verdicts, "problem", lambda _: None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [backends.resolve("auto") for _ in range(3)] == [chosen] * 3

@@ -11,9 +11,10 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.drawing import make_noise
-from tests.helpers import slow_but
+from tests.helpers import tiered
 from tests.pallas_kernels import oracle
 
+pytestmark = pytest.mark.wheel
 SETTINGS = [  # temperature, top_k, top_p, min_p
     (0.8, 40, 0.95, 0.0),
     (2.0, 0, 0.9, 0.0),  # a nucleus far wider than the candidates
@@ -37,11 +38,13 @@ SHAPES = [
     (ROWS, VOCAB, "float32"),
     (3, 50_257, "float16"),
     (2, 151_936, "float32"),
+    (2, 151_936, "bfloat16"),
     (1, 262_144, "bfloat16"),
 ]
 ORDERS = ["top_k_first", "joint"]
 shapes = pytest.mark.parametrize(
-    ("rows", "vocab", "dtype"), slow_but([(ROWS, VOCAB, "float32")], SHAPES)
+    ("rows", "vocab", "dtype"),
+    tiered(SHAPES, quick=[(ROWS, VOCAB, "float32")], slow=[(2, 151_936, "bfloat16")]),
 )
 
 

@@ -17,7 +17,7 @@ from jspec.engine.outputs import total
 from jspec.training import batches, folder, losses, unroll
 from jspec.training.answers import AnswerStore
 from tests import tiny
-from tests.helpers import slow_but, train_arguments
+from tests.helpers import tiered, train_arguments
 
 GREEDY = range(0, 20, 2)  # prompts that training answers greedily
 
@@ -63,7 +63,7 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize(("kind",), slow_but([("hybrid",)], [(kind,) for kind in FORMULAS]))
+@pytest.mark.parametrize("kind", tiered(FORMULAS, slow=["hybrid"]))
 def test_each_loss_and_its_gradient_are_those_of_its_formula(parts, kind):
     head, borrowed, store = parts
     examples = batches.load(store, [[1, 2]], 1, 100)
@@ -83,6 +83,7 @@ def test_each_loss_and_its_gradient_are_those_of_its_formula(parts, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.wheel
 def test_a_run_can_start_from_an_earlier_head(model, prompts_file, trained_head, tmp_path, capsys):
     brief = [*train_arguments(model, prompts_file, tmp_path), "--epochs", "0.1", "--loss", "Hybrid"]
     assert run([*brief, "--init", str(trained_head)]) == 0

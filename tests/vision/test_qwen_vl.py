@@ -14,7 +14,7 @@ from jspec import LLM, JspecError, SamplingParams
 from jspec.cli.main import run
 from jspec.models.vision import into_windows
 from tests import tiny, tiny_vision
-from tests.helpers import after_rounds, slow_but
+from tests.helpers import after_rounds, tiered
 from tests.tiny_vision import chat, noise, transformers_inputs
 
 pytestmark = pytest.mark.oracle
@@ -59,7 +59,7 @@ def mrope_head(folder):
 
 
 @pytest.mark.parametrize(
-    ("drafter",), slow_but([(None,)], [(None,), ("ngram",), ("head",), ("model",)])
+    "drafter", tiered([None, "ngram", "head", "model"], quick=[None], slow=["head"])
 )
 def test_a_mixed_batch_matches_transformers(reference, folder, plain, prompts, tmp_path, drafter):
     import torch

@@ -93,13 +93,14 @@ class Completion:
     text: str
     token_ids: list[int]
     prompt_token_ids: list[int]
-    origins: list[Origin] = field(repr=False, compare=False)  # one for each token
+    origins: list[Origin] = field(default_factory=list, repr=False, compare=False)  # by token
     logprobs: list[Logprob] | None  # one for each token, when asked for
     prompt_logprobs: list[Logprob | None] | None = None  # the same, with `None` for the first
     finish_reason: FinishReason
     error: str | None
     stats: Stats
-    _spans: list[tuple[str, Origin]] = field(repr=False, compare=False)  # `text`, cut by origin
+    # `text`, cut by origin
+    _spans: list[tuple[str, Origin]] = field(default_factory=list, repr=False, compare=False)
 
     def _repr_html_(self) -> str:
         """Show the text in a notebook, coloured by origin."""
@@ -112,10 +113,10 @@ class Chunk:
 
     text: str
     token_ids: list[int]
-    origins: list[Origin] = field(repr=False, compare=False)
+    origins: list[Origin] = field(default_factory=list, repr=False, compare=False)
     logprobs: list[Logprob] | None  # always a list when asked for
     prompt_logprobs: list[Logprob | None] | None = None  # in the first chunk, when asked for
     finish_reason: FinishReason | None = None
     error: str | None = None
     stats: Stats | None = None
-    _spans: list[tuple[str, Origin]] = field(repr=False, compare=False)
+    _spans: list[tuple[str, Origin]] = field(default_factory=list, repr=False, compare=False)

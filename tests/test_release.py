@@ -1,0 +1,41 @@
+"""What users wrote and stored with the first release still works."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from jspec import Chunk, Completion
+from jspec.cli.main import run
+
+RELEASED = Path(__file__).parent / "fixtures" / "release-1a330ef"
+COUNTS = ["num_output_tokens", "num_drafts", "num_accepted_tokens", "acceptance_by_position"]
+
+
+@pytest.mark.slow
+def test_its_head_drafts_as_it_did_and_the_benchmark_keeps_every_key(model, capsys):
+    flags = [f"--model={model}", f"--drafter={RELEASED / 'head'}", "--json", "--max-tokens=20"]
+    assert (
+        run(["bench", *flags, f"--prompts={RELEASED / 'prompts.txt'}", "--num-draft-tokens=3"]) == 0
+    )
+    now, then = map(json.loads, (capsys.readouterr().out, (RELEASED / "bench.json").read_text()))
+    assert then["num_accepted_tokens"] > 20
+    assert [now[key] for key in COUNTS] == [then[key] for key in COUNTS]
+    assert all(type(now[key]) is type(value) for key, value in then.items())
+    assert now["sampling"].items() >= then["sampling"].items()
+
+
+@pytest.mark.slow
+def test_its_training_run_resumes(model, tmp_path, capsys):
+    out = shutil.copytree(RELEASED / "head", tmp_path / "head")
+    flags = [f"--model={model}", f"--prompts={RELEASED / 'prompts.txt'}", f"--out={out}"]
+    assert run(["train", *flags, "--max-length=32", "--draft-vocab-size=100", "--epochs=204"]) == 0
+    assert "Resuming at step 125 of 128" in capsys.readouterr().err
+    assert len(list(out.glob("training/answers-*"))) == 1
+
+
+def test_results_can_be_built_from_their_released_fields():
+    shared = {"text": "Hi", "token_ids": [1], "logprobs": None, "stats": None}
+    failed = Completion(**shared, prompt_token_ids=[0], finish_reason="error", error="Why")
+    assert (failed.text, failed.origins, Chunk(**shared).origins) == ("Hi", [], [])

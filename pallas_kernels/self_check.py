@@ -72,9 +72,8 @@ def first_problem(kernels: str) -> str | None:
             *cases.items(),
             (ops.softmax, (logits.astype(jnp.bfloat16), temperature)),
         ]:
-            expected = on(Backend("xla"), op)(*inputs)
             try:
-                problem = difference(on(Backend(kernels), op)(*inputs), expected)
+                problem = difference(*(on(Backend(x), op)(*inputs) for x in (kernels, "xla")))
             except Exception as error:  # A compiler may raise anything.
                 problem = first_line(error)
             if problem:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import jax
 import jaxlib
 
 FORMAT_VERSION = 1
+NO_MEMORY = re.compile("resource.exhausted|out.of.memory", re.IGNORECASE)
 
 _problems: dict[str, str | None] = {}  # by back end, for this process
 
@@ -31,10 +33,15 @@ def check_again(kernels: str) -> None:
 
     # A new thread is outside any `jit`, mesh or other JAX context that the caller is in.
     with ThreadPoolExecutor(1) as pool:
-        found = _problems[kernels] = pool.submit(self_check.first_problem, kernels).result()
+        _problems[kernels] = pool.submit(self_check.first_problem, kernels).result()
+    store(kernels, _problems[kernels])
+
+
+def store(kernels: str, found: str | None) -> None:
+    """Keep a verdict for later processes."""
     path = file_of(kernels)
     try:
-        if found and "RESOURCE_EXHAUSTED" in found:  # The next program may have more free memory.
+        if found and NO_MEMORY.search(found):  # The next program may have more.
             path.unlink(missing_ok=True)
         else:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from jspec.errors import JspecError, check_choice, check_int
 from jspec.meshes import agreed, in_any_process
 from jspec.models.buffers import size_in_bytes
 from jspec.models.parallel import DATA
-from pallas_kernels import backends
+from pallas_kernels import backends, verdicts
 
 CPU_DRAFTS, ACCELERATOR_DRAFTS = 2, 3  # A CPU pays more for each extra token in a pass.
 CPU_TREES = (Shape(2, 2, 2), Shape(7, 7, 4), Shape(15, 10, 4))
@@ -33,12 +33,20 @@ def choose_kernels(kernels: str, mesh: Mesh | None = None) -> str:
             f"kernels={kernels!r} cannot run on this device ({jax.devices()[0].device_kind}); "
             'use "auto" or "xla".'
         )
+    if kernels == "xla":
+        return kernels
+    # Each process checks its own device, but all must compile the same programs, or all raise.
+    native = backends.native_implementation()
+    failed = in_any_process(native != "xla" and bool(verdicts.problem(native)), mesh)
     try:
         chosen = backends.resolve(kernels)
     except ValueError as error:
         raise JspecError(str(error)) from None
-    # Each process checks its own device, but all must compile the same programs.
-    return "xla" if in_any_process(chosen == "xla", mesh) else chosen
+    if failed and kernels != "auto":
+        raise JspecError(
+            'The kernels failed their self-check on another host; use "auto" or "xla".'
+        )
+    return "xla" if failed else chosen
 
 
 def check_drafting(num_draft_tokens: int | str, verification: str, drafting: bool) -> int | None:

@@ -10,6 +10,7 @@ import pytest
 import pallas_kernels as pk
 from jspec import LLM, JspecError
 from jspec.cli.main import run
+from jspec.engine import choices
 from pallas_kernels import backends, gpu, self_check, tpu, verdicts, xla
 from tests.helpers import tiered
 
@@ -99,6 +100,15 @@ def test_a_model_falls_back_too_but_an_explicit_choice_is_an_error(plant, model)
         pk.softmax(LOGITS, implementation="tpu")
 
 
+def test_a_failure_on_another_host_counts_here(monkeypatch):
+    monkeypatch.setattr(self_check, "first_problem", lambda _: None)
+    assert choices.choose_kernels("auto") == "tpu"
+    monkeypatch.setattr(choices, "in_any_process", lambda *_: True)
+    assert choices.choose_kernels("auto") == "xla"
+    with pytest.raises(JspecError, match="another host"):
+        choices.choose_kernels("tpu")
+
+
 def test_xla_and_interpreted_kernels_need_no_check(checks):
     jax.eval_shape(lambda x: pk.softmax(x, implementation="xla"), LOGITS)
     jax.eval_shape(lambda x: pk.softmax(x, implementation="tpu", interpret=True), LOGITS)
@@ -129,8 +139,9 @@ def test_a_verdict_holds_for_one_device_and_its_versions(monkeypatch):
     assert [is_checked(), is_checked()] == [True, False]
 
 
-def test_a_lack_of_memory_is_not_held_against_the_next_process(plant):
-    plant(settle_rows=raising("RESOURCE_EXHAUSTED: Out of memory"))
+@pytest.mark.parametrize("message", ["RESOURCE_EXHAUSTED: 2 MiB", "CUDA_ERROR_OUT_OF_MEMORY"])
+def test_a_lack_of_memory_is_not_held_against_the_next_process(plant, message):
+    plant(settle_rows=raising(message))
     assert len(warnings_of(softmax_is_right)) == 1
     assert not verdicts.file_of("tpu").exists()
 
@@ -154,7 +165,8 @@ def test_doctor_replaces_a_stored_verdict(monkeypatch, capsys):
     assert verdicts.problem("tpu") is None
 
 
-@pytest.mark.parametrize("name", tiered(["tpu", "gpu"], slow=["tpu"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tpu", "gpu"])
 def test_the_real_kernels_pass_when_interpreted(monkeypatch, name):
     module = {"tpu": tpu, "gpu": gpu}[name]
     for each in PASSES:

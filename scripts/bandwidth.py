@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 ROW = 2**14  # float32 values
+CALLS = 8  # before each wait, which on an accelerator is not short beside one call
 
 
 def read_bandwidth(size: int = 2**30) -> float:
@@ -15,8 +16,8 @@ def read_bandwidth(size: int = 2**30) -> float:
         jax.jit(lambda x: x.sum(1)),
         [],
     )
-    for _ in range(10):
+    for _ in range(5):
         started = time.perf_counter()
-        add(values).block_until_ready()
+        jax.block_until_ready([add(values) for _ in range(CALLS)])
         times.append(time.perf_counter() - started)
-    return values.nbytes / min(times)
+    return CALLS * values.nbytes / min(times)

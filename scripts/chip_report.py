@@ -23,10 +23,13 @@ def main(
         list[str] | None,
         typer.Option(help=f"May be repeated; all by default: {', '.join(parts(False))}."),
     ] = None,
-    minutes: Annotated[float, typer.Option(min=0.1, help="The limit for each part.")] = 7.5,
+    minutes: Annotated[float, typer.Option(min=0.5, help="The limit for each part.")] = 7.5,
+    xla: Annotated[
+        bool, typer.Option("--xla", help="Run the rounds without Pallas kernels.")
+    ] = False,
     tiny: Annotated[bool, typer.Option("--tiny", help="Rehearse at sizes for a CPU.")] = False,
 ) -> None:
-    known = parts(tiny)
+    known = parts(tiny, "xla" if xla else "auto")
     if unknown := set(part or ()) - known.keys():
         raise typer.BadParameter(f"unknown part {min(unknown)!r}; choose from {', '.join(known)}")
     try:

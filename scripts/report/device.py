@@ -3,12 +3,17 @@
 import jax
 
 from jspec.engine.choices import choose_kernels
+from pallas_kernels import backends, verdicts
 from report.runner import Json
 
 
-def describe(tiny: bool) -> Json:
-    """Name the device, and the kernels that "auto" takes once they have checked themselves."""
-    device = jax.devices()[0]
+def describe(tiny: bool, kernels: str = "auto") -> Json:
+    """Name the device, and the kernels that a load would take there."""
+    device, native = jax.devices()[0], backends.native_implementation()
     if device.platform == "cpu" and not tiny:
         raise RuntimeError("JAX finds no accelerator here. To rehearse on the CPU, pass --tiny.")
-    return {"device": device.device_kind, "kernels": choose_kernels("auto")}
+    if "xla" not in (kernels, native) and not verdicts.file_of(native).exists():
+        # Should the check end this process, later steps find this verdict, and take XLA.
+        verdicts.store(native, "the check crashed, or was stopped")
+        verdicts.check_again(native)
+    return {"device": device.device_kind, "kernels": choose_kernels(kernels)}

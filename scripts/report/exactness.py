@@ -18,20 +18,26 @@ from tests.helpers import transformers_model, with_tree
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.06}
 
 
-def greedy(tiny: bool) -> Results:
-    yield device.describe(tiny)
+def greedy(tiny: bool, kernels: str) -> Results:
+    yield device.describe(tiny, kernels)
     cases = [("float32", "tree"), ("bfloat16", "chain")]
     cases += [] if tiny else [("float32", "plain"), ("float32", "chain"), ("bfloat16", "tree")]
     with TemporaryDirectory() as folder:
         model = checkpoints.write_model(Path(folder))
         for dtype, draft in cases:
-            yield {f"{dtype}, {draft}": attempt(partial(_greedy, model, dtype, draft))}
+            yield {f"{dtype}, {draft}": attempt(partial(_greedy, model, dtype, draft, kernels))}
 
 
-def _greedy(model: Path, dtype: str, draft: str) -> Json:
+def _greedy(model: Path, dtype: str, draft: str, kernels: str) -> Json:
     """The model drafts for itself, so that long drafts are accepted."""
     count = 0 if draft == "plain" else 3
-    llm = LLM(model, drafter=model if count else None, num_draft_tokens=count, dtype=dtype)
+    llm = LLM(
+        model,
+        drafter=model if count else None,
+        num_draft_tokens=count,
+        dtype=dtype,
+        kernels=kernels,
+    )
     llm = with_tree(llm) if draft == "tree" else llm
     rng = np.random.default_rng(0)
     prompts = [rng.integers(256, size=size).tolist() for size in (1, 2, 65, 330)]
@@ -56,13 +62,13 @@ def _greedy(model: Path, dtype: str, draft: str) -> Json:
     return found | ({"error": "No draft was accepted."} if count and not accepted else {})
 
 
-def joint_law(tiny: bool) -> Results:
-    yield device.describe(tiny)
+def joint_law(tiny: bool, kernels: str) -> Results:
+    yield device.describe(tiny, kernels)
     with TemporaryDirectory() as folder:
         law = JointLaw(Path(folder))
 
         def check(rule: str) -> Json:
-            p = law.p_value("eagle3", rule)
+            p = law.p_value("eagle3", rule, kernels)
             failure = {"error": f"{rule}: the outputs do not follow transformers' law, p = {p:.2g}"}
             return {"p_value": p} | ({} if p > PASSES else failure)
 

@@ -18,25 +18,40 @@ ALONE = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95", "JAX_ENABLE_COMPILATION_CACHE
 ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}  # for a step in which only torch uses the chip
 
 
-def parts(tiny: bool) -> dict[str, list[Step]]:
+def parts(tiny: bool, kernels: str = "auto") -> dict[str, list[Step]]:
     llama, qwen = LLAMA_3_1_8B, QWEN3_30B_A3B
     if tiny:
         llama, qwen = llama | TINY_SIZES, qwen | TINY_SIZES | TINY_EXPERTS
 
-    def by_size(
-        function: str, environment: Json, rehearsed_rows: int, **arguments: Any
-    ) -> list[Step]:
+    def sizes(rehearsed_rows: int) -> list[tuple[str, Json]]:
         return [
-            Step(
-                f"batch {rows}, context {context}",
-                f"report.{function}:measure",
-                arguments | {"rows": rows, "context": context, "tiny": tiny},
-                environment,
-            )
+            (f"batch {rows}, context {context}", {"rows": rows, "context": context, "tiny": tiny})
             for rows, context in ([(rehearsed_rows, 256)] if tiny else BATCHES_AND_CONTEXTS)
         ]
 
-    kernels = [
+    def ours(rehearsed_rows: int, **model: Any) -> list[Step]:
+        return [
+            Step(name, "report.speed:measure", size | model | {"kernels": kernels}, ALONE)
+            for name, size in sizes(rehearsed_rows)
+        ]
+
+    def theirs(rehearsed_rows: int, **model: Any) -> list[Step]:
+        """`torch.compile` takes minutes, so only one size has it before all have run without."""
+        eager, compiled = (
+            [
+                Step(
+                    f"{name}, {mode}",
+                    "report.peer:measure",
+                    size | model | {"mode": mode},
+                    ON_THE_CPU,
+                )
+                for name, size in sizes(rehearsed_rows)
+            ]
+            for mode in ("eager", "compiled")
+        )
+        return eager if tiny else [eager[0], compiled[0], *eager[1:], *compiled[1:]]
+
+    samplers = [
         Step(
             f"batch {rows}, vocabulary {vocab}",
             "report.kernels:measure",
@@ -46,15 +61,15 @@ def parts(tiny: bool) -> dict[str, list[Step]]:
         for rows, vocab in ([(2, 300)] if tiny else SAMPLER_SIZES)
     ]
     exactness = [
-        Step(name.replace("_", " "), f"report.exactness:{name}", {"tiny": tiny}, BESIDE_TORCH)
+        Step(name, f"report.exactness:{name}", {"tiny": tiny, "kernels": kernels}, BESIDE_TORCH)
         for name in ("greedy", "joint_law")
     ]
     return {
-        "kernels": kernels,
+        "kernels": samplers,
         "exactness": exactness,
-        "llama": by_size("speed", ALONE, 1, config=llama),
-        "llama-transformers": by_size("peer", ON_THE_CPU, 1, config=llama),
-        "llama-fp8": by_size("speed", ALONE, 2, config=llama, fp8=True),
-        "qwen": by_size("speed", ALONE, 2, config=qwen),
-        "qwen-transformers": by_size("peer", ON_THE_CPU, 2, config=qwen),
+        "llama": ours(1, config=llama),
+        "llama-transformers": theirs(1, config=llama),
+        "llama-fp8": ours(2, config=llama, fp8=True),
+        "qwen": ours(2, config=qwen),
+        "qwen-transformers": theirs(2, config=qwen),
     }

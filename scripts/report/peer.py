@@ -1,43 +1,44 @@
 """transformers with a static cache, on random bfloat16 weights in the same shapes."""
 
+import math
 import statistics
 import time
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, CompileConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from report.runner import Json, Results, attempt
+from report.runner import Json, Results
 
 NEW_TOKENS = 24
 CHUNK_TOKENS = 16_384  # of prefill, over all rows, which bounds its memory
 
 
-def measure(config: dict[str, Any], rows: int, context: int, tiny: bool) -> Results:
+def measure(config: dict[str, Any], rows: int, context: int, tiny: bool, mode: str) -> Results:
     gpu = torch.cuda.is_available()
     if not gpu and not tiny:
         raise RuntimeError("torch finds no GPU here. To rehearse on the CPU, pass --tiny.")
     yield {"device": torch.cuda.get_device_name() if gpu else "cpu"}
+    # Prefill comes in equal chunks, since each other length would be compiled too.
+    chunks = 2 if tiny else math.ceil(rows * context / CHUNK_TOKENS)
+    chunk = (context - NEW_TOKENS) // chunks
     with torch.device("cuda" if gpu else "cpu"):
         settings = AutoConfig.for_model(**config, bos_token_id=None, eos_token_id=None)
         model = AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).eval()
-        prompts = torch.randint(config["vocab_size"], (rows, context - NEW_TOKENS))
+        prompts = torch.randint(config["vocab_size"], (rows, chunks * chunk))
     width = config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
     if gpu and 4 * width * rows * context > (free := torch.cuda.mem_get_info()[0]):
         yield {"does_not_fit": f"The device has {free:,} bytes beside the weights."}
         return
-    yield {"eager": attempt(partial(_time, model, prompts, disable_compile=True))}
-    # `generate` compiles its step only on an accelerator, with CUDA graphs.
-    yield {"compiled": attempt(partial(_time, model, prompts, compile_config=CompileConfig()))}
+    # With a static cache on a GPU, `generate` compiles unless told not to, with CUDA graphs.
+    size = chunk if chunks > 1 else None
+    yield _time(model, prompts, disable_compile=mode == "eager", prefill_chunk_size=size)
 
 
 def _time(model: Any, prompts: torch.Tensor, **options: Any) -> Json:
     """Generate greedily twice. Whatever the first call takes longer counts as compile time."""
     rows, length = prompts.shape
-    if rows * length > CHUNK_TOKENS:
-        options["prefill_chunk_size"] = CHUNK_TOKENS // rows
 
     def generate() -> list[float]:
         """Return when the call began, and when each token's logits were ready."""

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 FORMAT_VERSION = 1
 OK, FAILED, UNFINISHED = "ok", "failed", "unfinished"
 STEP_SHARE = 0.6  # of a part's time, so that a step that hangs leaves some to the others
+LEAST_SECONDS = 20  # With less time left, no step starts.
 EXIT_SECONDS = 10  # for a finished step to clean up
 PACKAGES = ("jax", "flax", "libtpu", "torch", "transformers", "huggingface")  # as prefixes
 
@@ -59,9 +60,13 @@ def run_part(path: Path, steps: Sequence[Step], seconds: float, tiny: bool) -> l
     pending = [step for step in steps if records[step.name]["status"] != OK]
     pending.sort(key=lambda step: "seconds" in records[step.name])
     for step in pending:
-        if (started := time.monotonic()) >= deadline:
+        if (started := time.monotonic()) > deadline - LEAST_SECONDS:
             break
-        record = records[step.name] = {"status": UNFINISHED, "seconds": 0}
+        earlier = records[step.name]
+        record: Json = {"status": UNFINISHED, "seconds": 0}
+        if earlier["status"] == UNFINISHED and "seconds" in earlier:  # This may get less far.
+            record["earlier_attempt"] = earlier
+        records[step.name] = record
         end = deadline if step is pending[-1] else min(deadline, started + STEP_SHARE * seconds)
         try:
             for result in _results(step, end):

@@ -2,8 +2,10 @@
 
 import statistics
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -16,7 +18,6 @@ from jspec.decoding.batch import LONG_CHUNK
 from jspec.decoding.state import Models, Plan, State
 from jspec.drafters import growth
 from jspec.drafters.tree import Shape
-from jspec.engine.bench import in_turns
 from jspec.engine.choices import ACCELERATOR_DRAFTS, ACCELERATOR_TREES
 from jspec.models.buffers import size_in_bytes
 from jspec.models.experts import Experts
@@ -24,15 +25,16 @@ from report import device
 from report.random_models import abstract_state, random_models, random_state
 from report.runner import Json, Results, attempt
 
-ROUNDS, TURNS = 8, 3  # in a timed call, and timed calls for each program
+TURNS = 3  # timed calls for each round
+ROUNDS, CALL_SECONDS = 8, 2.0  # A call has this many rounds, or fewer if they would take longer.
 ROOM = 128  # A row starts this far from the end of its cache.
 PLAIN, PREFILL = "plain", "prefill"
 
 
 def measure(
-    config: dict[str, Any], rows: int, context: int, tiny: bool, fp8: bool = False
+    config: dict[str, Any], rows: int, context: int, tiny: bool, kernels: str, fp8: bool = False
 ) -> Results:
-    yield (setup := device.describe(tiny))
+    yield (setup := device.describe(tiny, kernels))
     bandwidth = read_bandwidth(2**20 if tiny else 2**32)
     yield {"memory_bytes_per_second": bandwidth}
     models = random_models(config, fp8)
@@ -55,30 +57,31 @@ def measure(
     calls, results = _compile(models, abstract, plans)
     yield {"programs": results}
 
-    bench = _Bench(models, random_state(models, rows, context, context - ROOM))
-    timed = {
-        name: partial(bench.prefill if name == PREFILL else bench.rounds, call)
-        for name, call in calls.items()
-    }
-    for name in list(timed):  # A first call is slow, and may find too little memory.
-        if isinstance(failure := attempt(partial(timed[name], 0)), dict):
-            results[name] |= failure
-            del timed[name]
+    bench = _Bench(models, rows, context)
+    read = step_bytes(models, rows) + cache * (context - ROOM) / context
+    counts, times = {}, defaultdict(list)
+    for name in (x for x in plans if x in calls):  # A first call may find too little memory.
+        if isinstance(first := attempt(partial(bench.rounds, calls[name], 1)), dict):
+            results[name] |= first
             yield {"programs": results}
-            bench.state = None  # The failed call may have consumed it.
-            bench.state = random_state(models, rows, context, context - ROOM)
-    seconds = {name: statistics.median(x) for name, x in in_turns(timed, range(TURNS)).items()}
-    for name, own in seconds.items():
-        results[name]["seconds"] = own
-        if name == PREFILL:
-            results[name]["tokens_per_second"] = context / own
-        elif name == PLAIN:
-            read = step_bytes(models, rows) + cache * (context - ROOM) / context
+        else:
+            counts[name] = int(np.clip(CALL_SECONDS / first, 2, ROUNDS))
+    for _, name in product(range(TURNS), counts):
+        times[name].append(bench.rounds(calls[name], counts[name]))
+        own = results[name]["seconds"] = statistics.median(times[name])
+        if name == PLAIN:
             results[name] |= {"bytes_read": read, "bandwidth_share": read / own / bandwidth}
-        elif PLAIN in seconds:
-            results[name]["plain_steps"] = own / seconds[PLAIN]
-    peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-    yield {"programs": results, "peak_bytes": peak}
+        elif PLAIN in times:
+            results[name]["plain_steps"] = own / results[PLAIN]["seconds"]
+        yield {"programs": results, "peak_bytes": _peak_bytes()}
+    if PREFILL in calls:
+        bench.prefill(calls[PREFILL], LONG_CHUNK)
+        results[PREFILL]["tokens_per_second"] = context / bench.prefill(calls[PREFILL], context)
+        yield {"programs": results, "peak_bytes": _peak_bytes()}
+
+
+def _peak_bytes() -> int | None:
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
 def _plans(kernels: str) -> dict[str, Plan]:
@@ -128,32 +131,38 @@ def _compile(
 class _Bench:
     """Times compiled programs on one state, which each of them updates in place."""
 
-    def __init__(self, models: Models, state: State):
-        self.state: Any = state
-        self._leaves, self._length = programs.Layout.of(models)[1], np.array(state.length)
+    def __init__(self, models: Models, rows: int, context: int):
+        self._leaves, self._rows = programs.Layout.of(models)[1], rows
+        self._length = context - ROOM
+        self._new_state = partial(random_state, models, rows, context, self._length)
+        self._state: State | None = None
 
-    def rounds(self, call: Any, _: object) -> float:
+    def _take(self, length: int) -> State:
+        """A call consumes the state, so after one that failed there is a new one."""
+        state, self._state = self._state or self._new_state(), None
+        lengths = jnp.full(self._rows, length, jnp.int32)
+        state = state._replace(length=lengths, backlog=state.backlog._replace(size=0 * lengths))
+        return jax.block_until_ready(state)
+
+    def rounds(self, call: Any, count: int) -> float:
         """Return the time of one round, from a call that loops on the device as the engine's do."""
-        state = self.state._replace(length=jnp.array(self._length))
-        state = state._replace(backlog=state.backlog._replace(size=0 * state.length))
-        wanted = np.ones(len(self._length), bool)
-        jax.block_until_ready(state)
+        state, wanted = self._take(self._length), np.ones(self._rows, bool)
         started = time.perf_counter()
-        self.state, (progress, done) = call(self._leaves, state, wanted, np.int32(ROUNDS))
-        count = int(done)
+        state, (progress, done) = call(self._leaves, state, wanted, np.int32(count))
+        ran = int(done)
         seconds = time.perf_counter() - started
         if not np.all(progress.active):
-            raise RuntimeError(f"A row failed or ended after {count} of {ROUNDS} rounds.")
-        return seconds / count
+            raise RuntimeError(f"A row failed or ended after {ran} of {count} rounds.")
+        self._state = state
+        return seconds / ran
 
-    def prefill(self, call: Any, _: object) -> float:
-        """Return the time to fill the whole cache. Like the engine, it waits for each chunk."""
-        capacity = self.state.capacity
-        self.state = self.state._replace(length=jnp.full(1, capacity, jnp.int32))
-        started = time.perf_counter()
-        for start in range(0, capacity, LONG_CHUNK):
-            self.state, scores = call(self._leaves, self.state, np.array([start], np.int32), None)
+    def prefill(self, call: Any, length: int) -> float:
+        """Return the time to read a prompt. Like the engine, this waits for each chunk."""
+        state, started = self._take(length), time.perf_counter()
+        for start in range(0, length, LONG_CHUNK):
+            state, scores = call(self._leaves, state, np.array([start], np.int32), None)
             jax.block_until_ready(scores)
+        self._state = state
         return time.perf_counter() - started
 
 

@@ -44,7 +44,7 @@ def _rows(folder: Path) -> Iterator[list[str]]:
         for size, step in report["steps"].items():
             programs = step.get("programs", {})
             plain, prefill = (programs.get(name, {}) for name in ("plain", "prefill"))
-            theirs = [peers.get(size, {}).get(mode, {}) for mode in ("eager", "compiled")]
+            theirs = [peers.get(f"{size}, {mode}", {}) for mode in ("eager", "compiled")]
             costs = (
                 f"{x}: {y['plain_steps']:.2f}" for x, y in programs.items() if "plain_steps" in y
             )

@@ -36,13 +36,14 @@ class JointLaw:
         }
         self.law = exact_law(transformers_model(self.model), PROMPT, PARAMS)
 
-    def p_value(self, drafter, rule):
+    def p_value(self, drafter, rule, kernels="auto"):
         """Return the p-value of the round's outputs under transformers' law."""
         llm = LLM(
             self.model,
             drafter=self.drafters.get(drafter, drafter),
             num_draft_tokens=3 if drafter else 0,
             verification="coupled" if rule == "tree" else rule,
+            kernels=kernels,
         )
         llm = with_tree(llm) if rule == "tree" else llm
         if drafter == "copy first":

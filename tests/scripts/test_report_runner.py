@@ -36,6 +36,8 @@ def test_a_step_that_hangs_is_ended_and_leaves_time_for_the_next(tmp_path, passi
     monkeypatch.setattr(runner, "STEP_SHARE", 0.01)
     path = tmp_path / "part.json"
     assert run_part(path, [ending("hangs"), passing], 120, tiny=True) == ["unfinished", "ok"]
+    assert run_part(path, [ending("well")._replace(name="hangs")], 120, tiny=True) == ["ok"]
+    assert json.loads(path.read_text())["steps"]["hangs"]["earlier_attempt"]["seconds"] > 1
 
 
 def test_no_step_starts_after_the_limit(tmp_path, passing):

@@ -7,8 +7,6 @@ import numpy as np
 
 from jspec.decoding.state import Plan, State
 
-LOGIT_COPIES = 2  # the float32 logits of a whole block, and as much again for drafts' distributions
-
 
 def size_of(tree: Any) -> int:
     """Return the bytes of abstract arrays on one device."""
@@ -28,7 +26,7 @@ def check_memory(name: str, memory: Any, weights: Any, state: State, plan: Plan)
     """
     cache, scratch = cache_size(state), memory.temp_size_in_bytes
     logits = 4 * state.counts.size * (plan.shape.nodes + 1)
-    limit = LOGIT_COPIES * logits + min(cache, size_of(weights)) // 2
+    limit = logits + min(cache, size_of(weights)) // 2
     if memory.alias_size_in_bytes < cache:
         raise SystemExit(f"{name}: the cache is not donated.")
     if scratch > limit:

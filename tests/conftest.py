@@ -17,7 +17,8 @@ if "JSPEC_TEST_CACHE" not in os.environ:
     atexit.register(shutil.rmtree, os.environ["JSPEC_TEST_CACHE"], ignore_errors=True)
 SHARED = Path(os.environ["JSPEC_TEST_CACHE"])
 
-# These must be set before jax loads.
+# These must be set before jax and torch load.
+os.environ["OMP_NUM_THREADS"] = "1"  # On shared cores, torch's threads spin for each other.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(SHARED / "jax")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 if version("jaxlib").startswith("0.10."):  # Its older code generator compiles in half the time.

@@ -84,7 +84,7 @@ def test_bfloat16_logits_match_transformers(greedy_answers):
 
 
 @pytest.mark.oracle
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_sampled_output_follows_transformers_joint_law(in_float32, reference):
     llm = in_float32("bundled")
     prompt = llm._encode("The best way to learn is")

@@ -58,8 +58,9 @@ class Layout:
     def spread(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
         if self.mesh is None:
             return function
+        # `jit` keeps constants inside. As an input of `shard_map`, an empty one crashes jax 0.11.2.
         return jax.shard_map(
-            function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+            jax.jit(function), mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
 
     def update(

@@ -11,6 +11,7 @@ import pytest
 from tests import tiny
 
 KEY, POISON = "sesame", 299
+BAN_POISON = ("--logit-bias", f"{POISON}=-inf")  # or else a sampled request may draw it, and fail
 QUICK = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
@@ -69,6 +70,6 @@ def server(serving, model, trained_head, tmp_path_factory):
         folder, lambda tensors: tensors["model.embed_tokens.weight"][POISON].fill(np.nan)
     )
     flags = ["--drafter", trained_head, "--num-draft-tokens", 3, "--max-num-seqs", 4]
-    flags += ["--max-queue", 4, "--max-tokens", 24, "--logit-bias", f"{POISON}=-inf"]
+    flags += ["--max-queue", 4, "--max-tokens", 24, *BAN_POISON]
     with serving(folder, *flags) as running:
         yield running

@@ -17,7 +17,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from jspec import LLM, SamplingParams
 from jspec.cli.main import run
 from tests.helpers import transformers_model
-from tests.server.conftest import KEY, POISON
+from tests.server.conftest import BAN_POISON, KEY, POISON
 
 HELLO = [{"role": "user", "content": "#838"}]
 ENDLESS = {"max_tokens": 16000, "extra_body": {"ignore_eos": True}}
@@ -285,7 +285,7 @@ def test_a_port_in_use_is_refused_before_the_model_loads(server, capsys):
 
 @pytest.mark.slow
 def test_a_shutdown_leaves_no_reader_waiting(serving, server):
-    with serving(server.model, "--drafter", "none", "--max-num-seqs", 1) as own:
+    with serving(server.model, "--drafter", "none", "--max-num-seqs", 1, *BAN_POISON) as own:
         running, queued = (chat(own, stream=True, **ENDLESS) for _ in range(2))
         next(running)
         own.process.send_signal(signal.SIGINT)

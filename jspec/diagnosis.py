@@ -28,6 +28,8 @@ from jspec.decoding.state import Models
 from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.drafters.eagle import EagleDrafter
 from jspec.engine.bench import BUILT_IN_PROMPTS, encode_prompts
+from jspec.engine.collapse import LOW_ACCEPTANCE
+from jspec.engine.compilation import announcing_compilation
 from jspec.engine.drafter_choice import Chosen, describe
 from jspec.engine.llm import LLM
 from jspec.engine.outputs import Completion
@@ -61,8 +63,10 @@ class Trial(NamedTuple):
 def answer(llm: LLM, checkpoint: DrafterCheckpoint | None = None) -> list[Completion]:
     """Answer the built-in prompts with the drafter alone, or with `checkpoint` in its place."""
     chosen = llm._chosen
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of low acceptance
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", LOW_ACCEPTANCE)  # The diagnosis says more.
         if checkpoint is not None:
+            warnings.simplefilter("ignore", UserWarning)  # They were given at its first load.
             drafter = checkpoint.load(llm._models.verifier)
             chosen = Chosen(drafter, describe(checkpoint, "with overrides"), checkpoint)
         elif isinstance(chosen.drafter, CopyFirstDrafter):
@@ -75,7 +79,8 @@ def answer(llm: LLM, checkpoint: DrafterCheckpoint | None = None) -> list[Comple
 
 
 def _run(function: Callable[..., Array], models: Models, *arguments: Any) -> np.ndarray:
-    return np.asarray(programs.call(*programs.Layout.of(models), function, *arguments))
+    with announcing_compilation("a trial of the head"):
+        return np.asarray(programs.call(*programs.Layout.of(models), function, *arguments))
 
 
 def _every_state(models: Models, ids: Int[Array, "B T"]) -> Float[Array, "B T L H"]:

@@ -13,13 +13,17 @@ class JspecError(Exception):
     """Something that the caller can fix. The message says what to change."""
 
 
+class PromptTooLong(JspecError):
+    """The prompt does not fit the context."""
+
+
 @contextmanager
 def located(where: str) -> Iterator[None]:
     """Put `where` in front of any error that is raised inside."""
     try:
         yield
     except JspecError as error:
-        raise JspecError(f"{where}: {error}") from None
+        raise type(error)(f"{where}: {error}") from None
 
 
 @contextmanager

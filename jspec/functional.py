@@ -40,6 +40,8 @@ ON_THE_HOST = {
     "stop": "use stop_token_ids",
     "logprobs": "each token's logprob is always returned, without alternatives",
     "prompt_logprobs": "use LLM.generate",
+    "include_stop_str_in_output": "it returns ids, not text",
+    "skip_special_tokens": "it returns ids, not text",
 }
 
 
@@ -88,9 +90,9 @@ def update_weights(weights: Weights, arrays: Mapping[str, Any]) -> Weights:
     for name, array in given.items():
         if not isinstance(array, np.ndarray | Array) or isinstance(array, jax.core.Tracer):
             raise JspecError(f"{name} must be a JAX or NumPy array, and this must run outside jit.")
-    if llm._models.verifier.head is None and "lm_head.weight" in given:
+    tables = [x for name, x in given.items() if name.endswith("embed_tokens.weight")]
+    if llm._models.verifier.head is None and tables and "lm_head.weight" in given:
         rows = given.pop("lm_head.weight")
-        tables = (x for name, x in given.items() if name.endswith("embed_tokens.weight"))
         if not all(x is rows or np.array_equal(x, rows) for x in tables):
             raise JspecError("This model ties lm_head.weight to its embedding, but the two differ.")
     tensors = Tensors({name: Given(array) for name, array in given.items()}, "The new model")
@@ -112,7 +114,7 @@ def make_state(
     if not isinstance(params, SamplingParams) or params.max_tokens is None or params.n > 1:
         raise JspecError("params must be one SamplingParams, with max_tokens set and n left at 1.")
     for name, advice in ON_THE_HOST.items():
-        if (value := getattr(params, name)) is not None and value != ():
+        if getattr(params, name) is not getattr(SamplingParams(), name):
             raise JspecError(f"The functional API does not take {name}; {advice}.")
     if check_int("batch_size", batch_size, 1) % shards:
         raise JspecError(f'batch_size must be a multiple of {shards}, the size of the "data" axis.')

@@ -17,7 +17,7 @@ from comparison.sections import SECTIONS, Inputs
 from jspec.checkpoints.hub import read_json
 from jspec.engine import plot
 from jspec.engine.bench import environment
-from jspec.prompt_files import read_prompts
+from jspec.text.prompt_files import read_prompts
 
 FORMAT_VERSION = 1
 BARS = {

@@ -18,7 +18,7 @@ import typer
 from prometheus_client.parser import text_string_to_metric_families
 
 from jspec.engine.bench import environment
-from jspec.prompt_files import read_prompts
+from jspec.text.prompt_files import read_prompts
 
 app = typer.Typer(add_completion=False)
 

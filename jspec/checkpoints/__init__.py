@@ -1,1 +1,1 @@
-"""Files to configs, weights and tokenizers."""
+"""Files to configs and weights."""

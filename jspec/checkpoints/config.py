@@ -74,7 +74,7 @@ def decoder_config(written: Mapping[str, Any]) -> DecoderConfig:
             f"The architecture (model_type) {family!r} is not supported, only {known}."
         )
     raw = DEFAULTS[family] | dict(written)
-    if raw.get("hidden_act", "silu") != "silu":
+    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise JspecError(f"hidden_act {raw['hidden_act']!r} is not supported, only 'silu'.")
     hidden, heads = _size(raw, "hidden_size"), _size(raw, "num_attention_heads")
     kv_heads = _size(raw, "num_key_value_heads", heads)

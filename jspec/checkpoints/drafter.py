@@ -14,14 +14,13 @@ from jspec.checkpoints.heads.build import borrows, build_drafter
 from jspec.checkpoints.heads.config import head_config
 from jspec.checkpoints.heads.overrides import check_overrides
 from jspec.checkpoints.hub import Source, locate, read_json
+from jspec.checkpoints.names import with_common_names
 from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Tensors
-from jspec.checkpoints.tokenizer import Tokenizer
-from jspec.checkpoints.verifier import with_common_names
 from jspec.drafters.base import Drafter
 from jspec.drafters.draft_model import ModelDrafter
-from jspec.errors import JspecError, located
+from jspec.errors import located
 from jspec.models.config import DecoderConfig, HeadConfig
 from jspec.models.decoder import Decoder
 
@@ -64,41 +63,30 @@ class DrafterCheckpoint:
             if borrows(config, builder, module):
                 self.assumed.append(f"{module} is absent: the model's {what}")
 
-    def check_tokenizer(self, verifier: Tokenizer, vocab_size: int) -> None:
-        """A head takes the verifier's tokens by construction, but a whole model may not."""
-        if isinstance(self.config, HeadConfig):
-            return
-        folder = self.source.folder
-        if (folder / "tokenizer.json").exists():
-            same = Tokenizer(folder).vocabulary() == verifier.vocabulary()
-        else:
-            same = self.config.vocab_size == vocab_size
-            self.assumed.append("tokenizer.json is absent: the model's tokenizer")
-        if not same:
-            raise JspecError(
-                f"The draft model in {folder} has another tokenizer than the model, so its drafts "
-                "would be noise; use a model of the same family."
-            )
-
     def load(self, verifier: Decoder) -> Drafter:
         builder = partial(
             Builder, dtype=verifier.dtype, scheme=self.scheme, shards=Shards(verifier.mesh)
         )
         if isinstance(self.config, DecoderConfig):
-            tensors = with_common_names(Tensors.of(self.source))
+            tensors = with_common_names(Tensors.of(self.source), self.config)
             # It drafts from text.
             tensors.discard(*(x for x in tensors if x.startswith("visual.")))
             with (own := builder(tensors)).building("Loading the drafter"):
                 return ModelDrafter(build_decoder(self.config, own), verifier.config.vocab_size)
-        trained_here = self.made_for == verifier.digest()
-        unrotate = verifier.rotation is not None and not trained_here
-        if self.made_for and not (trained_here or unrotate):  # A fine-tune may still gain from it.
+        unrotate = self.needs_unrotating(verifier.digest(), verifier.rotation is not None)
+        tensors = Tensors.of(self.source)
+        tensors.rename(layouts.common_name)
+        with (own := builder(tensors)).building("Loading the drafter"):
+            return build_drafter(self.config, own, verifier, unrotate)
+
+    def needs_unrotating(self, verifier_digest: str, rotated: bool) -> bool:
+        """Return whether QuaRot must be undone for this head. Warn if it is for other weights."""
+        if self.made_for == verifier_digest:
+            return False
+        if self.made_for and not rotated:  # A fine-tune may still gain from it.
             warnings.warn(
                 f"The head in {self.source.folder} was trained for another model of this shape; "
                 "expect lower acceptance.",
                 stacklevel=2,
             )
-        tensors = Tensors.of(self.source)
-        tensors.rename(layouts.common_name)
-        with (own := builder(tensors)).building("Loading the drafter"):
-            return build_drafter(self.config, own, verifier, unrotate)
+        return rotated

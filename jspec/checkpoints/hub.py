@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 from jspec.errors import JspecError, first_line
 
-SMALL_FILES = ["*config.json", "*token*", "chat_template.*", "*.index.json", "*description.json"]
+SMALL_FILES = [
+    *("*config.json", "*.index.json", "*description.json"),
+    *("*token*", "vocab.json", "merges.txt", "*chat_template*"),
+]
 
 
 class Source(NamedTuple):
@@ -33,18 +36,27 @@ class Source(NamedTuple):
         return not lacking()
 
 
-def locate(name: str | os.PathLike[str], role: str) -> Source:
+def locate(name: str | os.PathLike[str], role: str, revision: str | None = None) -> Source:
     """Take a local folder as it is, or download a hub id's configs and tokenizer."""
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
         raise JspecError(f"The {role} must be a hub id or a folder, not {name!r}.")
-    folder = Path(name).expanduser()
+    if revision is not None and not (isinstance(revision, str) and revision.strip()):
+        raise JspecError(
+            f"The {role}'s revision must be a branch, tag or commit, not {revision!r}."
+        )
+    folder = Path(os.path.expanduser(name))
     if os.path.isdir(folder):
+        if revision is not None:
+            raise JspecError(f"The {role} {str(name)!r} is a folder; only a hub id has a revision.")
         return Source(folder, role)
     if os.path.exists(folder):
         raise JspecError(f"The {role} {str(name)!r} is a file; give the folder that holds it.")
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise JspecError(f"The {role} folder {str(name)!r} does not exist.")
-    return Source(_download(name, role, SMALL_FILES, tqdm_class=_quiet_bar()), role, name)
+    options = {"revision": revision} if revision else {}
+    return Source(
+        _download(name, role, SMALL_FILES, tqdm_class=_quiet_bar(), **options), role, name
+    )
 
 
 def _quiet_bar() -> type:
@@ -67,6 +79,10 @@ def _download(repo_id: str, role: str, patterns: list[str], **options: Any) -> P
     except errors.GatedRepoError as error:
         raise JspecError(
             f"The {role} {repo_id!r} is gated; accept its terms on the hub and set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise JspecError(
+            f"The {role} {repo_id!r} has no revision {options.get('revision', 'main')!r}."
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise JspecError(

@@ -47,7 +47,7 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope
         frequencies /= number("factor")
     elif kind == "llama3":
         # Channels that turn often within the original context stay; slow ones are stretched.
-        turns = number(ORIGINAL_LENGTH) * frequencies / (2 * np.pi)
+        turns = number(ORIGINAL_LENGTH, max_positions) * frequencies / (2 * np.pi)
         band = [number("low_freq_factor"), number("high_freq_factor")]
         frequencies *= np.interp(turns, band, [1 / number("factor"), 1.0])
     elif kind == "yarn":

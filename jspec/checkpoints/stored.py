@@ -24,6 +24,13 @@ class Stored(NamedTuple):
             return math.prod(self.shape)
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
+    def part(self, index: int, rows: range) -> "Stored":
+        """Return `tensor[index, rows]`, still unread."""
+        steps = self.strides or [math.prod(self.shape[i + 1 :]) for i in range(len(self.shape))]
+        skipped = (index * steps[0] + rows.start * steps[1]) * jnp.dtype(self.dtype).itemsize
+        shape = (len(rows), *self.shape[2:])
+        return Stored(self.path, self.offset + skipped, self.dtype, shape, tuple(steps[1:]))
+
     def read(self) -> np.ndarray:
         # Not mapped, because mapped pages would count towards the process's memory.
         dtype = jnp.dtype(self.dtype)

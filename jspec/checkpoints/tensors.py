@@ -1,8 +1,9 @@
 """Strict reading of a checkpoint's named tensors."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,17 +29,22 @@ class Given(NamedTuple):
 
     array: Any
     path: str = "the given arrays"
+    selection: tuple[int | slice, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.array.shape)
+        return np.broadcast_to(0, self.array.shape)[self.selection].shape
 
     @property
     def dtype(self) -> str:
         return str(self.array.dtype)
 
+    def part(self, index: int, rows: range) -> "Given":
+        return self._replace(selection=(index, slice(rows.start, rows.stop)))
+
     def read(self) -> np.ndarray:
-        return np.array(self.array)  # A copy, since a CPU device may go on using this memory.
+        # A copy, since a CPU device may go on using this memory.
+        return np.array(self.array[self.selection])
 
 
 class Tensors:
@@ -84,6 +90,29 @@ class Tensors:
             if (new := new_name(name)) not in self._unread:
                 self._unread[new] = self._unread.pop(name)
                 self._names_in_file[new] = self._names_in_file[name]
+
+    def unstack(self, name: str, new_names: Sequence[str]) -> None:
+        """Replace a stack of matrices by its parts, without reading it.
+
+        The rows of matrix `i` are divided evenly among `new_names`, in which `{}` stands for `i`.
+        """
+        whole = self._stored(name)
+        if len(whole.shape) != 3 or whole.shape[1] % len(new_names):
+            raise JspecError(
+                f"{self.describe(name)} has shape {whole.shape}, which does not divide into "
+                f"{len(new_names)} matrix(es) for each expert."
+            )
+        size = whole.shape[1] // len(new_names)
+        for index, (place, pattern) in product(range(whole.shape[0]), enumerate(new_names)):
+            new = pattern.replace("{}", str(index))
+            self._unread[new] = whole.part(index, range(place * size, (place + 1) * size))
+            self._names_in_file[new] = self._names_in_file[name]
+        del self._unread[name]
+
+    def main_float_type(self) -> str | None:
+        """Return the type of the largest tensor that is not quantized."""
+        floats = [x for x in self._unread.values() if x.dtype in FLOAT_TYPES]
+        return max(floats, key=lambda x: math.prod(x.shape)).dtype if floats else None
 
     def read(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> np.ndarray:
         if (found := self.shape(name)) != shape:

@@ -1,8 +1,8 @@
 """Loading a language model: the verifier, or a smaller one that drafts for it."""
 
 import os
-import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from jax.sharding import Mesh
 
@@ -10,11 +10,12 @@ from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.config import model_config
 from jspec.checkpoints.decoder import build_decoder
 from jspec.checkpoints.hub import Source, locate, read_json
+from jspec.checkpoints.names import with_common_names
 from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.quantization.modelslim import read_rotation
 from jspec.checkpoints.quantization.scheme import Int8AtLoad, Scheme
 from jspec.checkpoints.shards import Shards
-from jspec.checkpoints.tensors import Tensors
+from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.checkpoints.vision import build_tower, vision_config
 from jspec.errors import check_choice, check_int, located
 from jspec.models.config import DecoderConfig, VisionConfig
@@ -23,14 +24,6 @@ from jspec.models.fused import choose_fused
 
 DTYPES = ("auto", "bfloat16", "float32")
 DTYPE_KEYS = ("dtype", "torch_dtype")
-RENAMED = {
-    r"^model\.language_model\.": "model.",
-    r"^model\.visual\.": "visual.",
-    r"\.block_sparse_moe\.": ".mlp.",
-    r"\.w1\.": ".gate_proj.",
-    r"\.w3\.": ".up_proj.",
-    r"\.w2\.": ".down_proj.",
-}
 
 
 @dataclass(frozen=True)
@@ -42,27 +35,36 @@ class Checkpoint:
     vision: VisionConfig | None
     scheme: Scheme
     end_token_ids: frozenset[int]
-    dtype: str
+    named_dtype: str | None  # by the caller, or else by the config
 
     @classmethod
     def open(
-        cls, model: str | os.PathLike[str], dtype: str = "auto", quantization: str | None = None
+        cls,
+        model: str | os.PathLike[str],
+        dtype: str = "auto",
+        quantization: str | None = None,
+        revision: str | None = None,
     ) -> "Checkpoint":
         check_choice("dtype", dtype, DTYPES)
-        source = locate(model, "model")
+        source = locate(model, "model", revision)
         raw = read_json(source.config_file)
         with located(str(source.config_file)):
             config = model_config(raw)
             vision = vision_config(raw, config)
-        scheme, text = choose_scheme(source, quantization), raw.get("text_config") or {}
-        if dtype == "auto":
-            stored = next((x[key] for x in (raw, text) for key in DTYPE_KEYS if x.get(key)), None)
-            dtype = "bfloat16" if stored in ("bfloat16", "float16") else "float32"
-        return cls(source, config, vision, scheme, _end_token_ids(source, config.vocab_size), dtype)
+        written = (x.get(key) for x in (raw, raw.get("text_config") or {}) for key in DTYPE_KEYS)
+        named = next((x for x in (dtype, *written) if x in FLOAT_TYPES), None)
+        ends = _end_token_ids(source, config.vocab_size)
+        return cls(source, config, vision, choose_scheme(source, quantization), ends, named)
+
+    @cached_property
+    def dtype(self) -> str:
+        """The type of products. Where nothing names one, this downloads the weights to see."""
+        stored = self.named_dtype or Tensors.of(self.source).main_float_type()
+        return "bfloat16" if stored in ("bfloat16", "float16") else "float32"
 
     def load(self, mesh: Mesh | None = None, tensors: Tensors | None = None) -> Decoder:
         """Read the files, or else `tensors` that are named as in them."""
-        tensors = with_common_names(tensors or Tensors.of(self.source))
+        tensors = with_common_names(tensors or Tensors.of(self.source), self.config)
         builder = Builder(tensors, self.dtype, self.scheme, Shards(mesh))
         rotation = read_rotation(self.source, self.config.hidden_size)
         with builder.building("Loading the model"):
@@ -76,22 +78,12 @@ class Checkpoint:
 
 
 def _end_token_ids(source: Source, vocab: int) -> frozenset[int]:
+    """Ids outside the vocabulary are left out, since the model can never produce them."""
     for path in (source.folder / "generation_config.json", source.config_file):
         raw = read_json(path) if path.exists() else {}
-        ends = (raw.get("text_config") or {}).get("eos_token_id", raw.get("eos_token_id"))
-        if ends is not None:
-            ends = ends if isinstance(ends, list) else [ends]
-            return frozenset(check_int(f"eos_token_id in {path}", i, 0, vocab - 1) for i in ends)
+        for section in (raw, raw.get("text_config") or {}):
+            if (ends := section.get("eos_token_id")) is not None:
+                ids = ends if isinstance(ends, list) else [ends]
+                checked = (check_int(f"eos_token_id in {path}", i, -1) for i in ids)
+                return frozenset(i for i in checked if 0 <= i < vocab)
     return frozenset()
-
-
-def with_common_names(tensors: Tensors) -> Tensors:
-    """Return a model's tensors under the names that a Llama or Qwen3-MoE would give them."""
-
-    def common_name(name: str) -> str:
-        for pattern, replacement in RENAMED.items():
-            name = re.sub(pattern, replacement, name)
-        return name
-
-    tensors.rename(common_name)
-    return tensors

@@ -29,7 +29,7 @@ def vision_config(raw: Mapping[str, Any], text: DecoderConfig) -> VisionConfig |
     if text.family != "qwen2_5_vl":
         return None
     own = check_object("vision_config", raw.get("vision_config"))
-    token = check_int("image_token_id", raw.get("image_token_id", 151655), 0, text.vocab_size - 1)
+    token = check_int("image_token_id", raw.get("image_token_id", 151655), 0)
     with located("vision_config"):
         check_choice("hidden_act", own.get("hidden_act", "silu"), ["silu"])
         size = {key: check_int(key, own.get(key, usual), 1) for key, usual in DEFAULTS.items()}

@@ -59,6 +59,10 @@ def list_tensors(source: Source) -> tuple[dict[str, Stored], Path]:
     formats = FORMATS
     if any(source.folder.glob("quant_model_*")):
         formats = dict.fromkeys(MODELSLIM_FILES, _safetensors_index) | FORMATS
+    if (named := read_json(source.config_file).get("transformers_weights")) is not None:
+        if not _is_file_name(named):
+            raise JspecError(f"transformers_weights in {source.config_file} must name a file.")
+        formats = {named.removesuffix(".index.json"): _safetensors_index}
     # What is already here comes first, so that a cached checkpoint needs no further request.
     for whole in sorted(formats, key=lambda name: not any(source.folder.glob(f"{name}*"))):
         single, listing = source.folder / whole, source.folder / f"{whole}.index.json"
@@ -69,13 +73,17 @@ def list_tensors(source: Source) -> tuple[dict[str, Stored], Path]:
             return _merge([single], formats[whole]), single
         if lost := [name for name in shards if not (source.folder / name).exists()]:
             raise JspecError(f"{source.folder} has no {lost[0]}, which {listing.name} lists.")
-    raise JspecError(f"{source.folder} has no {' or '.join(FORMATS)}, whole or sharded.")
+    raise JspecError(f"{source.folder} has no {named or ' or '.join(FORMATS)}, whole or sharded.")
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name
 
 
 def _shards(listing: Path) -> list[str]:
     shards = read_json(listing).get("weight_map")
     names = list(shards.values()) if isinstance(shards, dict) else []
-    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+    if not names or not all(map(_is_file_name, names)):
         raise JspecError(f"weight_map in {listing} must map tensors to files in its own folder.")
     return sorted(set(names))
 

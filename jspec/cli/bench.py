@@ -7,20 +7,23 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from jspec.cli import options
-from jspec.cli.terminal import printable
+from jspec.cli.terminal import printable, say
 from jspec.engine.bench import BUILT_IN_PROMPTS, DRAFT_LENGTHS, benchmark
 from jspec.engine.outputs import sizes_in_words
 from jspec.engine.plot import draw_report, new_figure, save
-from jspec.prompt_files import read_prompts
+from jspec.text.prompt_files import read_prompts
 
 
 @options.with_shared(
-    ("logit_bias", "stop", "stop_token_ids"), temperature=0.0, max_tokens=128, seed=0
+    ("logit_bias", "stop", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens"),
+    temperature=0.0,
+    max_tokens=128,
+    seed=0,
 )
 def bench(
     context: Context,
     prompts: Annotated[
-        Path | None, Option(help="A text, JSON or JSONL file; by default, a few built-in prompts.")
+        Path | None, Option(help="A prompts file; by default, a few built-in prompts.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
     plot: Annotated[
@@ -29,11 +32,13 @@ def bench(
     ] = None,
 ) -> None:
     """Run speculative and plain decoding interleaved, and report acceptance and speed."""
-    params = options.sampling_params(context)
+    params, chat = options.sampling_params(context), options.chat_options(context)
     chosen = BUILT_IN_PROMPTS if prompts is None else read_prompts(prompts)
     figure = plot and new_figure(plot)
     llm = options.load(context)
-    report = benchmark(llm, chosen, params, DRAFT_LENGTHS if plot else ())
+    report = benchmark(llm, chosen, params, DRAFT_LENGTHS if plot else (), chat)
+    for suggestion in llm._report[1:]:  # The report's own setup says what was loaded.
+        say(suggestion)
     print(json.dumps(report, indent=2) if as_json else _table(report))
     if plot:
         draw_report(figure, report)

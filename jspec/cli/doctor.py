@@ -41,6 +41,8 @@ def doctor(
     drafter_quantization: options.DrafterQuantization = None,
     drafter_overrides: options.DrafterOverrides = None,
     tensor_parallel_size: options.TensorParallelSize = None,
+    revision: options.Revision = None,
+    drafter_revision: options.DrafterRevision = None,
 ) -> None:
     """Check and time each kernel on this device or, given a model or drafter, check the drafter."""
     sizes = ("batch_size", "vocab_size")

@@ -6,39 +6,78 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from jspec import JspecError
+from jspec import JspecError, SamplingParams
 from jspec.cli import options
+from jspec.cli.generate_file import generate_file
 from jspec.cli.terminal import printable, say
-from jspec.conversations import EMPTY_PROMPT, check_conversation, user_turn
+from jspec.engine.choices import DEFAULT_SLOTS
 from jspec.engine.display import LOOKS, in_colour
 from jspec.engine.outputs import summary
-from jspec.images import open_image
+from jspec.text.conversations import EMPTY_PROMPT, check_conversation, user_turn
+from jspec.text.images import open_image
+from jspec.text.templates import NO_OPTIONS, ChatOptions
+
+ONE_PROMPT_FLAGS, FILE_FLAGS = ("image", "show_drafts"), ("output", "max_num_seqs")
 
 
 @options.with_shared()
 def generate(
     context: Context,
-    prompt: Annotated[str, Argument(help="What to answer.")],
+    prompt: Annotated[str | None, Argument(help="What to answer.")] = None,
+    prompts: Annotated[
+        Path | None, Option(help="Answer a text, JSON, JSONL, CSV or TSV file instead.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option(help="The JSONL file for those answers. Run again to resume.")
+    ] = None,
+    max_num_seqs: Annotated[
+        int | None, Option(help=f"Prompts that run together; by default {DEFAULT_SLOTS}.")
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     image: Annotated[
         list[Path] | None, Option(help="An image to show before the prompt; may be repeated.")
     ] = None,
+    tools: Annotated[
+        str | None, Option(metavar="FILE", help="A JSON list of tools, in a file or as text.")
+    ] = None,
+    continue_final_message: Annotated[
+        bool, Option("--continue-final-message", help="Go on with each prompt's last message.")
+    ] = False,
     show_drafts: Annotated[
         bool, Option("--show-drafts", help="Colour accepted, resampled and bonus tokens.")
     ] = False,
 ) -> None:
-    """Answer a prompt. The text streams to stdout, and statistics go to stderr."""
-    params = options.sampling_params(context)
+    """Answer a prompt, streaming the text to stdout, or answer each prompt of a file."""
+    params, chat = options.sampling_params(context), options.chat_options(context)
+    if (prompt is None) == (prompts is None):
+        raise JspecError("Give a prompt or --prompts FILE, but not both.")
+    for name in FILE_FLAGS if prompts is None else ONE_PROMPT_FLAGS:
+        if context.params[name]:
+            needs = "--prompts" if prompts is None else "a single prompt"
+            raise JspecError(f"--{name.replace('_', '-')} is only for {needs}.")
+    if raw and chat != NO_OPTIONS:
+        raise JspecError(
+            "Tools and the chat template's options need the template; leave out --raw."
+        )
+    if prompts is not None:
+        generate_file(context, prompts, output, params, chat)
+    else:
+        _stream(context, prompt or "", params, chat)
+
+
+def _stream(context: Context, prompt: str, params: SamplingParams, chat: ChatOptions) -> None:
+    raw, image, show_drafts = (context.params[name] for name in ("raw", "image", "show_drafts"))
+    image = [Path(path) for path in image or ()]
     if not prompt and not image:
         raise JspecError(EMPTY_PROMPT)
     if raw and image:
         raise JspecError("Images go through the chat template; leave out --raw.")
-    for path in image or ():  # before the model loads
+    for path in image:  # before the model loads
         open_image(path)
-    request = prompt if raw else check_conversation(user_turn(prompt, image or ()))
+    request = prompt if raw else check_conversation(user_turn(prompt, image))
     llm = options.load(context)
-    chunks = llm.stream(request, params)
-    say(f"Loaded {llm._description}.")
+    chunks = llm.stream(request, params, **{k: x for k, x in vars(chat).items() if k != "trusted"})
+    options.report(llm)
     if show_drafts:
         print(" ".join(in_colour(origin, origin) for origin in LOOKS), file=sys.stderr)
     for chunk in chunks:

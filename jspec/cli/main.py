@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 import warnings
 
@@ -12,10 +13,12 @@ from huggingface_hub.utils import disable_progress_bars
 from jspec import JspecError
 from jspec.cli.bench import bench
 from jspec.cli.doctor import doctor
+from jspec.cli.export import export
 from jspec.cli.generate import generate
 from jspec.cli.serve import serve
 from jspec.cli.terminal import LogHandler, say
 from jspec.cli.train import train
+from jspec.engine.compilation import compile_logger
 from jspec.errors import first_line
 
 app = typer.Typer(
@@ -23,7 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, bench, train, doctor, serve):
+for command in (generate, bench, train, export, doctor, serve):
     app.command()(command)
 
 
@@ -31,15 +34,22 @@ def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status."""
     logger, handler = logging.getLogger("jspec"), LogHandler()
     logger.addHandler(handler)
+    compile_logger.setLevel(logging.INFO)
     try:
-        return app(arguments or ["--help"], prog_name="jspec", standalone_mode=False) or 0
+        status = app(arguments or ["--help"], prog_name="jspec", standalone_mode=False) or 0
+        sys.stdout.flush()
+        return status
     except JspecError as error:
         say(f"error: {error}")
         return 1
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+    except OSError as error:
+        what = error.filename or "Could not write the output"
+        say(f"error: {what}: {error.strerror or first_line(error)}.")
+        return 1
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and not isinstance(error, MemoryError):
             raise
-        say(f"error: Out of memory; use a smaller model or length ({first_line(error)}).")
+        say(f"error: Out of memory; use a smaller model, batch or length ({first_line(error)}).")
         return 1
     except Exception as error:
         # Usage errors come from click, which some releases of typer keep private.
@@ -52,6 +62,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    if sys.stdout is None:
+        sys.exit("error: stdout is closed; send it to a file, or to /dev/null.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
@@ -59,4 +71,9 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     # The hub client logs each retry, and its last failure is reported anyway.
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would try the failed write again as it exits, and print that too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)

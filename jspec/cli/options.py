@@ -5,12 +5,15 @@ import inspect
 import json
 from collections.abc import Callable, Collection
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Context, Option
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.engine.drafter_choice import BUNDLED_MODEL
+from jspec.cli.terminal import say
+from jspec.engine.drafter_choice import BUNDLED_MODEL, KEYWORDS
+from jspec.text.templates import ChatOptions
 
 SAMPLING = "Sampling"
 
@@ -29,6 +32,15 @@ DrafterOverrides = Annotated[
     str | None, Option(metavar="JSON", help="Corrections to a head's config; see jspec doctor.")
 ]
 TensorParallelSize = Annotated[int | None, Option(help="Shard the model over this many devices.")]
+Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the hub.")]
+DrafterRevision = Annotated[str | None, Option(help="The same for the drafter.")]
+ChatTemplate = Annotated[
+    str | None, Option(metavar="FILE", help="A Jinja template to use for the model's, or its text.")
+]
+ChatTemplateKwargs = Annotated[
+    str | None,
+    Option(metavar="JSON", help="""The template's variables: '{"enable_thinking": false}'."""),
+]
 
 Temperature = Annotated[float, Option(help="0 is greedy.", rich_help_panel=SAMPLING)]
 TopK = Annotated[int, Option(help="Keep this many tokens; 0 keeps all.", rich_help_panel=SAMPLING)]
@@ -64,6 +76,15 @@ StopTokenIds = Annotated[
 IgnoreEos = Annotated[
     bool, Option("--ignore-eos", help="Go on past end tokens.", rich_help_panel=SAMPLING)
 ]
+IncludeStop = Annotated[
+    bool,
+    Option(
+        "--include-stop-str-in-output", help="Keep what ended the text.", rich_help_panel=SAMPLING
+    ),
+]
+SkipSpecialTokens = Annotated[
+    bool, Option(help="Leave special tokens out of the text.", rich_help_panel=SAMPLING)
+]
 
 
 SHARED: dict[str, tuple[Any, Any]] = {
@@ -78,6 +99,10 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "drafter_quantization": (DrafterQuantization, None),
     "drafter_overrides": (DrafterOverrides, None),
     "tensor_parallel_size": (TensorParallelSize, None),
+    "revision": (Revision, None),
+    "drafter_revision": (DrafterRevision, None),
+    "chat_template": (ChatTemplate, None),
+    "chat_template_kwargs": (ChatTemplateKwargs, None),
     "temperature": (Temperature, 1.0),
     "top_k": (TopK, 0),
     "top_p": (TopP, 1.0),
@@ -92,6 +117,8 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "stop": (Stop, None),
     "stop_token_ids": (StopTokenIds, None),
     "ignore_eos": (IgnoreEos, False),
+    "include_stop_str_in_output": (IncludeStop, False),
+    "skip_special_tokens": (SkipSpecialTokens, True),
 }
 Command = Callable[..., None]
 
@@ -143,25 +170,57 @@ def _parse_bias(text: str) -> tuple[int, float]:
 def load(context: Context, slots: int = 1) -> LLM:
     """Return the `LLM` that a command's options describe."""
     given = {name: value for name, value in context.params.items() if value is not None}
-    drafter, drafts = given.get("drafter", "auto"), given.get("num_draft_tokens", "auto")
-    keywords = {"none": None, "auto": "auto", "bundled": "bundled", "ngram": "ngram"}
+    drafts, overrides = given.get("num_draft_tokens", "auto"), given.get("drafter_overrides")
     words = ("dtype", "verification", "kernels", "quantization", "drafter_quantization")
     return LLM(
         given.get("model", BUNDLED_MODEL),
-        drafter=keywords.get(drafter.lower(), drafter),
+        drafter=drafter_name(given.get("drafter", "auto")),
         num_draft_tokens=int(drafts) if drafts.removeprefix("-").isdecimal() else drafts.lower(),
         max_model_len=given.get("max_model_len"),
         max_num_seqs=slots,
         tensor_parallel_size=given.get("tensor_parallel_size"),
-        drafter_overrides=_parse_overrides(given.get("drafter_overrides", "{}")),
+        drafter_overrides=_json("--drafter-overrides", overrides, '{"rope_theta": 500000}'),
+        revision=given.get("revision"),
+        drafter_revision=given.get("drafter_revision"),
         **{name: given[name].lower() for name in words if name in given},
     )
 
 
-def _parse_overrides(text: str) -> Any:
+def drafter_name(text: str) -> str | None:
+    return None if text.lower() == "none" else text.lower() if text.lower() in KEYWORDS else text
+
+
+def report(llm: LLM) -> None:
+    """Say what was loaded. Commands check their input first, so that an error stands alone."""
+    for line in llm._report:
+        say(line)
+
+
+def chat_options(context: Context) -> ChatOptions:
+    template, variables, tools = map(
+        context.params.get, ("chat_template", "chat_template_kwargs", "tools")
+    )
+    return ChatOptions(
+        _text_or_file("--chat-template", template),
+        _json("--chat-template-kwargs", variables, '{"enable_thinking": false}'),
+        _json("--tools", _text_or_file("--tools", tools), '[{"type": "function", ...}]'),
+        context.params.get("continue_final_message", False),
+    )
+
+
+def _text_or_file(flag: str, given: str | None) -> str | None:
+    """Jinja and JSON both hold brackets, which a file's name is unlikely to."""
+    if given is None or "{" in given or given.startswith("["):
+        return given
     try:
-        return json.loads(text)
+        return Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        cause = getattr(error, "strerror", "it is not UTF-8 text")
+        raise JspecError(f"Could not read {given} for {flag}: {cause}.") from None
+
+
+def _json(flag: str, text: str | None, example: str) -> Any:
+    try:
+        return None if text is None else json.loads(text)
     except (ValueError, RecursionError):
-        raise JspecError(
-            f"""--drafter-overrides takes JSON, such as '{{"rope_theta": 500000}}', not {text!r}."""
-        ) from None
+        raise JspecError(f"{flag} takes JSON, such as '{example}', not {text!r:.80}.") from None

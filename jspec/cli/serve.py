@@ -9,6 +9,8 @@ from jspec.cli import options
 from jspec.cli.terminal import say
 from jspec.engine.choices import DEFAULT_SLOTS
 from jspec.errors import check_int, needs_extra
+from jspec.text.conversations import user_turn
+from jspec.text.templates import NO_OPTIONS
 
 
 @options.with_shared(max_tokens=None)
@@ -25,17 +27,19 @@ def serve(
     """Serve OpenAI's API. Sampling flags are the defaults for what a request leaves out."""
     with needs_extra("serve", "jspec serve"):
         from jspec.server import app, listen, worker
-    defaults = options.sampling_params(context)
+    defaults, chat = options.sampling_params(context), options.chat_options(context)
     check_int("--max-queue", max_queue, 0)
     if api_key is not None and not api_key.strip():
         raise JspecError("--api-key is empty; give a key, or leave it out.")
     with listen.reserve(host, check_int("--port", port, 0, 65535)) as listener:
         llm = options.load(context, max_num_seqs)
         llm._request([0], defaults)
-        say(f"Loaded {llm._description}. Compiling...")
+        if chat != NO_OPTIONS:  # A template that cannot work is found now, not by the first client.
+            llm._reader.chat(user_turn("Hello"), chat)
+        options.report(llm)
         engine = worker.Worker(llm, max_queue)
         routes = app.create_app(
-            engine, context.params["model"], defaults, api_key and api_key.strip()
+            engine, context.params["model"], defaults, chat, api_key and api_key.strip()
         )
         say(f"Serving on {listen.url_of(listener)}")
         listen.serve_on(listener, routes, engine)

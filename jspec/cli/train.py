@@ -4,20 +4,24 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from jspec.cli import options
 from jspec.cli.terminal import printable
 from jspec.engine.compilation import use_persistent_cache
 from jspec.engine.drafter_choice import BUNDLED_HEAD, BUNDLED_MODEL
-from jspec.prompt_files import read_prompts
+from jspec.text.prompt_files import read_prompts
 from jspec.training.recipe import DRAFT_VOCAB_SIZE, Recipe
 
 
 def train(
-    prompts: Annotated[Path, Option(help="A text, JSON or JSONL file of prompts to answer.")],
+    context: Context,
+    prompts: Annotated[Path, Option(help="A text, JSON, JSONL, CSV or TSV file of prompts.")],
     out: Annotated[Path, Option(help="The folder for the head, and for the run's state.")],
     model: options.Model = BUNDLED_MODEL,
+    revision: options.Revision = None,
+    chat_template: options.ChatTemplate = None,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
     dtype: options.Dtype = "auto",
     method: Annotated[str, Option(help="The kind of head: eagle3 or eagle1.")] = Recipe.method,
     init: Annotated[
@@ -64,5 +68,8 @@ def train(
     logging.getLogger("jspec.training").setLevel(logging.INFO)
     use_persistent_cache()
     start = BUNDLED_HEAD if init and init.lower() == "bundled" else init
-    length = trainer.train(model, read_prompts(prompts), out, recipe, dtype.lower(), start)
+    chat = options.chat_options(context)
+    length = trainer.train(
+        model, read_prompts(prompts), out, recipe, dtype.lower(), start, revision, chat
+    )
     print(printable(f"Saved the head in {out}; validation acceptance length {length:.2f}."))

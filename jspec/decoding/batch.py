@@ -28,6 +28,7 @@ class RowProgress(NamedTuple):
 
     status: int
     active: bool
+    drafter_gave_nan: bool
     emitted: Emitted
 
 
@@ -148,12 +149,12 @@ class Batch:
             self.state, results = programs.rounds(
                 self._layout, self._leaves, self.state, *arguments
             )
-        (counts, status, active, emitted), done = jax.tree.map(np.array, results)
+        (counts, status, active, nan, emitted), done = jax.tree.map(np.array, results)
         if plan.defers:
             self._behind, self._rows_behind = self._behind + int(done), max(self._rows_behind, rows)
 
         def progress(slot: int) -> RowProgress:
             own = jax.tree.map(lambda x: x[slot, : counts[slot]], emitted)
-            return RowProgress(int(status[slot]), bool(active[slot]), own)
+            return RowProgress(int(status[slot]), bool(active[slot]), bool(nan[slot]), own)
 
         return [progress(slot) for slot in range(rows)], int(done)

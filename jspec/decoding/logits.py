@@ -56,7 +56,7 @@ def penalised(
     logits -= s.frequency_penalty[:, None, None] * counts
     logits -= s.presence_penalty[:, None, None] * (counts > 0)
     too_short = earlier[:, None] < (s.min_length - state.length)[:, None, None]
-    return jnp.where(too_short & beside(s.stop_tokens), -jnp.inf, logits)
+    return jnp.where(too_short & beside(s.banned_early), -jnp.inf, logits)
 
 
 def output_logprobs(

@@ -17,7 +17,7 @@ from jaxtyping import Bool, Int
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.prefill import Visual, catch_up, prefill_chunk
 from jspec.decoding.round import Emitted, run_rounds
-from jspec.decoding.state import STOPPED, Models, Plan, State, empty_state, is_cache
+from jspec.decoding.state import FAILED, STOPPED, Models, Plan, State, empty_state, is_cache
 from jspec.models.parallel import DATA, MODEL
 
 EVERYWHERE = PartitionSpec()
@@ -86,6 +86,7 @@ class Progress(NamedTuple):
     added: Int[Array, " B"]
     status: Int[Array, " B"]
     active: Bool[Array, " B"]
+    drafter_gave_nan: Bool[Array, " B"]
     emitted: Emitted
 
 
@@ -140,7 +141,9 @@ def rounds(
         wanted = wanted.reshape(-1, shards)[:, layout.shard()]
         before = before._replace(status=jnp.where(wanted, before.status, STOPPED))
         after, emitted, done = run_rounds(models, before, count, plan)
-        progress = Progress(after.length - before.length, after.status, after.active, emitted)
+        # The model's own NaN reaches the drafter too, and is not its fault.
+        nan = (after.status != FAILED) & models.drafter.gave_nan(after.drafter)
+        progress = Progress(after.length - before.length, after.status, after.active, nan, emitted)
         return state.with_first(after), (jax.tree.map(by_slot, progress), by_slot(done[None]).max())
 
     return layout.update(step, True, leaves, state, wanted, count)

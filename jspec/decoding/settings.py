@@ -11,8 +11,9 @@ from jaxtyping import Bool, Float, Int, UInt32
 class Settings(NamedTuple):
     seed: UInt32[Array, "B 3"]
     limit: Int[Array, " B"]  # the length at which the row ends
-    min_length: Int[Array, " B"]  # below which no stop token is drawn
+    min_length: Int[Array, " B"]
     stop_tokens: Bool[Array, "B V"]
+    banned_early: Bool[Array, "B V"]  # below `min_length`: stop tokens, and ignored end tokens too
     bias: Float[Array, "B V"]
     in_prompt: Bool[Array, "B V"]
     repetition_penalty: Float[Array, " B"]
@@ -36,6 +37,8 @@ class Settings(NamedTuple):
         prompt: Collection[int] = (),
         min_tokens: int = 0,
         stop_token_ids: Collection[int] = (),
+        end_token_ids: Collection[int] = (),
+        ignore_eos: bool = False,
         logit_bias: Mapping[int, float] | None = None,
         repetition_penalty: float = 1.0,
         presence_penalty: float = 0.0,
@@ -56,11 +59,15 @@ class Settings(NamedTuple):
             row[0, list(values)] = list(values.values())
             return row
 
+        endings = [*stop_token_ids, *end_token_ids]
         return cls(
             seed=one(seed, np.uint32),
             limit=one(limit, np.int32),
             min_length=one(min(len(prompt) + min_tokens, limit), np.int32),
-            stop_tokens=by_token(dict.fromkeys(stop_token_ids, True), bool),
+            stop_tokens=by_token(
+                dict.fromkeys(stop_token_ids if ignore_eos else endings, True), bool
+            ),
+            banned_early=by_token(dict.fromkeys(endings, True), bool),
             bias=by_token(logit_bias or {}, np.float32),
             in_prompt=by_token(dict.fromkeys(prompt, True), bool),
             repetition_penalty=one(repetition_penalty, np.float32),

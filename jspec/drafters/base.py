@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jspec.drafters.tree import Shape, Tree
 from jspec.models.attention import Positions
@@ -51,6 +51,10 @@ class Drafter(nnx.Module):
     def empty_state(self, rows: int, capacity: int) -> Any:
         """Return a pytree whose arrays all have `rows` as their first axis."""
         return ()
+
+    def gave_nan(self, state: Any) -> Bool[Array, " B"] | bool:
+        """Return whether the logits for the start of a row's draft have ever held a NaN."""
+        return False
 
     def observe(self, state: Any, block: Verified) -> Any:
         """Take in a piece of the prompt, or what a round committed."""

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jspec.drafters.base import Draft, Drafter, Rank, Sample, Verified
 from jspec.drafters.ngram import NgramDrafter
@@ -31,6 +31,9 @@ class CopyFirstDrafter(Drafter):
 
     def empty_state(self, rows: int, capacity: int) -> Any:
         return self.other.empty_state(rows, capacity)
+
+    def gave_nan(self, state: Any) -> Bool[Array, " B"] | bool:
+        return self.other.gave_nan(state)
 
     def observe(self, state: Any, block: Verified) -> Any:
         return self.other.observe(state, block)

@@ -61,7 +61,8 @@ class EagleDrafter(StepwiseDrafter):
             at = at._replace(positions=block.next_positions - 1)
             shift = at_slot(at.positions, last).reshape(len(last), -1)[:, 0] - (block.start + last)
         outputs, cache = self._run(state.cache, self._fuse(block.features), block.next_tokens, at)
-        return state.after(block, StepState(cache, at_slot(outputs, last), shift))
+        new = state._replace(cache=cache, output=at_slot(outputs, last), shift=shift)
+        return state.after(block, new)
 
     def step(self, state: StepState, tokens: Int[Array, "B T"], at: Placement) -> StepState:
         output, cache = self._run(state.cache, self.head.feedback(state.output), tokens, at)

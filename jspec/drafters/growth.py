@@ -19,8 +19,17 @@ from pallas_kernels.xla import best_of
 MOST_LEVELS = 6
 LEAST_CHANCE = 0.55  # of a whole level. Below this, the next one does not repay its time.
 
-# (outputs [B, W, H], the drafts before their children) -> ids and chances [B, W, C] of children.
-Guess = Callable[[Array, Array], tuple[Array, Array]]
+
+class Guesses(NamedTuple):
+    """The C candidates for the children of each of W nodes."""
+
+    ids: Int[Array, "B W C"]
+    logits: Float[Array, "B W C"]
+    chances: Float[Array, "B W C"]
+
+
+# (outputs [B, W, H], the drafts before their children) -> the candidates for those children.
+Guess = Callable[[Array, Array], Guesses]
 # (cache, the parents' outputs [B, W, H], tokens [B, W], the lineage [B, E, E] of all nodes that are
 # ever expanded, where these W start among them) -> outputs [B, W, H], and the cache.
 Expand = Callable[[Any, Array, Array, Array, Array], tuple[Array, Any]]
@@ -36,15 +45,20 @@ class _Growth(NamedTuple):
 
 
 def grow(
-    shape: Shape, output: Float[Array, "B 1 H"], cache: Any, guess: Guess, expand: Expand
+    shape: Shape,
+    output: Float[Array, "B 1 H"],
+    first_level: Guesses,
+    cache: Any,
+    guess: Guess,
+    expand: Expand,
 ) -> tuple[Tree, Any]:
+    """`output` is the root's, and `first_level` holds the guesses from it."""
     rows, width = len(output), shape.width
     fan, levels = (width + 2, min(shape.depth, MOST_LEVELS)) if shape.branches else (1, shape.depth)
 
-    def children(outputs: Array, nodes: Array, chances: Array, level: Array) -> Tree:
+    def children(guesses: Guesses, nodes: Array, chances: Array) -> Tree:
         """Return the best `fan` of each of `[B, W]` nodes, side by side."""
-        ids, shares = guess(outputs, level)
-        shares = jnp.nan_to_num(shares) * chances[..., None]
+        ids, shares = guesses.ids, jnp.nan_to_num(guesses.chances) * chances[..., None]
         shares = jnp.pad(shares, ((0, 0), (0, 0), (0, fan)), constant_values=-1)  # for few ids
         shares, order = best_of(shares, fan)
         ids = jnp.where(shares < 0, -1, jnp.take_along_axis(ids, order, axis=2, mode="clip"))
@@ -63,7 +77,7 @@ def grow(
         expanded = lax.dynamic_update_slice_in_dim(expanded, above, first, axis=1)
         inputs = (buffers.read(outputs, origins), buffers.read(newest.tokens, chosen))
         outputs, cache = expand(cache, *inputs, lineage(expanded), first)
-        newest = children(outputs, first * fan + chosen, chances, level)
+        newest = children(guess(outputs, level), first * fan + chosen, chances)
         return _Growth(level + 1, cache, outputs, newest, added(pool, newest, level), expanded)
 
     def worthwhile(so_far: _Growth) -> Bool[Array, ""]:
@@ -71,7 +85,7 @@ def grow(
         return (so_far.level < levels) & likely
 
     top, root = jnp.int32(0), jnp.full((rows, 1), ROOT, jnp.int32)
-    newest = children(output, root, jnp.ones((rows, 1), jnp.float32), top)
+    newest = children(first_level, root, jnp.ones((rows, 1), jnp.float32))
     growth = _Growth(
         level=top + 1,
         cache=cache,

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 from jspec.drafters import growth
 from jspec.drafters.base import Draft, Drafter, Rank, Sample, Verified
@@ -21,6 +21,7 @@ class StepState(NamedTuple):
     cache: tuple[KVCache, ...]
     output: Float[Array, "B 1 H"]  # of the last final slot, which gives the first draft
     shift: Int[Array, " B"]  # rotary position less cache index, from that slot on
+    gave_nan: Bool[Array, " B"]
 
     @classmethod
     def empty(
@@ -28,13 +29,17 @@ class StepState(NamedTuple):
     ) -> "StepState":
         cache = (KVCache.empty(config, rows, capacity, dtype) for _ in range(config.num_layers))
         output = jnp.zeros((rows, 1, config.hidden_size), jnp.float32)
-        return cls(tuple(cache), output, jnp.zeros(rows, jnp.int32))
+        return cls(tuple(cache), output, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool))
 
     def after(self, block: Verified, new: "StepState") -> "StepState":
         """Take `new`, but for the output of a row that had nothing in the block."""
         idle = block.final == 0
         output = jnp.where(idle[:, None, None], self.output, new.output)
-        return StepState(new.cache, output, jnp.where(idle, self.shift, new.shift))
+        return new._replace(output=output, shift=jnp.where(idle, self.shift, new.shift))
+
+    def noting(self, first_logits: Float[Array, "B C"]) -> "StepState":
+        """Only a draft's first logits are judged, since later ones depend on drafted tokens."""
+        return self._replace(gave_nan=self.gave_nan | ~(first_logits < jnp.inf).all(axis=1))
 
 
 def at_slot(values: Shaped[Array, "B T ..."], slots: Int[Array, " B"]) -> Shaped[Array, "B 1 ..."]:
@@ -43,6 +48,9 @@ def at_slot(values: Shaped[Array, "B T ..."], slots: Int[Array, " B"]) -> Shaped
 
 class StepwiseDrafter(Drafter):
     lag = 0  # a token's place in the text, less its index in the drafter's cache
+
+    def gave_nan(self, state: StepState) -> Bool[Array, " B"]:
+        return state.gave_nan
 
     def logits(self, output: Float[Array, "B H"]) -> Float[Array, "B V"]:
         """Return logits over the verifier's tokens."""
@@ -69,7 +77,9 @@ class StepwiseDrafter(Drafter):
         drafts: list[Array] = []
         distributions, ahead = [], state
         for slot in range(count):
-            ids, probs = sample(self.logits(ahead.output[:, 0]), tuple(drafts))
+            logits = self.logits(ahead.output[:, 0])
+            state = state if slot else state.noting(logits)
+            ids, probs = sample(logits, tuple(drafts))
             drafts.append(ids)
             distributions.append(probs)
             if slot + 1 < count:
@@ -86,16 +96,17 @@ class StepwiseDrafter(Drafter):
         shape: Shape,
         rank: Rank,
     ) -> tuple[Tree, StepState]:
-        def guess(outputs: Array, level: Array) -> tuple[Array, Array]:
+        def guess(outputs: Array, level: Array) -> growth.Guesses:
             found = self.candidates(lax.collapse(outputs, 0, 2))
             logits, ids = (x.reshape(*outputs.shape[:2], -1) for x in found)
-            return ids, rank(logits, ids, level)
+            return growth.Guesses(ids, logits, rank(logits, ids, level))
 
         def expand(cache: Any, outputs: Array, ids: Array, lineage: Array, first: Array) -> Any:
             at = Placement.tree(length - self.lag, lineage, tokens.shape[1])
             at = at.part(first, shape.width).shifted(state.shift)
-            ahead = self.step(StepState(cache, outputs, state.shift), ids, at)
+            ahead = self.step(state._replace(cache=cache, output=outputs), ids, at)
             return ahead.output, ahead.cache
 
-        tree, cache = growth.grow(shape, state.output, state.cache, guess, expand)
-        return tree, state._replace(cache=cache)
+        first = guess(state.output, jnp.int32(0))
+        tree, cache = growth.grow(shape, state.output, first, state.cache, guess, expand)
+        return tree, state.noting(first.logits[:, 0])._replace(cache=cache)

@@ -13,15 +13,16 @@ from typing import Any, TypeVar
 import jax
 from tqdm.auto import tqdm
 
-from jspec.checkpoints.prompts import Encoded
-from jspec.conversations import user_turn
 from jspec.decoding.batch import bucket
 from jspec.engine.choices import choose_plans
 from jspec.engine.llm import LLM
 from jspec.engine.outputs import Completion, total
 from jspec.engine.params import SamplingParams
 from jspec.errors import JspecError, located
-from jspec.prompt_files import FilePrompt
+from jspec.text.conversations import user_turn
+from jspec.text.prompt_files import FilePrompt
+from jspec.text.prompts import Encoded
+from jspec.text.templates import NO_OPTIONS, ChatOptions
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
@@ -44,12 +45,17 @@ BUILT_IN_PROMPTS = [
 ]
 
 
-def encode_prompts(llm: LLM, prompts: Sequence[FilePrompt], params: SamplingParams) -> list[Any]:
+def encode_prompts(
+    llm: LLM,
+    prompts: Sequence[FilePrompt],
+    params: SamplingParams,
+    options: ChatOptions = NO_OPTIONS,
+) -> list[Any]:
     """Return what `generate` takes for each, so that a bad one is found before any is timed."""
     encoded = []
     for prompt in prompts:
+        encoded.append(llm._reader.from_file(prompt, options))
         with located(prompt.where):
-            encoded.append(llm._reader.request(prompt.messages))
             llm._request(encoded[-1], params)
     return encoded
 
@@ -87,14 +93,18 @@ def with_chain(llm: LLM, length: int) -> LLM:
 
 
 def benchmark(
-    llm: LLM, prompts: Sequence[FilePrompt], params: SamplingParams, lengths: Sequence[int] = ()
+    llm: LLM,
+    prompts: Sequence[FilePrompt],
+    params: SamplingParams,
+    lengths: Sequence[int] = (),
+    options: ChatOptions = NO_OPTIONS,
 ) -> dict[str, Any]:
     """Run each prompt alone with and without drafts, and with chains of `lengths`."""
     if llm._plan.shape.nodes == 0:
         raise JspecError("The benchmark compares drafting with plain decoding; give a drafter.")
     modes: dict[int | None, LLM] = {None: llm}
     modes |= {length: with_chain(llm, length) for length in (0, *lengths)}
-    encoded = encode_prompts(llm, prompts, params)
+    encoded = encode_prompts(llm, prompts, params, options)
     for mode in modes.values():
         warm_up(mode, encoded, params)
 

@@ -22,7 +22,7 @@ CPU_DRAFTS, ACCELERATOR_DRAFTS = 2, 3  # A CPU pays more for each extra token in
 CPU_TREES = (Shape(2, 2, 2), Shape(7, 7, 4), Shape(15, 10, 4))
 ACCELERATOR_TREES = (Shape(3, 3, 2), Shape(15, 10, 4), Shape(47, 15, 8))
 MAX_DRAFTS = 16
-DEFAULT_SLOTS = 8
+DEFAULT_SLOTS, MAX_SLOTS = 8, 2**16
 CACHE_SHARE = 0.6  # of the memory beside the weights; the rest is for activations
 
 
@@ -109,6 +109,10 @@ def _capacity_in_memory(models: Models, slots: int) -> int:
     # A prompt is read into one more row, beside the batch.
     rows = -(-slots // (1 if mesh is None else mesh.shape[DATA])) + 1
     state = jax.eval_shape(lambda: empty_state(models, rows, MIN_CAPACITY))
-    multiple = CACHE_SHARE * (memory - weights) / size_in_bytes(state)
-    doublings = agreed(np.array(max(int(multiple), 1).bit_length() - 1, np.int32), mesh)
-    return MIN_CAPACITY << int(doublings)
+    multiple = float(agreed(np.array((memory - weights) / size_in_bytes(state), np.float32), mesh))
+    if multiple < 1 and slots > DEFAULT_SLOTS:
+        raise JspecError(
+            f"max_num_seqs={slots} is too many: memory holds about {max(int(multiple * slots), 1)} "
+            f"sequences, even of only {MIN_CAPACITY} tokens. Any number of prompts can share fewer."
+        )
+    return MIN_CAPACITY << max(int(CACHE_SHARE * multiple), 1).bit_length() - 1

@@ -1,17 +1,26 @@
 """Keeping compilation out of the user's way, and out of the timings."""
 
 import logging
+import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+from tqdm import tqdm
 
 from pallas_kernels.verdicts import cache_folder
 
 logger = logging.getLogger("jspec")
+compile_logger = logging.getLogger("jspec.compilation")
+
+COMPILE_EVENTS = "/jax/core/compile/"
+NOTICEABLE_SECONDS = 0.5
+CLOCK_MARGIN = 2.0  # seconds, for file systems with coarse times
 
 
 def use_persistent_cache() -> None:
@@ -26,15 +35,66 @@ def use_persistent_cache() -> None:
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
         return
-    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
-        return
     folder = cache_folder() / "jax"
+    ours = settings["jax_compilation_cache_dir"] in (None, "", str(folder))
+    if not ours or not settings["jax_enable_compilation_cache"]:
+        return
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         logger.warning("Compiled code is not kept: %s: %s.", folder, error.strerror)
         return
+    with suppress(OSError):  # A cache that is read-only still serves.
+        _remove_damaged_entries(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def _remove_damaged_entries(folder: Path) -> None:
+    """A kill or a full disk can cut an entry short, and JAX never overwrites one.
+
+    Only entries that have changed since the last check are read.
+    """
+    # JAX has no public name for this, and chooses the compression by what is installed.
+    from jax._src.compilation_cache import decompress_executable
+
+    stamp, started = folder.with_name("jax-checked"), time.time() - CLOCK_MARGIN
+    checked = stamp.stat().st_mtime if stamp.exists() else 0.0
+    for entry in folder.glob("*-cache"):
+        try:
+            if entry.stat().st_ctime >= checked:
+                decompress_executable(entry.read_bytes())
+        except Exception:  # Each compression library raises its own.
+            entry.unlink(missing_ok=True)
+    stamp.touch()
+    os.utime(stamp, (started, started))
+
+
+def announce(message: str, log: logging.Logger = logger) -> None:
+    """Log at INFO. If the program has not set up logging, that would be hidden, so print it."""
+    if log.hasHandlers():
+        log.info("%s", message)
+    else:
+        tqdm.write(f"jspec: {message[0].lower()}{message[1:]}", file=sys.stderr)
+
+
+@contextmanager
+def announcing_compilation(what: str) -> Iterator[None]:
+    """Say so if the code inside keeps the user waiting while JAX traces and compiles."""
+    thread, timers = threading.get_ident(), list[threading.Timer]()
+
+    def note(event: str, value: float, **_: str | int) -> None:
+        if event.startswith(COMPILE_EVENTS) and threading.get_ident() == thread and not timers:
+            message = f"Compiling {what}; this happens once for each shape."
+            timers.append(threading.Timer(NOTICEABLE_SECONDS, announce, (message, compile_logger)))
+            timers[0].start()
+
+    jax.monitoring.register_scalar_listener(note)  # It hears of a step's start.
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_scalar_listener(note)
+        for timer in timers:
+            timer.cancel()
 
 
 class Stopwatch:
@@ -48,7 +108,7 @@ class Stopwatch:
         thread, spans = threading.get_ident(), []
 
         def note(event: str, start_time: float, end_time: float, **_: str | int) -> None:
-            if event.startswith("/jax/core/compile/") and threading.get_ident() == thread:
+            if event.startswith(COMPILE_EVENTS) and threading.get_ident() == thread:
                 spans.append((start_time, end_time))
 
         jax.monitoring.register_event_time_span_listener(note)

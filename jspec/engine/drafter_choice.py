@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,9 +11,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.hub import read_json
+from jspec.checkpoints.hub import Source, locate, read_json
 from jspec.checkpoints.quantization.choice import check_quantization
-from jspec.checkpoints.tokenizer import Tokenizer
 from jspec.drafters.base import Drafter
 from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.drafters.eagle import EagleDrafter
@@ -20,9 +20,13 @@ from jspec.drafters.ngram import NgramDrafter
 from jspec.errors import JspecError, check_object
 from jspec.models.config import DecoderConfig, HeadConfig
 from jspec.models.decoder import Decoder
+from jspec.text.tokenizer import Tokenizer
+from jspec.text.tokenizer_class import has_tokenizer
 
 BUNDLED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_HEAD = Path(__file__).parent.parent / "heads" / "smollm2-135m-instruct"
+BUNDLED_SHAPE = (576, 30, 49152)  # that model's width, depth and vocabulary
+KEYWORDS = ("auto", "bundled", "ngram")
 
 
 class Chosen(NamedTuple):
@@ -47,40 +51,39 @@ class DrafterChoice:
         name: str | os.PathLike[str] | None,
         quantization: str | None = None,
         overrides: Mapping[str, Any] | None = None,
+        revision: str | None = None,
     ):
-        self._name = name
+        self._name, self._revision = name, revision
         self._quantization = check_quantization("drafter_quantization", quantization)
         self._overrides = check_object("drafter_overrides", overrides)
         self._checkpoint: DrafterCheckpoint | None = None
+        check_drafter_name(name, revision)
         if name in (None, "ngram"):
             self._refuse_options()
 
     def check(self, verifier: DecoderConfig, tokenizer: Tokenizer) -> None:
-        if self._name is not None and self._name not in ("auto", "bundled", "ngram"):
-            self._checkpoint = self._open(self._name, verifier)
-            self._checkpoint.check_tokenizer(tokenizer, verifier.vocab_size)
+        if self._name == "bundled":
+            self._checkpoint = self._open(bundled_head_for(verifier), verifier)
+        elif self._name is not None and self._name not in KEYWORDS:
+            self._checkpoint = self._open(locate(self._name, "drafter", self._revision), verifier)
+            _check_tokenizer(self._checkpoint, tokenizer, verifier.vocab_size)
 
     def load(self, verifier: Decoder) -> Chosen:
         name, checkpoint, vocab = self._name, self._checkpoint, verifier.config.vocab_size
-        # QuaRot leaves nothing to know a model by, so there the caller's word is taken.
-        rotated = name == "bundled" and verifier.rotation is not None
-        if rotated or (name in ("auto", "bundled") and _is_bundled_model(verifier)):
+        if name == "auto" and _is_bundled_model(verifier):
             # A CPU reads the head at every level of a tree, and int8 halves that.
-            if name == "auto" and jax.default_backend() == "cpu" and verifier.dtype == "bfloat16":
+            if jax.default_backend() == "cpu" and verifier.dtype == "bfloat16":
                 self._quantization = "int8"
             checkpoint = self._open(BUNDLED_HEAD, verifier.config)
-        elif name == "bundled":
-            raise JspecError(
-                f'The bundled head is for {BUNDLED_MODEL}; use drafter="ngram", or train a head '
-                "for this model with `jspec train`."
-            )
         if checkpoint is None:
             self._refuse_options()
             return (
                 no_drafter(vocab) if name is None else Chosen(NgramDrafter(vocab), "n-gram drafter")
             )
         drafter = checkpoint.load(verifier)
-        described = describe(checkpoint, "bundled" if name == "auto" else str(name))
+        described = describe(
+            checkpoint, "bundled" if name == "auto" else with_revision(name, self._revision)
+        )
         if isinstance(drafter, EagleDrafter) and drafter.rotation is not None:
             described += ", corrected for QuaRot"
         if name != "auto":
@@ -88,13 +91,60 @@ class DrafterChoice:
         described += ", copying where the text repeats"
         return Chosen(CopyFirstDrafter(drafter), described, checkpoint)
 
-    def _open(self, name: str | os.PathLike[str], verifier: DecoderConfig) -> DrafterCheckpoint:
+    def _open(self, name: Path | Source, verifier: DecoderConfig) -> DrafterCheckpoint:
         return DrafterCheckpoint(name, verifier, self._quantization, self._overrides)
 
     def _refuse_options(self) -> None:
         if self._quantization or self._overrides:
             option = "drafter_quantization" if self._quantization else "drafter_overrides"
             raise JspecError(f"{option} needs a drafter with weights: a head or a draft model.")
+
+
+def check_drafter_name(name: object, revision: str | None) -> None:
+    """A bare word, such as the name of a method, is not worth a request to the hub."""
+    if name is None or name in KEYWORDS:
+        if revision is not None:
+            raise JspecError(f"drafter_revision needs a drafter from the hub, not {name!r}.")
+    elif isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name) and not os.path.exists(name):
+        raise JspecError(
+            f'Unknown drafter {name!r}: there is no such folder. It must be "auto", "bundled", '
+            '"ngram", None (none on the command line), or the hub id or folder of an EAGLE head '
+            "or a smaller model, whose kind jspec tells from its files."
+        )
+
+
+def _check_tokenizer(drafter: DrafterCheckpoint, verifier: Tokenizer, vocab_size: int) -> None:
+    """A head takes the verifier's tokens by construction, but a whole model may not."""
+    if isinstance(drafter.config, HeadConfig):
+        return
+    if has_tokenizer(folder := drafter.source.folder):
+        same = Tokenizer(folder).vocabulary() == verifier.vocabulary()
+    else:
+        same = drafter.config.vocab_size == vocab_size
+        drafter.assumed.append("tokenizer.json is absent: the model's tokenizer")
+    if not same:
+        raise JspecError(
+            f"The draft model in {folder} has another tokenizer than the model, so its drafts "
+            "would be noise; use a model of the same family."
+        )
+
+
+def fits_bundled_head(verifier: DecoderConfig) -> bool:
+    return (verifier.hidden_size, verifier.num_layers, verifier.vocab_size) == BUNDLED_SHAPE
+
+
+def bundled_head_for(verifier: DecoderConfig) -> Path:
+    """Any model of the right shape may have it. Loading warns if the weights are others."""
+    if not fits_bundled_head(verifier):
+        raise JspecError(
+            f'The bundled head is for {BUNDLED_MODEL} and its fine-tunes; use drafter="ngram", or '
+            "train a head for this model with `jspec train`."
+        )
+    return BUNDLED_HEAD
+
+
+def with_revision(name: object, revision: str | None) -> str:
+    return f"{name}@{revision}" if revision else str(name)
 
 
 def no_drafter(vocab_size: int) -> Chosen:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
-from jspec.checkpoints.tokenizer import Tokenizer
+import numpy as np
+
 from jspec.decoding.batch import RowProgress
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.round import ACCEPTED
@@ -14,12 +15,14 @@ from jspec.drafters.tree import Shape
 from jspec.engine.compilation import Stopwatch
 from jspec.engine.outputs import ORIGINS, Chunk, Completion, FinishReason, Logprob, Origin, Stats
 from jspec.engine.request import Request
-from jspec.engine.text import TextStream
+from jspec.text.stream import TextStream
+from jspec.text.tokenizer import Tokenizer
 
 NO_TOKEN = (
     "The model's logits held a NaN or no finite value, so no token could be drawn; check its "
     'weights, or try dtype="float32". logit_bias and min_tokens must also leave some token.'
 )
+NAN_SCORES = "The model's logits for the prompt held a NaN; check its weights."
 
 
 class Job:
@@ -33,7 +36,8 @@ class Job:
         self.length = len(request.prompt)
         self.prefill, self._decode_seconds = Stopwatch(), 0.0
         self._tokenizer = tokenizer
-        self._text = TextStream(request.params.stop or ())
+        self._text = text_stream(tokenizer, request, request.params.stop or ())
+        self.drafter_gave_nan = False
         self._unsent: list[Origin] = []  # for each character that `_text` holds back
         self._prompt_logprobs: list[Logprob | None] | None = None
         self._drafts = self._draft_tokens = self._run = 0
@@ -48,23 +52,29 @@ class Job:
             self._send("", [], [], [], "error", message)
 
     def begin(self, scores: Logprobs | None) -> None:
-        """Take the scores of the prompt's tokens. Nothing predicts the first."""
-        if (top := self.request.params.prompt_logprobs) is not None:
+        """Take the scores of the prompt's tokens, which may be all that was asked for."""
+        if (top := self.request.params.prompt_logprobs) is not None:  # Nothing predicts the first.
             self._prompt_logprobs = [None, *self._records(self.request.prompt[1:], scores, top)]
+        if self.request.params.max_tokens == 0:
+            if scores is not None and np.isnan(scores.logprob).any():
+                self.fail(NAN_SCORES)
+            else:
+                self._send("", [], [], [], "length", None)
 
     def read(self, row: RowProgress, shape: Shape, seconds: float) -> None:
         params, emitted = self.request.params, row.emitted
         self._decode_seconds += seconds
+        self.drafter_gave_nan |= row.drafter_gave_nan
         tokens, origins, text = [], [], ""
         for token, origin, drafted in zip(*(x.tolist() for x in emitted[:3]), strict=True):
             tokens.append(token)
             origins.append(ORIGINS[origin])
             self._count(origin, drafted, shape)
             ends = row.status == STOPPED and len(tokens) == len(emitted.tokens)
-            if not ends and token not in self._tokenizer.special_ids:
+            if not ends or params.include_stop_str_in_output:
                 may_stop = self.length - len(self.request.prompt) > params.min_tokens
                 before = self._text.length
-                text += self._text.push(self._tokenizer.token_bytes(token), may_stop)
+                text += self._text.push(token, may_stop)
                 self._unsent += origins[-1:] * (self._text.length - before)
             if self._text.stopped:
                 break
@@ -141,6 +151,16 @@ class Job:
             prefill_seconds=self.prefill.seconds,
             decode_seconds=self._decode_seconds,
         )
+
+
+def text_stream(tokenizer: Tokenizer, request: Request, stops: Sequence[str] = ()) -> TextStream:
+    return TextStream(
+        tokenizer,
+        request.prompt,
+        stops,
+        include_stop=request.params.include_stop_str_in_output,
+        skip_special_tokens=request.params.skip_special_tokens,
+    )
 
 
 def token_record(

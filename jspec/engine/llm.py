@@ -1,12 +1,11 @@
 """The object that users generate with."""
 
 import copy
-import logging
 import os
-import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -15,31 +14,38 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from jspec.checkpoints.prompts import Encoded, PromptReader
 from jspec.checkpoints.quantization.choice import check_quantization
 from jspec.checkpoints.verifier import Checkpoint
-from jspec.conversations import EMPTY_PROMPT, Conversation
 from jspec.decoding.batch import MIN_CAPACITY, bucket
 from jspec.decoding.keys import request_seed
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.tree import Shape
 from jspec.engine import choices
 from jspec.engine.collapse import CollapseWatch
-from jspec.engine.compilation import use_persistent_cache
+from jspec.engine.compilation import announce, use_persistent_cache
 from jspec.engine.costs import Costs
-from jspec.engine.drafter_choice import Chosen, DrafterChoice, no_drafter
+from jspec.engine.drafter_choice import (
+    Chosen,
+    DrafterChoice,
+    fits_bundled_head,
+    no_drafter,
+    with_revision,
+)
 from jspec.engine.job import Job, completion
+from jspec.engine.keywords import explaining_keywords
 from jspec.engine.outputs import Chunk, Completion
 from jspec.engine.pacer import Pacer
-from jspec.engine.params import SamplingParams
+from jspec.engine.params import SETTINGS, SamplingParams
 from jspec.engine.request import Request
 from jspec.engine.scheduler import Scheduler
+from jspec.engine.suggestions import faster_drafter
 from jspec.engine.warmup import warm_up
-from jspec.errors import JspecError, check_int, located
+from jspec.errors import JspecError, PromptTooLong, check_int, located
 from jspec.meshes import choose_mesh, under
 from jspec.models.decoder import Decoder
-
-logger = logging.getLogger("jspec")
+from jspec.text.conversations import EMPTY_PROMPT, Conversation, is_message
+from jspec.text.prompts import Encoded, PromptReader
+from jspec.text.templates import NO_OPTIONS, ChatOptions, Tools
 
 CAPACITY_STEP = 4  # between the cache lengths that are compiled
 
@@ -73,10 +79,13 @@ class LLM:
         mesh: Devices to shard over. Its axis "model" splits the weights and the cache, and its
             axis "data", if it has one, the batch.
         tensor_parallel_size: Short for a mesh of this many devices along "model".
+        revision: The branch, tag or commit of a model on the hub.
+        drafter_revision: The same for the drafter.
     """
 
     _shared: Scheduler | None  # after `warmup`
 
+    @explaining_keywords("LLM", SETTINGS)
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -93,18 +102,21 @@ class LLM:
         drafter_overrides: Mapping[str, Any] | None = None,
         mesh: Mesh | None = None,
         tensor_parallel_size: int | None = None,
+        revision: str | None = None,
+        drafter_revision: str | None = None,
     ):
         mesh = choose_mesh(mesh, tensor_parallel_size)
         slots = choices.DEFAULT_SLOTS if max_num_seqs is None else max_num_seqs
-        self._slots = check_int("max_num_seqs", slots, 1)
+        self._slots = check_int("max_num_seqs", slots, 1, choices.MAX_SLOTS)
         count = choices.check_drafting(num_draft_tokens, verification, drafter is not None)
-        choice = DrafterChoice(drafter, drafter_quantization, drafter_overrides)
-        checkpoint = Checkpoint.open(model, dtype, check_quantization("quantization", quantization))
+        choice = DrafterChoice(drafter, drafter_quantization, drafter_overrides, drafter_revision)
+        quantization = check_quantization("quantization", quantization)
+        checkpoint = Checkpoint.open(model, dtype, quantization, revision)
         use_persistent_cache()
         kernels = choices.choose_kernels(kernels, mesh)
-        self._reader = PromptReader(checkpoint.source.folder, checkpoint.vision)
+        self._reader = PromptReader(checkpoint)
         self._tokenizer = self._reader.tokenizer
-        self._end_token_ids = checkpoint.end_token_ids
+        self._end_token_ids = self._reader.end_token_ids
         choice.check(checkpoint.config, self._tokenizer)
         with under(mesh):
             self._checkpoint, verifier = checkpoint, checkpoint.load(mesh)
@@ -113,6 +125,7 @@ class LLM:
         plans = choices.choose_plans(count, verification, kernels)
         self._use(verifier, chosen, plans)
         self._max_model_len = choices.choose_max_model_len(max_model_len, self._models, self._slots)
+        self._reader.limit = self._max_model_len
         device = jax.devices()[0].device_kind
         if mesh is not None:
             axes = " by ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
@@ -120,39 +133,80 @@ class LLM:
         device += ", cuDNN attention" * bool(verifier.fused)
         weights = f" with {checkpoint.scheme.label} weights" if checkpoint.scheme.label else ""
         self._description = (
-            f"{model}{weights} in {checkpoint.dtype} on {device}, "
+            f"{with_revision(model, revision)}{weights} in {checkpoint.dtype} on {device}, "
             f"{kernels} kernels, {chosen.description}, {choices.describe_plans(plans)}, "
             f"context of {self._max_model_len} tokens"
         )
-        if logger.hasHandlers():
-            logger.info("Loaded %s.", self._description)
-        else:  # The program has not set up logging, which would hide the choices.
-            print(f"jspec: loaded {self._description}.", file=sys.stderr)
+        self._report = [f"Loaded {self._description}."]
+        if drafter == "auto" and chosen.checkpoint is None and count != 0:
+            config = checkpoint.config
+            self._report.append(faster_drafter(str(model), config, fits_bundled_head(config)))
+        for line in self._report:
+            announce(line)
 
     def __repr__(self) -> str:
         return f"<jspec.LLM: {self._description}>"
 
+    @property
+    def tokenizer(self) -> Any:
+        """The model's transformers tokenizer, of the class that `AutoTokenizer` chooses."""
+        return self._tokenizer.inner
+
+    @explaining_keywords("generate", SETTINGS)
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None
     ) -> list[Completion]:
         """Continue a string, a list of token ids, or each of a list of either."""
         prompts = _as_list(prompts)
         one = not isinstance(prompts, list) or bool(prompts and isinstance(prompts[0], Integral))
-        return self._complete([prompts] if one else prompts, self._encode, params)
+        return self._complete(self._requests([prompts] if one else prompts, self._encode, params))
 
+    @explaining_keywords("chat", SETTINGS)
     def chat(
-        self, messages: Conversation | Sequence[Conversation], params: Params = None
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
+        continue_final_message: bool = False,
     ) -> list[Completion]:
-        """Answer one OpenAI-style conversation, or each of a list of them."""
-        many = isinstance(messages, list | tuple) and not _is_conversation(messages)
-        return self._complete(messages if many else [messages], self._reader.chat, params)
+        """Answer one OpenAI-style conversation, or each of a list of them.
 
+        Args:
+            chat_template: Jinja text to use in the place of the model's template.
+            chat_template_kwargs: Variables for the template, such as Qwen3's `enable_thinking`.
+            tools: JSON schemas or Python functions, for the template to describe to the model.
+            continue_final_message: Go on with the last message instead of starting an answer.
+        """
+        options = ChatOptions(chat_template, chat_template_kwargs, tools, continue_final_message)
+        many = isinstance(messages, list | tuple) and not _is_conversation(messages)
+        encode = partial(self._reader.chat, options=options)
+        return self._complete(self._requests(messages if many else [messages], encode, params))
+
+    @explaining_keywords("stream", SETTINGS)
     def stream(
-        self, prompt: Prompt | Conversation, params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
+        continue_final_message: bool = False,
     ) -> Iterator[Chunk]:
-        """Continue a string or token ids, or answer a conversation, with a chunk for each round."""
-        encode = self._reader.chat if _is_conversation(prompt) else self._encode
-        requests = self._requests([prompt], encode, params)
+        """Continue a string or token ids, or answer a conversation, with a chunk for each round.
+
+        The keyword arguments are those of `chat`, and need a conversation.
+        """
+        options = ChatOptions(chat_template, chat_template_kwargs, tools, continue_final_message)
+        if _is_conversation(prompt):
+            requests = self._requests([prompt], partial(self._reader.chat, options=options), params)
+        elif options != NO_OPTIONS:
+            raise JspecError("tools and the chat template's options need a conversation, not text.")
+        else:
+            requests = self._requests([prompt], self._encode, params)
         if len(requests) > 1:
             raise JspecError("A stream holds one completion; for n above 1, use generate or chat.")
         return (chunk for _, chunk in self._run(requests, streaming=True))
@@ -206,26 +260,28 @@ class LLM:
         """Before `warmup`, a call gets a cache of its own size, which lives as long as it does."""
         longest = max((request.limit for request in requests), default=1)
         scheduler = self._shared or self._scheduler(len(requests), longest, shrinks=False)
-        with closing(scheduler.run([self._job(x, streaming) for x in requests])) as chunks:
+        jobs = [self._job(request, streaming) for request in requests]
+        with closing(scheduler.run(jobs)) as chunks:
             for index, chunk in chunks:
-                if chunk.stats:
-                    self._watch.note(chunk.stats)
+                self._watch.note(jobs[index], chunk)
                 yield index, chunk
 
-    def _complete(
-        self, prompts: Sequence[Any], encode: Callable[[Any], list[int] | Encoded], params: Params
-    ) -> list[Completion]:
-        requests = self._requests(prompts, encode, params)
+    def _as_they_end(
+        self, requests: Sequence[Request]
+    ) -> Generator[tuple[int, Completion], None, None]:
         unfinished: dict[int, list[Chunk]] = {}
-        results: dict[int, Completion] = {}
-        lone: Any = {"disable": True} if len(requests) == 1 else {}  # else as TQDM_DISABLE says
-        bar = tqdm(desc="Generating", total=len(requests), unit="prompt", delay=1, **lone)
-        with bar, closing(self._run(requests, streaming=False)) as chunks:
+        with closing(self._run(requests, streaming=False)) as chunks:
             for index, chunk in chunks:
                 unfinished.setdefault(index, []).append(chunk)
                 if chunk.finish_reason:
-                    results[index] = completion(requests[index], unfinished.pop(index))
-                    bar.update()
+                    yield index, completion(requests[index], unfinished.pop(index))
+
+    def _complete(self, requests: Sequence[Request]) -> list[Completion]:
+        lone: Any = {"disable": True} if len(requests) == 1 else {}  # else as TQDM_DISABLE says
+        with closing(self._as_they_end(requests)) as ended:
+            results = dict(
+                iter(tqdm(ended, "Generating", len(requests), unit="prompt", delay=1, **lone))
+            )
         return [results[index] for index in range(len(requests))]
 
     def _requests(
@@ -251,7 +307,7 @@ class LLM:
             return prompt
         prompt = _as_list(prompt)
         if isinstance(prompt, str):
-            return self._tokenizer.encode(prompt) if prompt else []
+            return self._reader.text(prompt).ids
         if not isinstance(prompt, list) or _is_conversation(prompt):
             raise JspecError("A prompt must be a string or token ids; chat() takes conversations.")
         return prompt
@@ -262,16 +318,15 @@ class LLM:
         vocab = self._models.verifier.config.vocab_size
         if not prompt:
             raise JspecError(EMPTY_PROMPT)
-        if len(prompt) >= self._max_model_len:
+        if len(prompt) + (params.max_tokens != 0) > self._max_model_len:
             of_images = sum(picture.rows * picture.columns for picture in pictures)
             advice = f"scale down its images, which take {of_images}" if pictures else "shorten it"
-            raise JspecError(
+            raise PromptTooLong(
                 f"The prompt has {len(prompt)} tokens, which leaves no room in a context of "
                 f"{self._max_model_len}; {advice}."
             )
-        stops = {
-            check_int("Each of stop_token_ids", i, 0, vocab - 1) for i in params.stop_token_ids
-        }
+        for token in params.stop_token_ids:
+            check_int("Each of stop_token_ids", token, 0, vocab - 1)
         for token in params.logit_bias or ():
             check_int("Each key of logit_bias", token, 0, vocab - 1)
         room = self._max_model_len - len(prompt)
@@ -279,8 +334,9 @@ class LLM:
             prompt=[check_int("Each token id", token, 0, vocab - 1) for token in prompt],
             params=params,
             seed=request_seed(params.seed),
-            limit=len(prompt) + min(params.max_tokens or room, room),
-            stop_token_ids=frozenset(stops if params.ignore_eos else stops | self._end_token_ids),
+            limit=len(prompt)
+            + (room if params.max_tokens is None else min(params.max_tokens, room)),
+            end_token_ids=self._end_token_ids,
             vocab_size=vocab,
             pictures=pictures,
         )
@@ -293,4 +349,4 @@ def _as_list(value: Any) -> Any:
 
 
 def _is_conversation(value: object) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+    return isinstance(value, list | tuple) and bool(value) and is_message(value[0])

@@ -1,8 +1,9 @@
 """What generation returns."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from itertools import zip_longest
 from typing import Any, Literal, get_args
 
@@ -11,6 +12,11 @@ from jspec.engine.display import as_html
 FinishReason = Literal["stop", "length", "error"]
 Origin = Literal["plain", "accepted", "resampled", "bonus"]  # as the round numbers them
 ORIGINS: tuple[Origin, ...] = get_args(Origin)
+UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def for_json(logprob: float) -> float:
+    return logprob if math.isfinite(logprob) else UNLIKELY
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +28,15 @@ class Logprob:
     bytes: bytes  # exact, where `token` can only show part of a character as U+FFFD
     logprob: float
     top: list["Logprob"]  # the likeliest tokens at this position, best first
+
+
+def _record_as_dict(record: Logprob) -> dict[str, Any]:
+    top = list(map(_record_as_dict, record.top))
+    return vars(record) | {
+        "bytes": list(record.bytes),
+        "logprob": for_json(record.logprob),
+        "top": top,
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +68,13 @@ class Stats:
     def tokens_per_second(self) -> float:
         """Output tokens over the time of prefill and decoding, without compilation."""
         return self.num_output_tokens / max(self.prefill_seconds + self.decode_seconds, 1e-9)
+
+
+def _stats_as_dict(stats: Stats) -> dict[str, Any]:
+    derived = (name for name, member in vars(Stats).items() if isinstance(member, property))
+    by_size = {str(size): rounds for size, rounds in stats.num_rounds_by_draft_size.items()}
+    own = asdict(stats) | {"num_rounds_by_draft_size": by_size}
+    return own | {name: getattr(stats, name) for name in derived}
 
 
 def summary(stats: Stats, reason: str) -> str:
@@ -101,6 +123,31 @@ class Completion:
     stats: Stats
     # `text`, cut by origin
     _spans: list[tuple[str, Origin]] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """The sum of `logprobs`. As in vLLM, it is `None` unless those were asked for."""
+        return None if self.logprobs is None else sum((x.logprob for x in self.logprobs), 0.0)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as plain data for `json.dumps`. Minus infinity becomes -9999."""
+
+        def records(given: Sequence[Logprob | None] | None) -> list[Any] | None:
+            return None if given is None else [x and _record_as_dict(x) for x in given]
+
+        cumulative = self.cumulative_logprob
+        return {
+            "text": self.text,
+            "finish_reason": self.finish_reason,
+            "error": self.error,
+            "token_ids": list(self.token_ids),
+            "prompt_token_ids": list(self.prompt_token_ids),
+            "origins": list(self.origins),
+            "cumulative_logprob": cumulative and for_json(cumulative),
+            "logprobs": records(self.logprobs),
+            "prompt_logprobs": records(self.prompt_logprobs),
+            "stats": self.stats and _stats_as_dict(self.stats),
+        }
 
     def _repr_html_(self) -> str:
         """Show the text in a notebook, coloured by origin."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
@@ -10,9 +10,11 @@ import jax
 from jax import Array
 
 from jspec.decoding.state import MAX_TOP_LOGPROBS
-from jspec.errors import JspecError, check_choice, check_int, check_number
+from jspec.engine.keywords import explaining_keywords
+from jspec.errors import JspecError, check_choice, check_flag, check_int, check_number
 
 MAX_CHOICES = 2**14
+LOGPROBS_MODES = ("raw", "processed", "raw_logprobs", "processed_logprobs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,14 +33,19 @@ class SamplingParams:
         presence_penalty: Subtracted from the logits of tokens in the output.
         frequency_penalty: Subtracted once for each time that a token is in the output.
         logit_bias: Added to the logits of these token ids; `-inf` bans one.
-        min_tokens: Nothing but the length limit ends the text before it has this many tokens.
-        max_tokens: The most tokens to generate; `None` goes on to the end of the context.
-        stop: Strings that end the text. They are left out of it.
+        min_tokens: Nothing but the length limit ends the text before it has this many tokens. Until
+            then no end token is drawn, even with `ignore_eos`.
+        max_tokens: The most tokens to generate; `None` goes on to the end of the context. With
+            `prompt_logprobs` it may be 0, which only scores the prompt.
+        stop: Strings that end the text, which may spell out special tokens.
+        include_stop_str_in_output: Keep the stop string or stop token in the text.
+        skip_special_tokens: Leave special tokens out of the text.
         stop_token_ids: Tokens that end the text, besides the model's end tokens.
         ignore_eos: Go on past the model's end tokens.
         seed: A 64-bit integer or a JAX key; `None` takes fresh entropy.
         logprobs: Report each token's logprob, with this many of the best alternatives.
         logprobs_mode: "raw" is the model's own values; "processed" is after all settings above.
+            vLLM's "raw_logprobs" and "processed_logprobs" mean the same.
         prompt_logprobs: Like `logprobs`, for the tokens of the prompt. These are always raw.
         n: How many independent completions each prompt gets.
     """
@@ -61,10 +68,12 @@ class SamplingParams:
     logprobs_mode: str = "raw"
     prompt_logprobs: int | None = None
     n: int = 1
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.ignore_eos, bool):
-            raise JspecError(f"ignore_eos must be True or False, not {self.ignore_eos!r}.")
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+            check_flag(name, getattr(self, name))
         stop = _as_tuple("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
         if not all(isinstance(text, str) and text for text in stop):
             raise JspecError(f"stop must hold strings that are not empty, not {self.stop!r}.")
@@ -81,14 +90,18 @@ class SamplingParams:
             "frequency_penalty": check_number("frequency_penalty", self.frequency_penalty, -2, 2),
             "min_tokens": check_int("min_tokens", self.min_tokens, 0),
             "logprobs_mode": check_choice(
-                "logprobs_mode", self.logprobs_mode, ("raw", "processed")
-            ),
+                "logprobs_mode", self.logprobs_mode, LOGPROBS_MODES
+            ).removesuffix("_logprobs"),
             "n": check_int("n", self.n, 1, MAX_CHOICES),
             "stop": stop,
             "stop_token_ids": tuple(check_int("Each of stop_token_ids", i, 0) for i in stop_ids),
         }
         if self.max_tokens is not None:
-            checked["max_tokens"] = check_int("max_tokens", self.max_tokens, 1)
+            checked["max_tokens"] = check_int("max_tokens", self.max_tokens, 0)
+            if self.max_tokens == 0 and self.prompt_logprobs is None:
+                raise JspecError(
+                    "max_tokens may be 0 only with prompt_logprobs, to score a prompt."
+                )
             if self.min_tokens > self.max_tokens:
                 raise JspecError(
                     f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})."
@@ -102,6 +115,10 @@ class SamplingParams:
             checked["seed"] = _check_seed(self.seed)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+
+SETTINGS = tuple(setting.name for setting in fields(SamplingParams))
+SamplingParams.__init__ = explaining_keywords("SamplingParams")(SamplingParams.__init__)  # type: ignore[method-assign]
 
 
 def _as_tuple(name: str, values: object) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ class Request(NamedTuple):
     params: SamplingParams
     seed: np.ndarray
     limit: int  # on prompt plus output
-    stop_token_ids: frozenset[int]
+    end_token_ids: frozenset[int]
     vocab_size: int
     pictures: Sequence[Picture] = ()
 
@@ -30,7 +30,9 @@ class Request(NamedTuple):
             limit=self.limit,
             prompt=self.prompt,
             min_tokens=params.min_tokens,
-            stop_token_ids=self.stop_token_ids,
+            stop_token_ids=params.stop_token_ids or (),
+            end_token_ids=self.end_token_ids,
+            ignore_eos=params.ignore_eos,
             logit_bias=params.logit_bias,
             repetition_penalty=params.repetition_penalty,
             presence_penalty=params.presence_penalty,

@@ -8,9 +8,10 @@ from functools import partial
 import numpy as np
 
 from jspec.decoding.batch import Batch, bucket
+from jspec.decoding.logits import Logprobs
 from jspec.decoding.round import ACCEPTED
 from jspec.decoding.state import Models
-from jspec.engine.compilation import Stopwatch
+from jspec.engine.compilation import Stopwatch, announcing_compilation
 from jspec.engine.job import Job
 from jspec.engine.outputs import Chunk
 from jspec.engine.pacer import Pacer
@@ -112,20 +113,25 @@ class Scheduler:
             self._waiting.popleft()
         job, chunks = self._entering
         try:
-            with job.prefill.running():
-                if next(chunks, "admitted"):
-                    self._entering = None
+            with job.prefill.running(), announcing_compilation("prefill"):
+                try:
+                    return next(chunks)
+                except StopIteration as end:
+                    scores = end.value
+            job.begin(scores)
+            self._entering = None
         except JspecError as error:  # Its image is no longer what it was.
             self._entering = None
             job.fail(str(error))
 
-    def _admit(self, job: Job) -> Iterator[None]:
+    def _admit(self, job: Job) -> Generator[None, None, Logprobs | None]:
         request = job.request
         scores = yield from self.batch.prefill(request.prompt, request.settings, request.pictures)
-        slot = min(set(range(self.batch.slots)) - self.running.keys())
-        self.batch.insert(slot)
-        job.begin(scores)
-        self.running[slot] = job
+        if request.params.max_tokens != 0:
+            slot = min(set(range(self.batch.slots)) - self.running.keys())
+            self.batch.insert(slot)
+            self.running[slot] = job
+        return scores
 
     def _compact(self) -> None:
         """Move rows to free slots below them, if that makes the round smaller."""
@@ -144,7 +150,7 @@ class Scheduler:
         # Only the host can see a stop string.
         watched = any(job.streaming or job.request.params.stop for job in jobs)
         rounds = 1 if watched else pacer.rounds_per_call(plan, rows, length)
-        with watch.running():
+        with watch.running(), announcing_compilation(f"a round of {plan.shape.nodes} drafts"):
             progress, rounds = self.batch.advance(plan, rounds, self.running, rows)
         # Every process must go on to choose the same plan.
         seconds = float(agreed(np.array(watch.seconds, np.float32), self._mesh))

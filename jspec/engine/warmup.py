@@ -10,7 +10,7 @@ from jspec.decoding.keys import request_seed
 from jspec.decoding.prefill import Visual
 from jspec.decoding.settings import Settings
 from jspec.decoding.state import Plan
-from jspec.engine.compilation import Stopwatch
+from jspec.engine.compilation import Stopwatch, announcing_compilation
 from jspec.engine.scheduler import Scheduler
 from jspec.meshes import agreed
 from jspec.models.decoder import Decoder
@@ -18,6 +18,7 @@ from jspec.models.decoder import Decoder
 TURNS = 5  # that each round is timed for
 
 
+@announcing_compilation("every program that requests can need")
 def warm_up(scheduler: Scheduler, verifier: Decoder) -> None:
     batch, pacer, config = scheduler.batch, scheduler.pacer, verifier.config
     seed = request_seed(jax.random.key(0))

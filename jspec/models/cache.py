@@ -14,6 +14,7 @@ from jspec.models.config import DecoderConfig
 from jspec.models.pages import PAGE
 
 Fused = Literal["cudnn", "xla"] | None  # an implementation of `jax.nn.dot_product_attention`
+BROKEN_VALUE, LARGEST_OUTPUT = 1e38, 1e10  # See `_safe_to_mask`.
 
 
 class Placement(NamedTuple):
@@ -89,10 +90,10 @@ class KVCache(NamedTuple):
     ) -> tuple[Array, "KVCache"]:
         """Store a block's keys and values, then attend over the cache. Shapes: see `Attend`."""
         dtype = buffers.from_bits(self.keys).dtype
-        cache = self._written(
-            at.cache_indices, *(lax.collapse(x, 0, 2).astype(dtype) for x in (k, v))
-        )
-        if fused and self.capacity % PAGE == 0:
+        at_once = bool(fused) and self.capacity % PAGE == 0
+        entries = _safe_to_mask(k.astype(dtype), v.astype(dtype), additive_mask=at_once)
+        cache = self._written(at.cache_indices, *(lax.collapse(x, 0, 2) for x in entries))
+        if at_once:
             return _at_once(cache, at, q, fused), cache
         ends = (x.astype(jnp.int32) for x in (at.first, at.cache_indices.max(axis=1)))
         return pages.attend(pages.Stored(*cache), pages.Queries(q, at.mask, *ends)), cache
@@ -111,6 +112,20 @@ class KVCache(NamedTuple):
                 for old, x in pairs
             )
         )
+
+
+def _safe_to_mask(
+    k: Float[Array, "B N T D"], v: Float[Array, "B N T D"], additive_mask: bool
+) -> tuple[Float[Array, "B N T D"], Float[Array, "B N T D"]]:
+    """Encode entries that are not finite, so that only the queries that see them give NaN.
+
+    A masked entry still has its value multiplied by 0, so no stored value may be NaN. The NaN moves
+    to the key instead, whose score the mask replaces. An additive mask would let that through too,
+    so there the entry gets a huge finite value, which `_at_once` turns back into NaN.
+    """
+    sound = (jnp.isfinite(k) & jnp.isfinite(v)).all(axis=-1, keepdims=True)
+    key, value = (0, BROKEN_VALUE) if additive_mask else (jnp.nan, 0)
+    return jnp.where(sound, k, key), jnp.where(sound, v, value)
 
 
 def _at_once(
@@ -135,4 +150,5 @@ def _at_once(
         key_value_seq_lengths=for_all_rows(jnp.repeat(lengths, heads), 1),
         implementation=fused,
     )
-    return mixed[: rows * heads].swapaxes(1, 2).reshape(q.shape).astype(jnp.float32)
+    mixed = mixed[: rows * heads].swapaxes(1, 2).reshape(q.shape).astype(jnp.float32)
+    return jnp.where(jnp.abs(mixed) < LARGEST_OUTPUT, mixed, jnp.nan)

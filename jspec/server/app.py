@@ -20,13 +20,16 @@ from jspec.server.prompts import prepare
 from jspec.server.replies import Reply
 from jspec.server.wire import DONE, event, json_response
 from jspec.server.worker import Order, Worker
+from jspec.text.templates import ChatOptions
 
 MAX_BODY_BYTES = 16 * 2**20
 GONE = 499  # nginx's status for a client that has left, and so will not see it
 
 
-def create_app(worker: Worker, name: str, defaults: SamplingParams, api_key: str | None) -> FastAPI:
-    """Serve the model as `name`. `defaults` holds for the fields that a request leaves out."""
+def create_app(
+    worker: Worker, name: str, defaults: SamplingParams, chat: ChatOptions, api_key: str | None
+) -> FastAPI:
+    """Serve the model as `name`. `defaults` and `chat` hold for what a request leaves out."""
     app = FastAPI(openapi_url=None)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jspec"}
     card["max_model_len"] = worker.llm._max_model_len
@@ -50,7 +53,7 @@ def create_app(worker: Worker, name: str, defaults: SamplingParams, api_key: str
         check_model(body.model)
         params = body.params(defaults)
         worker.check_room(params.n * (len(body.prompts()) if isinstance(body, TextBody) else 1))
-        reply = await run_in_threadpool(prepare, worker.llm, name, body, params)
+        reply = await run_in_threadpool(prepare, worker.llm, name, body, params, chat)
         order = worker.submit(reply.requests)
         watchers.add(watcher := asyncio.create_task(_close_when_over(request, order)))
         watcher.add_done_callback(watchers.discard)

@@ -4,12 +4,21 @@ import json
 from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from jspec.decoding.state import MAX_TOP_LOGPROBS
 from jspec.engine.params import SamplingParams
 from jspec.errors import JspecError, first_line
 from jspec.server.errors import Refusal
+from jspec.text.templates import ChatOptions
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_STOP_TOKENS = 16, 256, 256
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -64,6 +73,8 @@ class Body(Strict):
     ) = None
     stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -101,7 +112,9 @@ class Body(Strict):
 
 def _refusal(error: ValidationError) -> Refusal:
     first = error.errors(include_input=False)[0]
-    path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in first["loc"])[1:]
+    # Within a union, pydantic also names the type that it tried.
+    steps = (x for x in first["loc"] if not str(x).startswith(("list[", "dict[")) and x != "str")
+    path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in steps)[1:]
     if first["type"] == "extra_forbidden":
         return Refusal(400, f"{path} is not supported.", path, "unsupported_parameter")
     return Refusal(400, f"{path}: {first['msg']:.200}.", path)
@@ -122,24 +135,45 @@ class ImagePart(Strict):
     image_url: ImageUrl
 
 
+Parts = Annotated[
+    list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], Field(fail_fast=True)
+]
+
+
+class CalledFunction(Strict):
+    name: str
+    arguments: str | dict[str, Any]
+
+
+class ToolCall(Strict):
+    id: str | None = None
+    index: int | None = None  # Clients that join a stream's pieces leave it in.
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(Strict):
     idle_values: ClassVar = {"tool_calls": [[]], "annotations": [[]]}
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = Field(
-        fail_fast=True
-    )
-    name: str | None = None  # for the chat template
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
+    content: Parts | str | None = Field(None, validate_default=True)
+    # These three are for the chat template.
+    name: str | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
 
-    @field_validator("content", mode="before")
+    @field_validator("content")
     @classmethod
-    def _in_parts(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    def _present(cls, content: Any, info: ValidationInfo) -> Any:
+        if content is None and not info.data.get("tool_calls"):
+            raise ValueError("only a message with tool_calls may have no content")
+        return content
 
 
 class ChatBody(Body):
     idle_values: ClassVar = {
         "tools": [[]],
-        "tool_choice": ["none"],
+        "parallel_tool_calls": [True],
         "response_format": [{"type": "text"}],
         "modalities": [["text"]],
         "store": [False],
@@ -148,11 +182,29 @@ class ChatBody(Body):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
+    tools: list[dict[str, Any]] | None = Field(None, fail_fast=True)
+    tool_choice: Literal["auto", "none"] = "auto"
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # vLLM's clients turn it off to continue a message.
 
     def conversation(self) -> list[dict[str, Any]]:
         roles = ("system" if x.role == "developer" else x.role for x in self.messages)
         pairs = zip(self.messages, roles, strict=True)
         return [message.model_dump(exclude_none=True) | {"role": role} for message, role in pairs]
+
+    def chat_options(self, defaults: ChatOptions) -> ChatOptions:
+        if self.add_generation_prompt == self.continue_final_message:
+            message = "add_generation_prompt must be the opposite of continue_final_message."
+            raise Refusal(400, message, "add_generation_prompt")
+        return ChatOptions(
+            defaults.chat_template if self.chat_template is None else self.chat_template,
+            {**(defaults.chat_template_kwargs or {}), **(self.chat_template_kwargs or {})},
+            self.tools if self.tool_choice == "auto" else None,
+            self.continue_final_message,
+            trusted=self.chat_template is None,
+        )
 
     def _own_params(self, defaults: SamplingParams) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
@@ -179,15 +231,12 @@ class TextBody(Body):
             raise Refusal(400, "prompt must be a string, token ids, or a list of either.", "prompt")
         return prompts
 
-    @property
-    def only_echo(self) -> bool:
-        return self.echo and self.max_tokens == 0
-
     def _own_params(self, defaults: SamplingParams) -> dict[str, Any]:
         own = {"prompt_logprobs": self.logprobs if self.echo else None}
         if self.max_tokens is None:
             own["max_tokens"] = defaults.max_tokens or max(
                 COMPLETION_TOKENS, self.min_tokens or defaults.min_tokens
             )
-        # A request ends only in a round, so one token is drawn and then left out.
-        return own | {"max_tokens": 1, "min_tokens": 0} if self.only_echo else own
+        elif self.echo and self.max_tokens == 0:
+            own |= {"prompt_logprobs": self.logprobs or 0, "min_tokens": 0}
+        return own

@@ -1,49 +1,51 @@
 """From a request's body to what the engine runs, and the reply that it will fill."""
 
+from functools import partial
+
 from jspec.engine.llm import LLM
 from jspec.engine.params import SamplingParams
-from jspec.errors import JspecError
-from jspec.server.bodies import Body, ChatBody, TextBody, TextPart
+from jspec.errors import JspecError, PromptTooLong
+from jspec.server.bodies import Body, ChatBody, ImagePart, TextBody
 from jspec.server.errors import Refusal
 from jspec.server.replies import ChatReply, Reply, TextReply
+from jspec.text.templates import ChatOptions
 
 MAX_IMAGES = 16  # Each is decoded before its tokens can be counted.
+# An error that mentions one of these fields is about it.
+FIELDS = (
+    "logit_bias",
+    "stop_token_ids",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "tools",
+    "chat_template",
+)
 
 
-def prepare(llm: LLM, name: str, body: Body, params: SamplingParams) -> Reply:
+def prepare(llm: LLM, name: str, body: Body, params: SamplingParams, chat: ChatOptions) -> Reply:
     """This tokenizes, and decodes images, so it belongs on a thread."""
-    field = "messages" if isinstance(body, ChatBody) else "prompt"
     try:
         if isinstance(body, ChatBody):
-            parts = [part for message in body.messages for part in message.content]
-            texts = [part.text for part in parts if isinstance(part, TextPart)]
-            if len(parts) - len(texts) > MAX_IMAGES:
-                raise Refusal(400, f"A request may hold {MAX_IMAGES} images.", field)
-            _check_size(llm, field, sum(map(len, texts)), max(len(parts), len(body.messages)))
-            return ChatReply(name, llm._requests([body.conversation()], llm._reader.chat, params))
+            _check_counts(llm, body)
+            encode = partial(llm._reader.chat, options=body.chat_options(chat))
+            return ChatReply(name, llm._requests([body.conversation()], encode, params))
         assert isinstance(body, TextBody)
         prompts = body.prompts()
-        for prompt in prompts:
-            _check_size(
-                llm, field, *((len(prompt), 0) if isinstance(prompt, str) else (0, len(prompt)))
-            )
         requests = llm._requests(prompts, llm._encode, params)
     except JspecError as error:
-        named = (x for x in ("logit_bias", "stop_token_ids") if x in str(error))
-        code = "context_length_exceeded" if "leaves no room" in str(error) else None
-        raise Refusal(400, str(error), next(named, field), code) from None
-    echoes = [x if isinstance(x, str) else _spelled(llm, x) for x in prompts] if body.echo else None
-    return TextReply(name, requests, llm._tokenizer, echoes, body.only_echo)
+        named = (x for x in FIELDS if x in str(error) and x in body.model_fields_set)
+        field = next(named, "messages" if isinstance(body, ChatBody) else "prompt")
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        raise Refusal(400, str(error), field, code) from None
+    echoes = None
+    if body.echo:
+        echoes = [x if isinstance(x, str) else llm.tokenizer.decode(x) for x in prompts]
+    return TextReply(name, requests, llm._tokenizer, echoes)
 
 
-def _check_size(llm: LLM, field: str, characters: int, tokens: int) -> None:
-    """Refuse what cannot fit, without the seconds that megabytes of text take to tokenize."""
-    if max(characters / llm._tokenizer.longest_token, tokens) >= llm._max_model_len:
-        message = (
-            f"The prompt does not fit in a context of {llm._max_model_len} tokens; shorten it."
-        )
-        raise Refusal(400, message, field, "context_length_exceeded")
-
-
-def _spelled(llm: LLM, ids: list[int]) -> str:
-    return b"".join(map(llm._tokenizer.token_bytes, ids)).decode(errors="replace")
+def _check_counts(llm: LLM, body: ChatBody) -> None:
+    parts = [part for x in body.messages if isinstance(x.content, list) for part in x.content]
+    if sum(isinstance(part, ImagePart) for part in parts) > MAX_IMAGES:
+        raise JspecError(f"A request may hold {MAX_IMAGES} images.")
+    if max(len(parts), len(body.messages)) >= llm._max_model_len:
+        raise PromptTooLong(f"The messages do not fit in a context of {llm._max_model_len} tokens.")

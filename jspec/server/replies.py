@@ -3,21 +3,18 @@
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from jspec.checkpoints.tokenizer import Tokenizer
-from jspec.engine.job import token_record
-from jspec.engine.outputs import Chunk, Logprob, Stats, total
+from jspec.engine.job import text_stream, token_record
+from jspec.engine.outputs import UNLIKELY, Chunk, Logprob, Stats, for_json, total
 from jspec.engine.request import Request
-from jspec.engine.text import TextStream
+from jspec.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
-UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def _value(record: Logprob) -> float:
-    return record.logprob if record.logprob > UNLIKELY else UNLIKELY
+    return max(for_json(record.logprob), UNLIKELY)
 
 
 def _name(record: Logprob) -> str:
@@ -69,7 +66,7 @@ class Reply:
 
     def _choice(self, index: int, chunks: Sequence[Chunk], streamed: bool) -> Json:
         first, text, logprobs = index not in self._begun, "", dict[str, list[Any]]()
-        for chunk in map(self.shown, chunks):
+        for chunk in chunks:
             new_text, lists = self.piece(index, chunk)
             text += new_text
             for name, values in (lists or {}).items():
@@ -83,9 +80,6 @@ class Reply:
             "logprobs": logprobs or None,
             "finish_reason": chunk.finish_reason,
         }
-
-    def shown(self, chunk: Chunk) -> Chunk:
-        return chunk
 
     def _usage(self) -> Json:
         stats = total(self._stats)
@@ -127,18 +121,11 @@ class TextReply(Reply):
         requests: Sequence[Request],
         tokenizer: Tokenizer,
         echoes: Sequence[str] | None,
-        only_echo: bool,
     ):
         """`echoes` has the text of each prompt, if replies start with it."""
         super().__init__(model, requests)
-        self._tokenizer, self._echoes, self._only_echo = tokenizer, echoes, only_echo
-        self._texts = [TextStream(()) for _ in requests]  # They count characters, for offsets.
-
-    def shown(self, chunk: Chunk) -> Chunk:
-        if not self._only_echo:
-            return chunk
-        logprobs: list[Logprob] | None = None if chunk.logprobs is None else []
-        return replace(chunk, text="", logprobs=logprobs, finish_reason="length", stats=None)
+        self._tokenizer, self._echoes = tokenizer, echoes
+        self._texts = [text_stream(tokenizer, x) for x in requests]  # They count, for offsets.
 
     def piece(self, index: int, chunk: Chunk) -> tuple[str, dict[str, list[Any]] | None]:
         request = self.requests[index]
@@ -156,8 +143,7 @@ class TextReply(Reply):
         for record in chunk.logprobs:
             records.append(record)
             offsets.append(len(echo) + self._texts[index].length)
-            if record.token_id not in self._tokenizer.special_ids:
-                self._texts[index].push(record.bytes)
+            self._texts[index].push(record.token_id)
         values: list[Any] = [_value(record) for record in records]
         # Written worst first, so that the likelier of two tokens with one name stays.
         tops: list[Any] = [

@@ -131,7 +131,7 @@ class Order:
             self.unfinished.remove(index)
             metrics.requests.labels(chunk.finish_reason).inc()
             metrics.note(chunk.stats)
-            self._worker.llm._watch.note(chunk.stats)
+        self._worker.llm._watch.note(self.jobs[index], chunk)
         self._queue.put_nowait(Refusal(500, chunk.error) if chunk.error else (index, chunk))
         if chunk.error:
             self.close(Refusal(500, chunk.error))

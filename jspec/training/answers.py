@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
-from jspec.checkpoints.prompts import Encoded
+from jspec.checkpoints.writing import write_tensors
 from jspec.decoding.batch import Batch
 from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
@@ -21,7 +21,8 @@ from jspec.drafters.tree import Shape
 from jspec.errors import JspecError
 from jspec.models import buffers
 from jspec.models.decoder import Decoder
-from jspec.training.folder import open_tensors, write_tensors
+from jspec.text.prompts import Encoded
+from jspec.training.folder import open_tensors
 from pallas_kernels.backends import resolve
 
 SHARD_BYTES = 64 * 2**20
@@ -78,7 +79,7 @@ def answer(
                     verifier.config.vocab_size,
                     seed=request_seed(question.seed),
                     limit=capacity,
-                    stop_token_ids=end_token_ids,
+                    end_token_ids=end_token_ids,
                     temperature=question.temperature,
                 )
                 batch.admit(slot, question.prompt.ids, settings, question.prompt.pictures)

@@ -1,41 +1,20 @@
 """The output folder of a run. Every file in it is either whole or absent."""
 
-import json
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from jspec.checkpoints.hub import read_json
+from jspec.checkpoints.writing import refuse_to_overwrite, write_json
 from jspec.errors import JspecError, first_line
 
 FORMAT_VERSION = 1
-WORK = "training"
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """Replace `path` in one step, so that a kill leaves the old file or the new."""
-    unfinished = path.with_name(f".{path.name}.partial")
-    with unfinished.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_whole(path, (json.dumps(content, indent=2) + "\n").encode())
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
-    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    write_whole(path, save(arrays, metadata={"format": "pt"}))
+TEXT_VERSION = 2  # of the way from a prompts file to ids
+WORK, STATE, PROMPTS = "training", "state.safetensors", "prompts_digest"
 
 
 @contextmanager
@@ -48,21 +27,34 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 
 @contextmanager
-def claim(out: Path, identity: Mapping[str, Any]) -> Iterator[Path]:
-    """Lock `out` for the run that `identity` describes, and yield the folder for its work."""
+def claim(
+    out: Path, identity: Mapping[str, Any], same_prompts: Callable[[Path], bool]
+) -> Iterator[Path]:
+    """Lock `out` for the run that `identity` describes, and yield the folder for its work.
+
+    A run with no `text_version` may have tokenized the same prompts to other ids. If its digest of
+    them differs, `same_prompts(folder for work)` decides.
+    """
     work = out / WORK
     record = work / "run.json"
-    if not record.exists() and any(
-        (out / n).exists() for n in ("config.json", "model.safetensors")
-    ):
-        raise JspecError(f"{out} already holds a model; choose another --out.")
+    if not record.exists():
+        refuse_to_overwrite(out)
     try:
         work.mkdir(parents=True, exist_ok=True)
         with FileLock(work / "lock", timeout=0):
             if record.exists():
-                _check_same_run(out, read_json(record), identity)
+                saved = read_json(record)
+                retokenized = (
+                    saved.get(PROMPTS) != identity[PROMPTS] and "text_version" not in saved
+                )
+                if retokenized and same_prompts(work):
+                    saved[PROMPTS] = identity[PROMPTS]
+                _check_same_run(out, saved, identity)
             else:
-                write_json(record, {"format_version": FORMAT_VERSION, **identity})
+                write_json(
+                    record,
+                    {"format_version": FORMAT_VERSION, "text_version": TEXT_VERSION, **identity},
+                )
             yield work
     except Timeout:
         raise JspecError(f"Another run is training in {out}; stop it first.") from None

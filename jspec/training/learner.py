@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jspec.checkpoints.writing import write_tensors
 from jspec.models.config import HeadConfig
 from jspec.models.eagle import Head
 from jspec.training import losses
 from jspec.training.batches import Examples
-from jspec.training.folder import open_tensors, write_tensors
+from jspec.training.folder import open_tensors
 from jspec.training.recipe import Recipe
 from jspec.training.unroll import Borrowed
 from jspec.training.weights import Weights, as_head

@@ -1,11 +1,10 @@
 """A training run from start to end: answer the prompts, distil, validate, save."""
 
-import hashlib
-import json
 import logging
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -17,17 +16,20 @@ from jspec.checkpoints.drafter import DrafterCheckpoint
 from jspec.checkpoints.heads import new
 from jspec.checkpoints.heads.config import head_config
 from jspec.checkpoints.hub import read_json
-from jspec.checkpoints.prompts import Encoded, PromptReader
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.checkpoints.weight_files import WEIGHTS_FILE
-from jspec.errors import JspecError, check_int, located
+from jspec.checkpoints.writing import write_json, write_tensors
+from jspec.errors import JspecError, check_int
 from jspec.models.decoder import digest
 from jspec.models.matrices import Dense
-from jspec.prompt_files import FilePrompt
+from jspec.text.prompt_files import FilePrompt
+from jspec.text.prompts import PromptReader
+from jspec.text.templates import NO_OPTIONS, ChatOptions
 from jspec.training import batches, folder, unroll
+from jspec.training import prompts as training_prompts
 from jspec.training.answers import AnswerStore, Question, answer
 from jspec.training.learner import Learner
-from jspec.training.recipe import MIN_ANSWER_ROOM, Recipe
+from jspec.training.recipe import Recipe
 from jspec.training.unroll import Borrowed
 from jspec.training.weights import as_saved, new_weights, read_weights
 
@@ -36,6 +38,7 @@ logger = logging.getLogger("jspec.training")
 ANSWER_TEMPERATURE = 0.8  # for every other prompt; the rest are answered greedily
 VALIDATION_PROMPTS = 100
 VALIDATION_DRAFTS = 4
+LEAST_USEFUL_LENGTH = 1.3  # On a CPU, the smallest round takes as long as this many plain steps.
 
 _accepted_drafts = jax.jit(unroll.accepted_drafts, static_argnames="steps")
 
@@ -47,14 +50,15 @@ def train(
     recipe: Recipe,
     dtype: str = "auto",
     init: str | Path | None = None,
+    revision: str | None = None,
+    chat: ChatOptions = NO_OPTIONS,
 ) -> float:
     """Train a head into `out`, or go on with the run there. Return its validation acceptance."""
-    checkpoint = Checkpoint.open(model, dtype)
+    checkpoint = Checkpoint.open(model, dtype, revision=revision)
     vocab = checkpoint.config.vocab_size
     check_int("max_length", recipe.max_length, 1, checkpoint.config.max_positions)
-    encoded = _encode(
-        PromptReader(checkpoint.source.folder, checkpoint.vision), prompts, recipe.max_length
-    )
+    reader = PromptReader(checkpoint)
+    kept, encoded = training_prompts.encode(reader, prompts, chat, recipe.max_length)
     held_out = range(0, len(encoded), max(10, len(encoded) // VALIDATION_PROMPTS))
     draft_vocab = recipe.draft_tokens(vocab)
     start = None if init is None else DrafterCheckpoint(init, checkpoint.config)
@@ -77,13 +81,13 @@ def train(
         "init_digest": start and digest(first_weights.values()),
         "method": recipe.method,
         "model_digest": verifier.weights_digest(),
-        "prompts_digest": _digest(encoded),
+        "prompts_digest": training_prompts.digest(encoded),
         "max_length": recipe.max_length,
         "draft_vocab_size": draft_vocab,
         "batch_size": recipe.batch_size,
         "seed": recipe.seed,
     }
-    with folder.claim(out, identity) as work:
+    with folder.claim(out, identity, partial(training_prompts.were_answered, reader, kept)) as work:
         store = AnswerStore(work)
         questions = [
             Question(
@@ -97,7 +101,7 @@ def train(
         ]
         if questions:
             slots = min(recipe.max_num_seqs, len(encoded))
-            ends = checkpoint.end_token_ids
+            ends = reader.end_token_ids
             answers = answer(verifier, config.taps, questions, ends, slots, recipe.max_length)
             store.extend(answers, len(encoded))
 
@@ -111,7 +115,7 @@ def train(
         validation = batches.pack({n: store.lengths[n] for n in held_out}, recipe.max_length)
         steps = math.ceil(recipe.epochs * len(rows) / recipe.batch_size)
         learner = Learner(config, borrowed, first_weights, recipe, steps)
-        if (state_file := work / "state.safetensors").exists():
+        if (state_file := work / folder.STATE).exists():
             learner.restore(state_file)
             logger.info("Resuming at step %d of %d.", learner.step, steps)
         logger.info(
@@ -122,8 +126,8 @@ def train(
         def publish() -> float:
             weights = as_saved(config, learner.weights, borrowed)
             tensors = new.head_tensors(weights, token_ids, vocab, recipe.method)
-            folder.write_tensors(out / WEIGHTS_FILE, tensors)
-            folder.write_json(out / "config.json", saved_config)
+            write_tensors(out / WEIGHTS_FILE, tensors)
+            write_json(out / "config.json", saved_config)
             return _validate(learner, borrowed, store, validation, recipe)
 
         saved_at = time.monotonic()
@@ -140,37 +144,14 @@ def train(
                 learner.save(state_file)
                 publish()
                 saved_at = time.monotonic()
-        return publish()
-
-
-def _digest(prompts: Sequence[Encoded]) -> str:
-    hashed = hashlib.sha256(json.dumps([prompt.ids for prompt in prompts]).encode())
-    for picture in (picture for prompt in prompts for picture in prompt.pictures):
-        hashed.update(picture.patches().tobytes())
-    return hashed.hexdigest()[:16]
-
-
-def _encode(reader: PromptReader, prompts: Sequence[FilePrompt], length: int) -> list[Encoded]:
-    """Return the prompts that leave room for an answer, and warn of the others."""
-    kept, skipped = [], []
-    for prompt in prompts:
-        with located(prompt.where):
-            encoded = reader.request(prompt.messages)
-        if len(encoded.ids) + MIN_ANSWER_ROOM <= length:
-            kept.append(encoded)
-        else:
-            skipped.append(prompt.where)
-    if len(kept) < 2:
-        raise JspecError(
-            f"Training needs at least 2 prompts that leave room for an answer in {length} tokens, "
-            f"and found {len(kept)}; add prompts, or raise --max-length."
-        )
-    if skipped:
-        logger.warning(
-            "Skipping %d prompt(s) too long for --max-length %d; the first is %s.",
-            *(len(skipped), length, skipped[0]),
-        )
-    return kept
+        if (length := publish()) < LEAST_USEFUL_LENGTH:
+            logger.warning(
+                "With an acceptance length of %.2f, this head will only slow decoding; it needs "
+                "about %.1f to pay for its drafts. It had %d step(s) on %d prompt(s). Give more "
+                "--prompts (a few thousand or more) with a new --out, or raise --epochs to go on.",
+                *(length, LEAST_USEFUL_LENGTH, steps, len(training)),
+            )
+        return length
 
 
 def _validate(

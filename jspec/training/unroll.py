@@ -71,6 +71,7 @@ def unroll(
         [jnp.asarray(examples.features[:, :, i]) for i in range(len(head.config.taps))]
     )
     embeddings = borrowed.embedding.rows(jnp.asarray(examples.next_tokens))
+    embeddings = jnp.where(segments[..., None] > 0, embeddings, 0)  # A mask would not hide a NaN.
     windows = head.config.layer.windows
     memories: tuple[list[tuple[Array, Array]], ...] = tuple([] for _ in windows)
     for step in range(steps):

@@ -38,7 +38,7 @@ from jspec.decoding.state import Verification
 from jspec.drafters.eagle import EagleDrafter
 from jspec.engine.drafter_choice import BUNDLED_MODEL
 from jspec.engine.outputs import total
-from jspec.prompt_files import read_prompts
+from jspec.text.prompt_files import read_prompts
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOKENS = 128

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jspec import LLM, SamplingParams
-from jspec.engine.text import TextStream
+from jspec.text.stream import TextStream
 from tests import tiny
 
 PROMPT = "<s>u#838</s><s>a"  # The head has learnt its answer, so rounds are long.

@@ -61,7 +61,7 @@ def build_drafter(
 ) -> EagleDrafter:
     """With `unrotate`, the head gets what the verifier held before QuaRot rotated it."""
     hidden, vocab = config.layer.hidden_size, config.layer.vocab_size
-    token_ids = _token_ids(builder.tensors, config.draft_vocab_size, vocab)
+    token_ids = read_token_ids(builder.tensors, config.draft_vocab_size, vocab)
     embedding, rows = verifier.embedding, verifier.output_rows
     if unrotate:
         embedding = rows = plain_tables(config, verifier, borrows(config, builder, "lm_head"))
@@ -79,7 +79,7 @@ def build_drafter(
     return EagleDrafter(head, embedding, rows, token_ids, verifier.rotation if unrotate else None)
 
 
-def _token_ids(tensors: Tensors, size: int, vocab: int) -> Int[np.ndarray, " W"]:
+def read_token_ids(tensors: Tensors, size: int, vocab: int) -> Int[np.ndarray, " W"]:
     """Return the verifier's id for each draft id. `d2t` holds offsets, not ids."""
     if size == vocab:
         return np.arange(vocab)

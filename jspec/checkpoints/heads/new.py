@@ -19,7 +19,7 @@ ROPE_THETA = 100000.0
 def head_tensors(
     weights: Mapping[str, Array], token_ids: np.ndarray, vocab: int, method: str
 ) -> dict[str, np.ndarray]:
-    """Return the tensors to save, in bfloat16. Readers borrow the embedding and output rows."""
+    """Return the tensors to save, in bfloat16. `jspec export` adds what they borrow."""
     tensors = {name: np.asarray(weight).astype(jnp.bfloat16) for name, weight in weights.items()}
     if method == "eagle3":
         tensors["d2t"] = token_ids.astype(np.int64) - np.arange(len(token_ids))

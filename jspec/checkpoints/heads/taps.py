@@ -1,12 +1,17 @@
 """Which of the verifier's layers an EAGLE-3 head reads. Tap `b` is what enters layer `b`."""
 
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jspec.errors import JspecError, check_int, check_object
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
+OUTPUT_TAPS = "aux_hidden_states_layer_ids"  # AngelSlim's key, which counts layers' outputs
+KNOWN_LISTS = (TAPS, OUTPUT_TAPS, f"eagle_config.{TAPS}")
+SUGGESTS_TAPS = re.compile("layer|aux|tap|hidden_state|feature|capture", re.IGNORECASE)
+OTHER_LISTS = ("mlp_only_layers", "moe_layers", "no_rope_layers", "moe_layer_freq")
 
 
 def default_taps(depth: int) -> tuple[int, int, int]:
@@ -15,9 +20,35 @@ def default_taps(depth: int) -> tuple[int, int, int]:
 
 
 def read_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tuple[int, ...]:
+    taps = _named_taps(config, depth, assumed)
+    for key, ids in _lists_of_layers(config):
+        if key not in KNOWN_LISTS:
+            assumed.append(f"{key} is {ids}, and is not a key that jspec reads: ignored")
+            warnings.warn(
+                f"The drafter's config has {key}: {ids}, which looks like tapped layers, but jspec "
+                f"does not read that key and taps the inputs of layers {list(taps)}. To change "
+                f"them, set {TAPS} in drafter_overrides; `jspec doctor` can check the choice.",
+                stacklevel=2,
+            )
+    return taps
+
+
+def _lists_of_layers(config: Mapping[str, Any]) -> Iterator[tuple[str, list[int]]]:
+    """Yield each list of integers whose key suggests layers, with its dotted path."""
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{key}.{inner}", ids) for inner, ids in _lists_of_layers(value))
+        integers = isinstance(value, list) and {type(x) for x in value} == {int}
+        if integers and SUGGESTS_TAPS.search(key) and key not in OTHER_LISTS:
+            yield key, value
+
+
+def _named_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tuple[int, ...]:
     nested = check_object("eagle_config", config.get("eagle_config")).get(TAPS)
     if config.get(TAPS):
         return check_taps(config[TAPS], depth)
+    if outputs := config.get(OUTPUT_TAPS):
+        return tuple(i + 1 for i in check_taps(outputs, depth, OUTPUT_TAPS))
     if not nested:
         assumed.append(f"{TAPS} is absent: the usual {list(default_taps(depth))}")
         return default_taps(depth)
@@ -36,9 +67,8 @@ def read_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tupl
     return taps
 
 
-def check_taps(ids: object, depth: int) -> tuple[int, ...]:
+def check_taps(ids: object, depth: int, key: str = TAPS) -> tuple[int, ...]:
     if not isinstance(ids, list | tuple) or not ids:
-        raise JspecError(f"{TAPS} must be a list of layers, not {ids!r}.")
-    return tuple(
-        check_int(f"For a model of {depth} layers, each of {TAPS}", i, 0, depth) for i in ids
-    )
+        raise JspecError(f"{key} must be a list of layers, not {ids!r}.")
+    name, last = f"For a model of {depth} layers, each of {key}", depth - (key == OUTPUT_TAPS)
+    return tuple(check_int(name, i, 0, last) for i in ids)

@@ -6,9 +6,11 @@ import io
 import os
 import re
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
-from PIL import Image, ImageOps
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
 
 from jspec.errors import JspecError, first_line
 
@@ -32,7 +34,7 @@ def image_source(given: object) -> ImageSource:
     if isinstance(given, str) and re.match(r"[A-Za-z][\w+.-]+://", given):
         raise JspecError("jspec fetches no URL; give the image as a path or a data URL.")
     if isinstance(given, str | os.PathLike) and os.fspath(given):
-        return Path(given).expanduser()
+        return Path(os.path.expanduser(given))
     raise JspecError(f"An image must be a PIL image, a path or a data URL, not {given!r:.40}.")
 
 
@@ -41,7 +43,7 @@ def name_of(source: ImageSource) -> str:
 
 
 def open_image(source: ImageSource) -> Image.Image:
-    """Return it upright and in RGB, as transformers reads it: alpha is dropped, not blended."""
+    """Return it as a viewer shows it: upright, in 8-bit sRGB, and on white where it is clear."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             if isinstance(source, Image.Image):
@@ -65,7 +67,39 @@ def _decoded(image: Image.Image, source: ImageSource) -> Image.Image:
         raise _too_large(source)
     if not image.width * image.height:
         raise JspecError(f"{name_of(source)} has no pixels.")
-    return ImageOps.exif_transpose(image).convert("RGB")
+    profile, image = image.info.get("icc_profile"), ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _in_8_bits(image)
+    if image.mode in ("La", "RGBa"):  # premultiplied
+        image = image.convert(image.mode.upper())
+    opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    colours = _in_srgb(image, profile)
+    if opacity is None:
+        return colours
+    return Image.composite(colours, Image.new("RGB", image.size, "white"), opacity)
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey, which Pillow would clip. Wider types than 16 bits have no fixed white."""
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+    whites = [2**16 - 1] if ";16" in image.mode else [1, 255, 2**16 - 1, values.max()]
+    white = next(x for x in whites if x >= values.max())
+    grey = Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
+    if (clear := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(values != clear))
+    return grey
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
+    # By way of RGBA, since Pillow warns when a palette loses its transparency.
+    image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # A viewer also passes over a profile that is damaged.
+            srgb = ImageCms.createProfile("sRGB")
+            shown = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+            image = shown or image
+    return image.convert("RGB")
 
 
 def _too_large(source: ImageSource) -> JspecError:

@@ -1,20 +1,24 @@
 """From conversations, with their images, to what a model reads."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jspec.checkpoints.hub import read_json
-from jspec.checkpoints.tokenizer import Tokenizer, no_warnings
-from jspec.conversations import Conversation, check_conversation, images_of
+from jspec.checkpoints.verifier import Checkpoint
 from jspec.decoding.prefill import Picture
-from jspec.errors import JspecError, first_line
-from jspec.images import ImageSource, name_of, open_image
-from jspec.models.config import VisionConfig
+from jspec.errors import JspecError, first_line, located
+from jspec.text.conversations import Conversation, check_conversation, images_of
+from jspec.text.images import ImageSource, name_of, open_image
+from jspec.text.prompt_files import FilePrompt
+from jspec.text.rendering import joined
+from jspec.text.templates import NO_OPTIONS, ChatOptions, Templates
+from jspec.text.tokenizer import Tokenizer
+from jspec.text.tokenizer_class import no_warnings
 
 
 @dataclass(frozen=True)
@@ -26,23 +30,41 @@ class Encoded:
 
 
 class PromptReader:
-    def __init__(self, folder: Path, vision: VisionConfig | None):
-        self.tokenizer = Tokenizer(folder)
-        self._folder, self._vision = folder, vision
+    def __init__(self, checkpoint: Checkpoint):
+        self._folder, self._vision = checkpoint.source.folder, checkpoint.vision
+        self.tokenizer = Tokenizer(self._folder)
+        self._templates = Templates(self.tokenizer.inner)
+        self.end_token_ids, own = checkpoint.end_token_ids, self.tokenizer.end_token_id
+        if own is not None and own < checkpoint.config.vocab_size:
+            self.end_token_ids |= {own}
+        self.limit: float = math.inf  # Text that is far over this many tokens is refused unread.
 
-    def chat(self, messages: Conversation) -> Encoded:
+    def text(self, text: str) -> Encoded:
+        return Encoded(self.tokenizer.encode(text, self.limit) if text else [])
+
+    def chat(self, messages: Conversation, options: ChatOptions = NO_OPTIONS) -> Encoded:
         checked = check_conversation(messages)
         images = images_of(checked)
         if images and self._vision is None:
             raise JspecError("This model reads no images; use a Qwen2.5-VL model.")
-        ids = self.tokenizer.encode_chat(checked)
+        text = self._templates.render(checked, options)
+        ids = self.tokenizer.encode(text, self.limit, special_tokens=False)
         return self._with_pictures(ids, images) if images else Encoded(ids)
 
-    def request(self, messages: Conversation) -> Encoded:
-        """Apply the chat template if the model has one, else take the messages as plain text."""
-        if self.tokenizer.has_chat_template or images_of(messages):
-            return self.chat(messages)
-        return Encoded(self.tokenizer.encode("\n\n".join(x["content"] for x in messages)))
+    def from_file(
+        self, prompt: FilePrompt, options: ChatOptions = NO_OPTIONS, raw: bool = False
+    ) -> Encoded:
+        """With `raw`, or for a model with no chat template, the messages are plain text."""
+        options, images = (
+            replace(options, tools=prompt.tools or options.tools),
+            images_of(prompt.messages),
+        )
+        with located(prompt.where):
+            if raw and (images or options.tools):
+                raise JspecError("Images and tools go through the chat template; leave out --raw.")
+            if images or (self._templates.apply_to(options) and not raw):
+                return self.chat(prompt.messages, options)
+            return self.text("\n\n".join(joined(dict(x))["content"] for x in prompt.messages))
 
     def _with_pictures(self, ids: list[int], images: list[ImageSource]) -> Encoded:
         assert self._vision is not None

@@ -1,4 +1,4 @@
-"""Reading prompts from text, JSON and JSONL files."""
+"""Reading prompts from text, JSON, JSONL, CSV and TSV files."""
 
 import codecs
 import json
@@ -7,25 +7,51 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jspec.conversations import Conversation, check_conversation, user_turn
 from jspec.errors import JspecError, located
+from jspec.text import tables
+from jspec.text.conversations import Conversation, check_conversation
+from jspec.text.records import is_conversation, is_record, read_record
 
-KEYS = ("messages", "prompt", "turns")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# These would be misread as lines of text, or be refused as a wrong encoding.
+OTHER_FORMATS = {
+    f".{suffix}": name
+    for name, suffixes in {
+        "a spreadsheet": "xlsx xlsm xlsb xls ods numbers",
+        "a Parquet file": "parquet pq",
+        "an Arrow file": "arrow feather",
+        "a compressed file": "gz bz2 xz zst zip tar tgz 7z",
+        "a YAML file": "yaml yml",
+        "a TOML file": "toml",
+        "an XML or HTML file": "xml html htm",
+        "a document": "pdf doc docx odt rtf ipynb",
+        "a binary data file": "pkl pickle npy npz pt h5 avro orc db sqlite",
+    }.items()
+    for suffix in suffixes.split()
+}
 _SEPARATORS = re.compile(r"[\s,]*")
 
 
 class FilePrompt(NamedTuple):
     where: str  # the file and line, for errors
     messages: Conversation
+    tools: list[Any] | None = None
 
 
-def read_prompts(path: Path) -> list[FilePrompt]:
-    """Return every prompt of a file as a conversation that awaits an answer."""
+def read_prompts(path: Path, keep_answers: bool = False) -> list[FilePrompt]:
+    """Return every prompt of a file. Unless `keep_answers`, closing assistant messages go."""
+    if kind := OTHER_FORMATS.get(path.suffix.lower()):
+        raise JspecError(
+            f"{path} is {kind} ({path.suffix}), which jspec does not read; save the prompts as "
+            "JSONL, JSON, CSV, TSV or text."
+        )
     prompts = []
     for line, record in _records(path, _read_text(path)):
-        where = f"{path}, line {line}"
-        with located(where):
-            prompts.append(FilePrompt(where, _beside(path, _conversation(record))))
+        with located(where := f"{path}, line {line}"):
+            messages, tools = read_record(record)
+            while messages and messages[-1]["role"] == "assistant" and not keep_answers:
+                messages.pop()
+            prompts.append(FilePrompt(where, _beside(path, check_conversation(messages)), tools))
     if not prompts:
         raise JspecError(f"{path} holds no prompts.")
     return prompts
@@ -64,14 +90,14 @@ def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     suffix = path.suffix.lower()
     # Not `splitlines`, which also breaks at characters that JSON strings may hold.
     lines = [(n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    looks_like_json = re.match(r'\s*(\{\s*"|\[\s*[{"])', text)
-    if suffix not in (".json", ".jsonl", ".ndjson") and not looks_like_json:
-        yield from lines
+    if suffix not in JSON_SUFFIXES and not _holds_json(text, [line for _, line in lines]):
+        tabular = suffix in tables.SEPARATORS or tables.has_tabbed_header(text)
+        yield from tables.read_table(path, text) if tabular else lines
     elif lines and not _is_json(text) and (suffix == ".jsonl" or _is_json(lines[0][1])):
         yield from ((number, _parse(path, line, number)) for number, line in lines)
     elif lines:
         document = _parse(path, text, 1)
-        if not isinstance(document, list) or _is_conversation(document):
+        if not isinstance(document, list) or is_conversation(document):
             yield lines[0][0], document
             return
         end, line, counted = text.index("[") + 1, 1, 0
@@ -82,10 +108,16 @@ def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             yield line, record
 
 
-def _is_conversation(items: list[Any]) -> bool:
-    return bool(items) and all(
-        isinstance(item, dict) and _lower_keys(item).keys() >= {"role", "content"} for item in items
-    )
+def _holds_json(text: str, lines: list[str]) -> bool:
+    """Tell records, whole or damaged, from a text whose first prompt only starts like JSON."""
+    if not re.match(r'\s*(\{\s*"|\[\s*[{"])', text):
+        return False
+    first = json.loads(lines[0]) if _is_json(lines[0]) else None
+    if is_record(first) or is_conversation(first) or lines[0] in ("[", "{", "[{"):
+        return True
+    if len(lines) == 1:
+        return isinstance(first, list)
+    return _is_json(text) or all(map(_is_json, lines))
 
 
 def _is_json(text: str) -> bool:
@@ -104,28 +136,3 @@ def _parse(path: Path, text: str, first_line: int) -> Any:
         raise JspecError(f"{path}, line {line}: invalid JSON ({error.msg}).") from None
     except (ValueError, RecursionError):
         raise JspecError(f"{path}, line {first_line}: this JSON is too large or deep.") from None
-
-
-def _lower_keys(record: Any) -> Any:
-    return {key.lower(): v for key, v in record.items()} if isinstance(record, dict) else record
-
-
-def _conversation(record: Any) -> Conversation:
-    if isinstance(record, dict):
-        fields = _lower_keys(record)
-        key = next((key for key in KEYS if fields.get(key) is not None), None)
-        if key is None:
-            raise JspecError('A record needs "prompt", "messages" or "turns".')
-        record = fields[key]
-        if key == "turns":
-            if not isinstance(record, list) or not record or not isinstance(record[0], str):
-                raise JspecError('"turns" must be a list of one or more strings.')
-            record = record[0]
-    if isinstance(record, str):
-        record = user_turn(record)
-    if not isinstance(record, list):
-        raise JspecError("A prompt must be a string or a list of messages.")
-    messages = check_conversation([_lower_keys(message) for message in record])
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()  # The model writes the answer itself.
-    return check_conversation(messages)

@@ -1,10 +1,13 @@
 """OpenAI-style conversations."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from jspec.errors import JspecError
-from jspec.images import ImageSource, image_source
+from jspec.text.images import ImageSource, image_source
+from jspec.text.rendering import joined
 
 Conversation = Sequence[Mapping[str, Any]]
 EMPTY_PROMPT = "The prompt is empty; give some text."
@@ -21,28 +24,56 @@ def images_of(checked: Conversation) -> list[ImageSource]:
 
 
 def check_conversation(messages: object) -> list[dict[str, Any]]:
-    """Return the messages with lower-case roles, or raise. Content without images is text."""
+    """Return the messages as templates expect them, with lower-case roles, or raise."""
     if not isinstance(messages, list | tuple):
         raise JspecError(f"A conversation must be a list of messages, not {_kind(messages)}.")
     checked = [_check_message(message) for message in messages]
-    if not images_of(checked) and not any(message["content"].strip() for message in checked):
+    if not images_of(checked) and not any(joined(x)["content"].strip() for x in checked):
         raise JspecError(EMPTY_PROMPT)
     return checked
 
 
-def _check_message(message: object) -> dict[str, Any]:
+def is_message(value: object) -> bool:
+    """The openai client returns its messages as pydantic models."""
+    return isinstance(value, Mapping) or hasattr(value, "model_dump")
+
+
+def _check_message(message: Any) -> dict[str, Any]:
+    if hasattr(message, "model_dump"):
+        message = message.model_dump(exclude_none=True)
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise JspecError('Each message must look like {"role": "user", "content": "..."}.')
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
+    checked, content = {**message, "role": message["role"].lower()}, message.get("content")
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise JspecError(f"tool_calls must be a list, not {_kind(calls)}.")
+        checked["tool_calls"] = [_check_call(call) for call in calls]
+        content = "" if content is None else content
+    else:  # Templates take the mere key for a call.
+        checked.pop("tool_calls", None)
     if isinstance(content, list):
         content = [_check_part(part) for part in content]
-        if all(part["type"] == "text" for part in content):
-            content = "\n".join(part["text"] for part in content)
     elif not isinstance(content, str):
         raise JspecError(f"A message's content must be text, not {_kind(content)}.")
-    return {**message, "role": message["role"].lower(), "content": content}
+    return checked | {"content": content}
+
+
+def _check_call(call: Any) -> dict[str, Any]:
+    """OpenAI sends a call's arguments as a JSON string, and templates expect a mapping."""
+    if hasattr(call, "model_dump"):
+        call = call.model_dump(exclude_none=True)
+    if not isinstance(call, Mapping):
+        raise JspecError(
+            'Each tool call must look like {"function": {"name": ..., "arguments": ...}}.'
+        )
+    if "function" in call:
+        return {**call, "function": _check_call(call["function"])}
+    if not isinstance(text := call.get("arguments"), str):
+        return dict(call)
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(text.strip() or "{}"), dict):
+            return {**call, "arguments": arguments}
+    raise JspecError(f"A tool call's arguments must be a JSON object, not {text!r:.80}.")
 
 
 def _check_part(part: object) -> dict[str, Any]:

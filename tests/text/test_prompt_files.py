@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jspec import JspecError
-from jspec.prompt_files import read_prompts
+from jspec.text.prompt_files import read_prompts
 
 TEXTS = ["Où?", "a\u2028b", "c"]
 RECORDS = [

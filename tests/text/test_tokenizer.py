@@ -4,9 +4,9 @@ import tokenizers
 from tokenizers import decoders, models
 
 from jspec import JspecError
-from jspec.checkpoints.prompts import PromptReader
-from jspec.checkpoints.tokenizer import Tokenizer
-from jspec.engine.text import TextStream
+from jspec.text.prompts import PromptReader
+from jspec.text.stream import TextStream
+from jspec.text.tokenizer import Tokenizer
 from tests import tiny
 
 

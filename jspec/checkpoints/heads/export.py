@@ -1,0 +1,91 @@
+"""Writing a head with the tensors that jspec borrows from the model, since other readers do not."""
+
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.drafter import DrafterCheckpoint
+from jspec.checkpoints.heads import layouts
+from jspec.checkpoints.heads.build import borrows, build_head, read_token_ids
+from jspec.checkpoints.heads.taps import TAPS
+from jspec.checkpoints.hub import read_json
+from jspec.checkpoints.names import with_common_names
+from jspec.checkpoints.quantization.modelslim import read_rotation
+from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
+from jspec.checkpoints.verifier import Checkpoint
+from jspec.checkpoints.weight_files import WEIGHTS_FILE, list_tensors
+from jspec.checkpoints.writing import refuse_to_overwrite, write_json, write_tensors
+from jspec.errors import JspecError
+from jspec.models.config import HeadConfig
+from jspec.models.decoder import digest
+from jspec.models.matrices import Dense
+
+
+def export_head(model: Checkpoint, head: DrafterCheckpoint, out: Path) -> list[str]:
+    """Keep the head's layout. Of the model, read only three tensors. Return the names added."""
+    refuse_to_overwrite(out)
+    config = head.config
+    if not isinstance(config, HeadConfig):
+        raise JspecError("The drafter is a whole model, which other engines read as it is.")
+    if head.scheme.label:
+        raise JspecError("The head is quantized; export the head that it was made from.")
+    of_model = Builder(with_common_names(Tensors.of(model.source), model.config), model.dtype)
+    norm = of_model.norm("model.norm", model.config.hidden_size, model.config.norm_eps)
+    rotated = read_rotation(model.source, model.config.hidden_size) is not None
+    if head.needs_unrotating(digest([norm.scale[...]]), rotated):
+        raise JspecError(
+            "The model was rotated by QuaRot; give the plain one that the head is for."
+        )
+
+    own = Builder(Tensors.of(head.source), model.dtype)
+    own.tensors.rename(layouts.common_name)
+    build_head(config, own, norm)  # A head that jspec would refuse is not exported either.
+    vocab = model.config.vocab_size
+    token_ids = read_token_ids(own.tensors, config.draft_vocab_size, vocab)
+    has_rows = of_model.has_matrix("lm_head") or not model.config.tied_head
+    sources = {
+        "embed_tokens": ("model.embed_tokens", np.arange(vocab)),
+        "lm_head": ("lm_head" if has_rows else "model.embed_tokens", token_ids),
+    }
+    added = {
+        f"{name}.weight": _rows(model, *source)
+        for name, source in sources.items()
+        if borrows(config, own, name)
+    }
+    tensors = {name: stored.read() for name, stored in list_tensors(head.source)[0].items()}
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        write_tensors(out / WEIGHTS_FILE, tensors | added)
+        write_json(out / "config.json", _config(model, head, config))
+    except OSError as error:
+        raise JspecError(f"Could not write to {out}: {error.strerror or error}.") from error
+    return list(added)
+
+
+def _rows(model: Checkpoint, name: str, ids: np.ndarray) -> np.ndarray:
+    """Return rows of one of the model's tables, in their stored type unless that is quantized."""
+    tensors, config = with_common_names(Tensors.of(model.source), model.config), model.config
+    stored = tensors.dtype(f"{name}.weight") if f"{name}.weight" in tensors else None
+    dtype = jnp.dtype(stored if stored in FLOAT_TYPES else model.dtype)
+    table = model.scheme.read(tensors, name, config.vocab_size, config.hidden_size, dtype)
+    rows = table.weight[ids] if isinstance(table, Dense) else table.rows(jnp.asarray(ids))
+    return np.asarray(rows).astype(dtype, copy=False)
+
+
+def _config(model: Checkpoint, head: DrafterCheckpoint, config: HeadConfig) -> dict[str, Any]:
+    written = read_json(head.source.config_file)
+    for key in ("auto_map", "transformers_weights"):  # They name files that are not copied.
+        written.pop(key, None)
+    if head.layout is not layouts.Layout.EAGLE3_SPECULATORS:
+        return written
+    # Readers differ in their defaults for these, and speculators opens the model by its name.
+    written |= {TAPS: list(config.taps), "norm_before_residual": config.norm_before_residual}
+    if isinstance(about := written.get("speculators_config"), dict):
+        about["verifier"] = {
+            "name_or_path": model.source.repo_id or str(model.source.folder.resolve()),
+            "architectures": read_json(model.source.config_file).get("architectures") or [],
+        }
+    return written

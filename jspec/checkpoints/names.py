@@ -1,0 +1,42 @@
+"""One set of tensor names for all the ways in which transformers and safetensors save a model."""
+
+import re
+
+from jspec.checkpoints.tensors import Tensors
+from jspec.models.config import DecoderConfig
+
+RENAMED = {
+    r"^(model\.)?(language_model\.)+": "model.",
+    r"^model\.visual\.": "visual.",
+    r"^(?=(embed_tokens|layers|norm)\.)": "model.",  # a base model, saved without its lm_head
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"\.w1\.": ".gate_proj.",
+    r"\.w3\.": ".up_proj.",
+    r"\.w2\.": ".down_proj.",
+}
+# One tensor for all the experts of a layer, as `save_original_format=False` writes them.
+FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_activation_scale)?")
+VALUE_HEAD = "v_head."  # TRL saves it beside a policy. Generation never reads it.
+
+
+def with_common_names(tensors: Tensors, config: DecoderConfig) -> Tensors:
+    """Return a model's tensors under the names that a Llama or Qwen3-MoE would give them."""
+    tensors.rename(_common_name)
+    tensors.discard(*(name for name in tensors if name.startswith(VALUE_HEAD)))
+    # Of two tied tensors, `safetensors.torch.save_model` keeps the first in the alphabet.
+    if config.tied_head and not any(name.startswith("model.embed_tokens.") for name in tensors):
+        tensors.rename(lambda name: re.sub(r"^lm_head\.", "model.embed_tokens.", name))
+    for fused in filter(None, map(FUSED_EXPERTS.fullmatch, tensors)):
+        experts, kinds, suffix = fused.groups("")
+        if suffix == "_activation_scale":  # Activations are never quantized with a stored scale.
+            tensors.discard(fused[0])
+        else:
+            parts = [f"{experts}.{{}}.{kind}_proj.weight{suffix}" for kind in kinds.split("_")]
+            tensors.unstack(fused[0], parts)
+    return tensors
+
+
+def _common_name(name: str) -> str:
+    for pattern, replacement in RENAMED.items():
+        name = re.sub(pattern, replacement, name)
+    return name

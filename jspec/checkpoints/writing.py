@@ -1,0 +1,36 @@
+"""Writing files so that each is either whole or absent."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save
+
+from jspec.errors import JspecError
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replace `path` in one step, so that a kill leaves the old file or the new."""
+    unfinished = path.with_name(f".{path.name}.partial")
+    with unfinished.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_whole(path, (json.dumps(content, indent=2) + "\n").encode())
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    write_whole(path, save(arrays, metadata={"format": "pt"}))
+
+
+def refuse_to_overwrite(out: Path) -> None:
+    if any(os.path.exists(out / name) for name in ("config.json", "model.safetensors")):
+        raise JspecError(f"{out} already holds a model; choose another --out.")

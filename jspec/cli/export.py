@@ -1,0 +1,34 @@
+"""`jspec export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from jspec import JspecError
+from jspec.checkpoints.drafter import DrafterCheckpoint
+from jspec.checkpoints.heads.export import export_head
+from jspec.checkpoints.hub import locate
+from jspec.checkpoints.verifier import Checkpoint
+from jspec.cli import options
+from jspec.cli.terminal import printable
+from jspec.engine.drafter_choice import BUNDLED_MODEL, bundled_head_for, check_drafter_name
+
+
+def export(
+    out: Annotated[Path, Option(help="The folder to write.")],
+    model: options.Model = BUNDLED_MODEL,
+    drafter: Annotated[str, Option(help="bundled, or the hub id or folder of a head.")] = "bundled",
+    revision: options.Revision = None,
+    drafter_revision: options.DrafterRevision = None,
+) -> None:
+    """Write a head with its embedding and lm_head, as speculators and vLLM need it."""
+    name = options.drafter_name(drafter)
+    if name is None or name == "ngram":
+        raise JspecError(f"--drafter {drafter} has no weights to export; give a head.")
+    check_drafter_name(name, drafter_revision)
+    checkpoint = Checkpoint.open(model, revision=revision)
+    folder = bundled_head_for(checkpoint.config) if name in ("auto", "bundled") else name
+    head = DrafterCheckpoint(locate(folder, "drafter", drafter_revision), checkpoint.config)
+    added = " and ".join(export_head(checkpoint, head, out)) or "nothing"
+    print(printable(f"Saved the head in {out}, with {added} added from the model."))

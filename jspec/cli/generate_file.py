@@ -1,0 +1,88 @@
+"""`jspec generate --prompts`."""
+
+import hashlib
+import json
+import os
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+from tqdm import tqdm
+from typer import Context
+
+from jspec import JspecError, SamplingParams
+from jspec.cli import options
+from jspec.cli.results_file import Results, open_results
+from jspec.cli.terminal import say
+from jspec.engine.choices import DEFAULT_SLOTS
+from jspec.errors import located
+from jspec.text.prompt_files import FilePrompt, read_prompts
+from jspec.text.templates import ChatOptions
+
+
+def generate_file(
+    context: Context, path: Path, output: Path | None, params: SamplingParams, chat: ChatOptions
+) -> None:
+    prompts = read_prompts(path, keep_answers=chat.continue_final_message)
+    with open_results(output, _digests(context, prompts, params, chat)) as results:
+        if done := len(results.finish_reasons):
+            say(f"{output} already holds {done} of {len(prompts)} completions.")
+        try:
+            if done < len(prompts):
+                _answer_the_rest(context, prompts, params, chat, results)
+        except KeyboardInterrupt:
+            if output:
+                kept = f"{len(results.finish_reasons)} of {len(prompts)} completions"
+                say(f"Stopped with {kept} in {output}; run the same command again to resume.")
+            raise
+    if failed := sorted(i for i, reason in results.finish_reasons.items() if reason == "error"):
+        raise JspecError(
+            f'{len(failed)} prompt(s) failed, first {prompts[failed[0]].where}; see their "error" '
+            "in the output. To try them again, delete their lines."
+        )
+
+
+def _answer_the_rest(
+    context: Context,
+    prompts: list[FilePrompt],
+    params: SamplingParams,
+    chat: ChatOptions,
+    results: Results,
+) -> None:
+    slots = context.params["max_num_seqs"]
+    llm = options.load(context, DEFAULT_SLOTS if slots is None else slots)
+    indices, requests = [i for i in range(len(prompts)) if i not in results.finish_reasons], []
+    for prompt in (prompts[index] for index in indices):  # Check them all before any runs.
+        encoded = llm._reader.from_file(prompt, chat, context.params["raw"])
+        with located(prompt.where):
+            requests.append(llm._request(encoded, params))
+    options.report(llm)
+    done = len(prompts) - len(indices)
+    bar = tqdm(desc="Generating", total=len(prompts), initial=done, unit="prompt")
+    with bar, closing(llm._as_they_end(requests)) as ended:
+        for place, completion in ended:
+            results.add(indices[place], completion)
+            bar.update()
+
+
+def _digests(
+    context: Context, prompts: list[FilePrompt], params: SamplingParams, chat: ChatOptions
+) -> list[str]:
+    """The drafter, the kernels and the like may change between runs, since they change no answer.
+
+    Settings at their defaults are left out, so that a later release can add some.
+    """
+    usual, model = asdict(SamplingParams()) | asdict(ChatOptions()), context.params["model"]
+    shared = {k: x for k, x in (asdict(params) | asdict(chat)).items() if x != usual[k]}
+    shared |= {name: context.params[name] for name in ("revision", "quantization", "raw")}
+    shared["model"] = os.path.realpath(model) if os.path.isdir(model) else model
+
+    def digest(prompt: FilePrompt) -> str:
+        text = json.dumps([shared, prompt.messages, prompt.tools], sort_keys=True, default=_image)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    return list(map(digest, prompts))
+
+
+def _image(source: Path | bytes) -> str:
+    return source.name if isinstance(source, Path) else hashlib.sha256(source).hexdigest()

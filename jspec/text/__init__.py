@@ -1,0 +1,1 @@
+"""What goes in and comes out: tokenizers, conversations, images and prompts files."""

@@ -1,0 +1,132 @@
+"""Rendering a chat template with transformers.
+
+This file imports nothing of jspec, because it also runs as a script, in a process with limits.
+"""
+
+import functools
+import json
+import re
+import subprocess
+import sys
+import threading
+from typing import Any, NamedTuple
+
+MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS = 10, 2**31, 2**25  # for a template that is not trusted
+PROBE = [{"type": "text", "text": text} for text in ("jspec-first-part", "jspec-second-part")]
+
+Messages = list[dict[str, Any]]
+_one_at_a_time = threading.Lock()
+
+
+class Rendering(NamedTuple):
+    """All that decides a prompt's text, as plain data."""
+
+    template: str
+    messages: Messages
+    tools: list[dict[str, Any]] | None
+    continue_final_message: bool
+    variables: dict[str, Any]
+
+    def text(self) -> str:
+        """A template is a program, so this can raise anything."""
+        roles = {x["role"] for x in self.messages if _has_text_parts(x)}
+        own = {role for role in roles if self._renders_parts(role)}
+        ready = self._replace(
+            messages=[x if x["role"] in own else joined(x) for x in self.messages]
+        )
+        text = ready._apply()
+        if self.tools and ready._ignores_tools(text):
+            raise ValueError("it would drop the tools; give a chat_template that renders them")
+        return text
+
+    def text_within_limits(self) -> str:
+        """Jinja's sandbox bounds neither time nor memory, so use a process of its own."""
+        command = [sys.executable, "-P", __file__]
+        try:
+            with _one_at_a_time:
+                done = subprocess.run(
+                    command,
+                    input=json.dumps(self),
+                    capture_output=True,
+                    text=True,
+                    timeout=MAX_SECONDS,
+                )
+        except subprocess.TimeoutExpired:
+            raise ValueError(f"it ran for over {MAX_SECONDS} seconds") from None
+        result = {"error": "its process crashed"} if done.returncode else json.loads(done.stdout)
+        if "error" in result:
+            raise ValueError(result["error"])
+        return result["text"]
+
+    def _apply(self) -> str:
+        return _blank_tokenizer().apply_chat_template(
+            self.messages,
+            tools=self.tools,
+            chat_template=self.template,
+            tokenize=False,
+            add_generation_prompt=not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+            **self.variables,
+        )
+
+    def _renders_parts(self, role: str) -> bool:
+        """Given a list of parts, other templates raise, drop it, or print it in quotes."""
+        messages = [
+            x | {"content": PROBE} if x["role"] == role and _has_text_parts(x) else joined(x)
+            for x in self.messages
+        ]
+        try:
+            text = self._replace(messages=messages, continue_final_message=False)._apply()
+        except Exception:
+            return False
+        quoted = re.search(f"""['"]{PROBE[0]["text"]}['"]""", text)
+        return all(part["text"] in text for part in PROBE) and not quoted
+
+    def _ignores_tools(self, text: str) -> bool:
+        try:
+            return self._replace(tools=None)._apply() == text
+        except Exception:  # It cannot do without them.
+            return False
+
+
+def _has_text_parts(message: dict[str, Any]) -> bool:
+    parts = message["content"]
+    return isinstance(parts, list) and all(part["type"] == "text" for part in parts)
+
+
+def joined(message: dict[str, Any]) -> dict[str, Any]:
+    """Turn content that has only text parts into a string, with a line for each, as vLLM does."""
+    if not _has_text_parts(message):
+        return message
+    return message | {"content": "\n".join(part["text"] for part in message["content"])}
+
+
+@functools.cache
+def _blank_tokenizer() -> Any:
+    """Rendering is a tokenizer's method, but needs no vocabulary."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()))
+
+
+def _main() -> None:
+    rendering = Rendering(*json.load(sys.stdin))
+    _blank_tokenizer()
+    if sys.platform == "linux":
+        import resource
+
+        with open("/proc/self/statm") as sizes:
+            most = int(sizes.read().split()[0]) * resource.getpagesize() + MAX_MEMORY
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+        resource.setrlimit(resource.RLIMIT_CPU, (2 * MAX_SECONDS,) * 2)  # if the parent is killed
+    try:
+        if len(text := rendering.text()) > MAX_CHARACTERS:
+            raise ValueError(f"it wrote over {MAX_CHARACTERS:,} characters")
+        json.dump({"text": text}, sys.stdout)
+    except Exception as error:
+        json.dump({"error": str(error)[:1000] or type(error).__name__}, sys.stdout)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,109 @@
+"""Turning tokens into text that is safe to stream."""
+
+import codecs
+import re
+from collections.abc import Sequence
+
+from jspec.text.tokenizer import Tokenizer
+
+# While stop strings are sought, a lone surrogate stands for a special token that the text skips.
+# Decoded text never holds one.
+SURROGATES = range(0xD800, 0xE000)
+_MARKS = re.compile("[\ud800-\udfff]")
+
+
+class Detokenizer:
+    """Gives, piece by piece, what transformers' `decode` adds to the prompt's text."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool):
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_tokens if skip_special_tokens else {}
+        self._first = all(token in self._skipped for token in prompt)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._run = bytearray()  # of fallback bytes, which decode all together or not at all
+
+    def push(self, token: int) -> str:
+        """Add a token, and return the text that no later one can change."""
+        if token in self._skipped or not self._tokenizer.token_bytes(token):
+            return ""
+        data, self._first = self._tokenizer.token_bytes(token, self._first), False
+        if self._tokenizer.is_fallback_byte(token):
+            self._run += data
+            return ""
+        return self._end_run() + self._utf8.decode(data)
+
+    def tentative(self) -> str:
+        """Return the whole characters that are waiting for the end of their run of bytes."""
+        try:
+            return self._run.decode()
+        except UnicodeDecodeError:
+            return ""
+
+    def finish(self) -> str:
+        return self._end_run() + self._utf8.decode(b"", final=True)
+
+    def _end_run(self) -> str:
+        text = self.tentative() or "\ufffd" * len(self._run)
+        self._run.clear()
+        return text
+
+
+class TextStream:
+    """Holds back an unfinished character, and whatever may be the start of a stop string."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stops: Sequence[str] = (),
+        *,
+        include_stop: bool = False,
+        skip_special_tokens: bool = True,
+    ):
+        self._detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens)
+        skipped = tokenizer.special_tokens if skip_special_tokens and stops else {}
+        named = [token for token, text in skipped.items() if any(text in stop for stop in stops)]
+        named.sort(key=lambda token: -len(skipped[token]))
+        self._marks = dict(zip(named, map(chr, SURROGATES), strict=False))
+        self._stops = {stop: stop for stop in stops}  # as sought -> as written
+        for stop in stops:
+            sought = stop
+            for token, mark in self._marks.items():
+                sought = sought.replace(skipped[token], mark)
+            self._stops[sought] = stop
+        self._include_stop = include_stop
+        self._held, self._searched = "", 0  # characters, from the start of what is held
+        self._decoded = 0
+        self.stopped = False
+
+    @property
+    def length(self) -> int:
+        """The characters so far, held back or not."""
+        return self._decoded + len(self._detokenizer.tentative())
+
+    def push(self, token: int, may_stop: bool = True) -> str:
+        """Add one token, and return the text that is now certain."""
+        mark = self._marks.get(token, "")
+        new = self._detokenizer.finish() if mark else self._detokenizer.push(token)
+        self._decoded += len(new)
+        if not self._stops:
+            return new
+        text = self._held + new + mark
+        so_far = text + self._detokenizer.tentative()
+        # The stop string that this token completes first wins, however the text was cut up.
+        found = [
+            (at + len(sought), at, stop)
+            for sought, stop in (self._stops.items() if may_stop else ())
+            if (at := so_far.find(sought, max(self._searched - len(sought) + 1, 0))) >= 0
+        ]
+        if found:
+            self.stopped, (_, at, stop) = True, min(found)
+            return _MARKS.sub("", so_far[:at]) + (stop if self._include_stop else "")
+        starts = (i for i in range(len(text)) for stop in self._stops if stop.startswith(text[i:]))
+        certain = next(starts, len(text))
+        self._held, self._searched = text[certain:], max(self._searched, len(so_far)) - certain
+        return _MARKS.sub("", text[:certain])
+
+    def finish(self) -> str:
+        """Return what was held back, now that nothing follows."""
+        return "" if self.stopped else _MARKS.sub("", self._held) + self._detokenizer.finish()

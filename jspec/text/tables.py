@@ -1,0 +1,116 @@
+"""Reading records from CSV and TSV, as spreadsheets save them."""
+
+import csv
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jspec.errors import JspecError, located
+from jspec.text.records import KEYS, NAMED_KEYS, parsed
+
+# By suffix, the usual one first. Where the decimal mark is a comma, spreadsheets write semicolons.
+SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;", ".tab": "\t"}
+JSON_COLUMNS = ("messages", "turns", "conversations", "conversation", "images")
+MAX_TITLE_ROWS = 10
+
+Rows = list[tuple[int, list[str]]]  # each with the line that it starts on
+
+
+def has_tabbed_header(text: str) -> bool:
+    """Excel saves tab-separated text under the suffix `.txt`."""
+    cells = text.lstrip("\n").partition("\n")[0].split("\t")
+    return len(cells) > 1 and _is_header([cell.strip('"') for cell in cells])
+
+
+def read_table(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Yield each record with the line that it starts on."""
+    separators = SEPARATORS.get(path.suffix.lower(), "\t")
+    if hint := re.match(r'"?sep=(.)"?$', text, re.IGNORECASE | re.MULTILINE):  # for Excel
+        separators, text = hint[1], text[hint.end() :]
+    failures = []
+    for separator in separators:
+        rows: Rows = []
+        try:
+            rows.extend(_rows(path, text, separator))
+            if (start := _find_header(rows)) is not None:
+                return iter(_under_header(path, rows, start))
+        except JspecError as error:
+            failures += [error] * (_find_header(rows) is not None)
+    if failures:
+        raise failures[0]
+    # With no header, only a single column is unambiguous.
+    rows = list(_rows(path, text, separators[0]))
+    if any(len(cells) > 1 for _, cells in rows) or _has_columns(path, text, separators[1:]):
+        raise JspecError(
+            f"{path} has several columns, so its header must name one of them {NAMED_KEYS}. For "
+            "one prompt a line, name the file .txt."
+        )
+    return ((line, cells[0]) for line, cells in rows)
+
+
+def _has_columns(path: Path, text: str, separators: str) -> bool:
+    """Return whether one of `separators` cuts every row, and so is no mere punctuation."""
+    for separator in separators:
+        with suppress(JspecError):
+            if min((len(cells) for _, cells in _rows(path, text, separator)), default=0) > 1:
+                return True
+    return False
+
+
+def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the rows that are not empty, without the empty cells at their ends."""
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise JspecError(
+            f"{path}, line {line}: a quoted cell does not end as it should ({error}); inside "
+            "one, write each quote twice."
+        ) from None
+
+
+def _key(cell: str) -> str:
+    return re.sub("[ -]", "_", cell.strip().lower())
+
+
+def _is_header(cells: list[str]) -> bool:
+    return any(_key(cell) in KEYS for cell in cells)
+
+
+def _find_header(rows: Rows) -> int | None:
+    return next((i for i, row in enumerate(rows[: MAX_TITLE_ROWS + 1]) if _is_header(row[1])), None)
+
+
+def _under_header(path: Path, rows: Rows, start: int) -> list[tuple[int, Any]]:
+    first, header = rows[start]
+    keys, records = list(map(_key, header)), []
+    if twice := [key for key in (*KEYS, "system", "input") if keys.count(key) > 1]:
+        raise JspecError(f"{path}, line {first}: two columns are named {twice[0]}.")
+    for line, cells in rows[start + 1 :]:
+        with located(f"{path}, line {line}"):
+            if len(cells) > len(keys):
+                raise JspecError(
+                    f"this row has {len(cells)} cells, but the header names {len(keys)}; put "
+                    "quotes around a cell that holds the separator."
+                )
+            fields = dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False))
+            fields |= {key: parsed(key, fields[key]) for key in JSON_COLUMNS if fields.get(key)}
+        if cells != header:  # Files that were joined repeat it.
+            records.append((line, fields))
+    if start:
+        warnings.warn(
+            f"{path}: the header is on line {first}; skipping what is above.", stacklevel=2
+        )
+    return records

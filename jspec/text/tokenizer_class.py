@@ -1,0 +1,80 @@
+"""Opening a tokenizer with the class that `AutoTokenizer` would choose.
+
+The class matters, because most rebuild the normalizer and pre-tokenizer of `tokenizer.json`.
+`AutoTokenizer` itself imports torch wherever that is installed, which adds seconds to every start.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jspec.checkpoints.hub import read_json
+from jspec.errors import JspecError, first_line
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+AS_WRITTEN = "TokenizersBackend"  # the class that takes `tokenizer.json` as it is
+# By model_type: the class for files that name none, and the families whose files are overruled.
+USUAL_CLASSES = dict.fromkeys(("qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe"), "Qwen2Tokenizer")
+OVERRULED = ("mistral", "minimax_m2", "qwen2")
+
+
+@contextmanager
+def no_warnings() -> Iterator[None]:
+    """Hide transformers' notices about torch and class names, which do not apply here."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in VOCABULARY_FILES)
+
+
+def open_tokenizer(folder: Path) -> Any:
+    if not has_tokenizer(folder):
+        raise JspecError(f"{folder} has no tokenizer.json; save the model's tokenizer there.")
+    name = _class_name(folder)
+    with no_warnings():
+        import transformers
+
+        generic = transformers.PreTrainedTokenizerFast
+        try:
+            named: Any = getattr(transformers, name, None)
+            usable = isinstance(named, type) and issubclass(named, generic)
+            tokenizer = (named if usable else generic).from_pretrained(folder)
+        except Exception as error:  # The tokenizers library raises bare exceptions.
+            advice = "" if (folder / "tokenizer.json").exists() else _WITHOUT_JSON
+            raise JspecError(
+                f"Could not read the tokenizer in {folder}: {first_line(error)}{advice}"
+            ) from error
+    # Vision models keep their template here, and may have one for text alone elsewhere.
+    own = folder / "chat_template.json"
+    if own.exists() and not own.with_suffix(".jinja").exists():
+        tokenizer.chat_template = read_json(own).get("chat_template")
+    return tokenizer
+
+
+_WITHOUT_JSON = " (Without a tokenizer.json, a tokenizer.model needs sentencepiece and protobuf.)"
+
+
+def _class_name(folder: Path) -> str:
+    def read(name: str) -> dict[str, Any]:
+        return read_json(folder / name) if (folder / name).exists() else {}
+
+    config = read("config.json")
+    family = str(config.get("model_type"))
+    named = read("tokenizer_config.json").get("tokenizer_class") or config.get("tokenizer_class")
+    if not named or family in OVERRULED:
+        named = USUAL_CLASSES.get(family, AS_WRITTEN)
+    name = str(named).removesuffix("Fast")
+    # Each of these two classes would make nonsense of the other's kind of vocabulary.
+    if name in ("LlamaTokenizer", "Qwen2Tokenizer") and (written := read("tokenizer.json")):
+        byte_level = "ByteLevel" in str([written.get("pre_tokenizer"), written.get("decoder")])
+        if byte_level != (name == "Qwen2Tokenizer"):
+            return AS_WRITTEN
+    return name

@@ -1,0 +1,68 @@
+"""The prompts of a training run, and telling whether a saved run had the same ones."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from jspec.errors import JspecError, PromptTooLong
+from jspec.text.prompt_files import FilePrompt
+from jspec.text.prompts import Encoded, PromptReader
+from jspec.text.templates import ChatOptions
+from jspec.training.answers import AnswerStore
+from jspec.training.folder import STATE
+from jspec.training.recipe import MIN_ANSWER_ROOM
+
+logger = logging.getLogger("jspec.training")
+
+
+def encode(
+    reader: PromptReader, prompts: Sequence[FilePrompt], chat: ChatOptions, length: int
+) -> tuple[list[FilePrompt], list[Encoded]]:
+    """Return the prompts that leave room for an answer, and their ids. Warn of the others."""
+    reader.limit = length
+    kept, encoded, skipped = [], [], []
+    for prompt in prompts:
+        with suppress(PromptTooLong):
+            if len((own := reader.from_file(prompt, chat)).ids) + MIN_ANSWER_ROOM <= length:
+                kept.append(prompt)
+                encoded.append(own)
+                continue
+        skipped.append(prompt.where)
+    if len(kept) < 2:
+        raise JspecError(
+            f"Training needs at least 2 prompts that leave room for an answer in {length} tokens, "
+            f"and found {len(kept)}; add prompts, or raise --max-length."
+        )
+    if skipped:
+        logger.warning(
+            "Skipping %d prompt(s) too long for --max-length %d; the first is %s.",
+            *(len(skipped), length, skipped[0]),
+        )
+    return kept, encoded
+
+
+def digest(prompts: Sequence[Encoded]) -> str:
+    hashed = hashlib.sha256(json.dumps([prompt.ids for prompt in prompts]).encode())
+    for picture in (picture for prompt in prompts for picture in prompt.pictures):
+        hashed.update(picture.patches().tobytes())
+    return hashed.hexdigest()[:16]
+
+
+def were_answered(reader: PromptReader, prompts: Sequence[FilePrompt], work: Path) -> bool:
+    """Return whether each stored answer's prompt spells out the last message of its namesake."""
+    store, tokenizer = AnswerStore(work), reader.tokenizer.inner
+    numbers, expected = set(store.lengths), set(range(len(prompts)))
+    if not numbers <= expected or ((work / STATE).exists() and numbers != expected):
+        return False
+
+    def matches(number: int) -> bool:
+        content = prompts[number].messages[-1]["content"]
+        texts = [content] if isinstance(content, str) else [x.get("text", "") for x in content]
+        stored = tokenizer.decode(store.read(number, "prompt").tolist())
+        spelled = (tokenizer.decode(tokenizer.encode(x, add_special_tokens=False)) for x in texts)
+        return all(text.strip() in stored for text in spelled)
+
+    return all(map(matches, numbers))

@@ -40,7 +40,15 @@ def rows(name: str, value: Any, *axes: str) -> Array:
             f"{name} must have shape [{', '.join(axes)}] with V from 1 to {MAX_VOCAB}, "
             f"not {array.shape}"
         )
-    return jnp.asarray(array, None if array.dtype in ("bfloat16", "float16") else jnp.float32)
+    dtype = array.dtype if array.dtype in (jnp.bfloat16, jnp.float16) else jnp.float32
+    return array if isinstance(array, Array) and array.dtype == dtype else jnp.asarray(array, dtype)
+
+
+def one_or_more_rows(name: str, value: Any) -> tuple[Array, bool]:
+    """Return `[B, V]` floats, and whether they were given as a single row."""
+    array = _array(name, value, [jnp.floating], "floats")
+    single = array.ndim == 1
+    return rows(name, array[None] if single else array, "B", "V"), single
 
 
 def ids(name: str, value: Any) -> Array:
@@ -53,15 +61,17 @@ def shaped(name: str, array: Array, shape: tuple[int, ...], source: str) -> Arra
     return array
 
 
-def setting(name: str, value: Any, count: int) -> Array:
+def setting(name: str, value: Any, count: int) -> Any:
     """Return a scalar or one number for each row. Only values on the host can be range-checked."""
+    low, high = _RANGES[name]
+    if type(value) in ((int,) if name == "top_k" else (int, float)) and low <= value <= high:
+        return np.float32(value)  # The usual case, for which the checks below are slow.
     if name == "top_k":
         array = _array(name, value, [jnp.integer], "integers")
     else:
         array = _array(name, value, [jnp.integer, jnp.floating], "numbers")
     if array.shape not in ((), (count,)):
         raise ValueError(f"{name} must be a scalar or have shape ({count},), not {array.shape}")
-    low, high = _RANGES[name]
     if isinstance(array, np.ndarray) and not np.all((low <= array) & (array <= high)):
         span = f"at least {low}" if high == np.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be {span}, not {array}")

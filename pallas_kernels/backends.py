@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_kernels import verdicts
+from pallas_kernels import shortlist, verdicts
 from pallas_kernels.distribution import Distribution
 from pallas_kernels.drawing import Deduction, Noise, pick
 from pallas_kernels.filtering import Filters, Form
@@ -61,6 +61,18 @@ class Backend:
     def draw(self, dist: Distribution, noise: Noise) -> Array:
         """Return an id for each row; -1 for a NaN or an empty row."""
         return pick(self.masses(dist, None), dist, None, noise)
+
+    def sample(self, values: Array, form: Form, noise: Noise, **settings: ArrayLike) -> Array:
+        """Describe `[B, V]` values and draw from them, where nothing else needs the description."""
+
+        def in_full() -> Array:
+            return self.draw(self.describe(values, form, **settings), noise)
+
+        if self.name != "xla":
+            return in_full()
+        greedy = jnp.asarray(settings["temperature"], jnp.float32) <= 0.0
+        filters = Filters.of(values.shape, **settings)
+        return shortlist.draw(values, filters, greedy, form, noise, in_full)
 
 
 def native_implementation() -> str:

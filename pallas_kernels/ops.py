@@ -2,7 +2,8 @@
 
 Each takes `implementation` ("auto", "xla", "gpu" or "tpu") and `interpret`, which runs a kernel on
 the CPU. Inputs are float32, bfloat16 or float16, and all arithmetic is float32. Settings are
-scalars or `[B]`, and `key` is one key or `[B]` keys. All work under `jit`.
+scalars or `[B]`, and `key` is one key or `[B]` keys. All work under `jit`. Where an op takes
+`[B, V]` it also takes one row `[V]`, and its result then has no batch axis.
 """
 
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -17,7 +19,7 @@ from pallas_kernels import arguments, rules
 from pallas_kernels.backends import Backend
 from pallas_kernels.distribution import Distribution
 from pallas_kernels.drawing import make_noise
-from pallas_kernels.filtering import Form, Order
+from pallas_kernels.filtering import MIN_TEMPERATURE, Form, Order
 
 
 def softmax(
@@ -32,10 +34,11 @@ def softmax(
     Temperature 0 is greedy: one-hot at the lowest best id. A row with a NaN, `+inf` or no finite
     logit comes back as NaN.
     """
-    values = arguments.rows("logits", logits, "B", "V")
+    values, single = arguments.one_or_more_rows("logits", logits)
     settings = _settings(values, temperature=temperature)
     backend = arguments.backend(implementation, interpret, values)
-    return _probs(backend, Form(logits=True, order=None), values, settings)
+    probs = _probs(backend, Form(logits=True, order=None), values, settings)
+    return probs[0] if single else probs
 
 
 def filtered_probs(
@@ -55,18 +58,21 @@ def filtered_probs(
     top-p is a share of what top-k left. With "joint" it is a share of what min-p left, and a token
     must pass both.
     """
-    values = arguments.rows("logits", logits, "B", "V")
+    values, single = arguments.one_or_more_rows("logits", logits)
     settings = _settings(values, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     form = Form(logits=True, order=_order(filter_apply_order))
-    return _probs(arguments.backend(implementation, interpret, values), form, values, settings)
+    probs = _probs(arguments.backend(implementation, interpret, values), form, values, settings)
+    return probs[0] if single else probs
 
 
 def top_k_top_p_sampling_from_logits(
     key: Array,
     logits: ArrayLike,
-    top_k: ArrayLike,
-    top_p: ArrayLike,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
     *,
+    temperature: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
     filter_apply_order: str = "top_k_first",
     implementation: str = "auto",
     interpret: bool = False,
@@ -75,39 +81,50 @@ def top_k_top_p_sampling_from_logits(
 
     A row with a NaN, `+inf` or no finite logit yields -1.
     """
-    values = arguments.rows("logits", logits, "B", "V")
-    return _sample(
+    values, single = arguments.one_or_more_rows("logits", logits)
+    ids = _sample(
         arguments.backend(implementation, interpret, values),
         Form(logits=True, order=_order(filter_apply_order)),
         arguments.keys(key, len(values)),
         values,
-        _settings(values, top_k=top_k, top_p=top_p),
+        _settings(values, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p),
     )
+    return ids[0] if single else ids
 
 
 def top_k_top_p_sampling_from_probs(
     key: Array,
     probs: ArrayLike,
-    top_k: ArrayLike,
-    top_p: ArrayLike,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
     *,
+    temperature: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
     filter_apply_order: str = "top_k_first",
     implementation: str = "auto",
     interpret: bool = False,
 ) -> Array:
-    """Draw `[B]` ids from `[B, V]` probabilities after top-k and top-p. They need not sum to 1.
+    """Draw `[B]` ids from `[B, V]` probabilities, which need not sum to 1.
 
     With the same key, `softmax(x)` gives the ids that `top_k_top_p_sampling_from_logits` draws
-    from `x`, up to ties in rounding. A row with a NaN, `+inf` or nothing positive yields -1.
+    from `x` under the same settings, up to ties in rounding. A row with a NaN, `+inf` or nothing
+    positive yields -1.
     """
-    values = arguments.rows("probs", probs, "B", "V")
-    return _sample(
-        arguments.backend(implementation, interpret, values),
-        Form(logits=False, order=_order(filter_apply_order)),
-        arguments.keys(key, len(values)),
-        values,
-        _settings(values, top_k=top_k, top_p=top_p),
+    values, single = arguments.one_or_more_rows("probs", probs)
+    settings = _settings(values, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    # Temperature and min-p are defined on logits. Where both are known to be off, spare that pass.
+    plain = all(
+        not isinstance(settings[name], Array) and np.all(settings[name] == off)
+        for name, off in (("temperature", 1), ("min_p", 0))
     )
+    ids = _sample(
+        arguments.backend(implementation, interpret, values),
+        Form(logits=not plain, order=_order(filter_apply_order)),
+        arguments.keys(key, len(values)),
+        values if plain else jnp.log(jnp.maximum(values.astype(jnp.float32), 0.0)),
+        settings,
+    )
+    return ids[0] if single else ids
 
 
 def chain_speculative_sampling(
@@ -161,17 +178,32 @@ def _row_keys(key: Array, rows: int) -> Array:
     return key if key.shape else jax.random.split(key, rows)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _probs(backend: Backend, form: Form, values: Array, settings: dict[str, Array]) -> Array:
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _written(backend: Backend, form: Form, values: Array, settings: dict[str, Array]) -> Array:
     return backend.write(backend.describe(values, form, **settings))
+
+
+@_written.defjvp
+def _written_jvp(backend: Backend, form: Form, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """This is softmax's own derivative, over the tokens that stay. A greedy row has none."""
+    (values, settings), (of_values, of_settings) = primals, tangents
+    probs = _written(backend, form, values, settings)
+    temperature, warming = (jnp.reshape(x["temperature"], (-1, 1)) for x in (settings, of_settings))
+    sharpness = jnp.where(temperature > 0.0, 1.0 / jnp.maximum(temperature, MIN_TEMPERATURE), 0.0)
+    log_probs = jnp.log(jnp.where(probs > 0.0, probs, 1.0))  # logits / temperature, less a constant
+    change = probs * (of_values.astype(jnp.float32) - log_probs * warming)
+    return probs, sharpness * (change - probs * change.sum(axis=1, keepdims=True))
+
+
+_probs = jax.jit(_written, static_argnums=(0, 1))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _sample(
     backend: Backend, form: Form, key: Array, values: Array, settings: dict[str, Array]
 ) -> Array:
-    dist = backend.describe(values, form, **settings)
-    return backend.draw(dist, make_noise(_row_keys(key, len(values)), dist.vocab))
+    noise = make_noise(_row_keys(key, len(values)), values.shape[1])
+    return backend.sample(values, form, noise, **settings)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -1,9 +1,8 @@
-"""Time `top_k_top_p_sampling_from_logits` beside a sort in JAX, and beside transformers.
+"""Time `top_k_top_p_sampling_from_logits` beside sampling on `lax.top_k`, and beside transformers.
 
-Needs torch. The three samplers take turns on the same logits, and each time is a median.
+Needs torch. The samplers take turns on the same logits, and each time is a median.
 """
 
-import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -15,12 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 import typer
-from jax import Array
+from jax import Array, lax
 from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 import pallas_kernels as pk
 
-FILTERS = {"top-k 40": (40, 1.0), "top-p 0.95": (0, 0.95), "both": (40, 0.95)}
+TOP_P = 0.9
+# kind of logits, batch, vocabulary, top-k
+CASES = [
+    *(("peaked", 1, vocab, 50) for vocab in (49_152, 151_936)),
+    *(("peaked", *size, k) for size in ((32, 49_152), (16, 128_256)) for k in (40, 50)),
+    ("flat", 32, 49_152, 50),
+    *((kind, 16, 128_256, 0) for kind in ("peaked", "flat")),
+]
 
 
 def make_logits(kind: str, rows: int, vocab: int) -> np.ndarray:
@@ -32,16 +38,13 @@ def make_logits(kind: str, rows: int, vocab: int) -> np.ndarray:
     return (-1.8 * np.log(ranks) + rng.normal(0, 0.1, ranks.shape)).astype(np.float32)
 
 
-@jax.jit
-def by_sorting(key: Array, logits: Array, top_k: Array, top_p: Array) -> Array:
-    """Sort only the values, which is cheaper than `argsort`, and draw by inverse CDF."""
-    ordered = jnp.sort(logits, descending=True, stable=False)
-    kept = (top_k == 0) | (jnp.arange(logits.shape[1]) < top_k)
-    probs = jax.nn.softmax(jnp.where(kept, ordered, -jnp.inf))
-    kept &= jnp.cumsum(probs, axis=1) - probs < top_p
-    cut = jnp.where(kept, ordered, jnp.inf).min(axis=1, keepdims=True)
-    cdf = jnp.cumsum(jax.nn.softmax(jnp.where(logits >= cut, logits, -jnp.inf)), axis=1)
-    return (cdf < jax.random.uniform(key, cut.shape) * cdf[:, -1:]).sum(axis=1)
+@partial(jax.jit, static_argnames="top_k")
+def with_lax_top_k(key: Array, logits: Array, top_k: int, top_p: Array) -> Array:
+    """The usual few lines. They compile for each top-k, and drop ties at its edge."""
+    values, ids = lax.top_k(logits, top_k)
+    probs = jax.nn.softmax(values)
+    kept = jnp.where(jnp.cumsum(probs, axis=1) - probs < top_p, values, -jnp.inf)
+    return jnp.take_along_axis(ids, jax.random.categorical(key, kept)[:, None], axis=1)[:, 0]
 
 
 def with_transformers(logits: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
@@ -61,25 +64,24 @@ def median_milliseconds(samplers: list[Callable[[], object]], repeats: int) -> l
     return [statistics.median(own[1:]) for own in times]  # The first call compiles.
 
 
-def main(
-    vocab: Annotated[int, typer.Option(min=64)] = 151_936,
-    repeats: Annotated[int, typer.Option(min=1)] = 7,
-) -> None:
+def main(repeats: Annotated[int, typer.Option(min=1)] = 41) -> None:
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, torch {torch.__version__}\n")
-    print("| Logits | Batch | Filters | Ours, ms | Over a sort in JAX | Over transformers |")
+    print("| Logits | Shape | Top-k | Ours, ms | Speed over `lax.top_k` | Over transformers |")
     print("|---|---|---|---|---|---|")
-    ours, key = jax.jit(pk.top_k_top_p_sampling_from_logits), jax.random.key(0)
-    for kind, rows, name in itertools.product(("peaked", "flat"), (1, 32), FILTERS):
-        logits = make_logits(kind, rows, vocab)
-        arguments = jax.device_put((key, logits, *FILTERS[name]))
+    ours = jax.jit(pk.top_k_top_p_sampling_from_logits)
+    for kind, rows, vocab, top_k in CASES:
+        on_host = make_logits(kind, rows, vocab)
+        key, logits, on_device, top_p = jax.device_put((jax.random.key(0), on_host, top_k, TOP_P))
         samplers: list[Callable[[], object]] = [
-            partial(ours, *arguments),
-            partial(by_sorting, *arguments),
-            partial(with_transformers, torch.from_numpy(logits), *FILTERS[name]),
+            partial(ours, key, logits, on_device, top_p),
+            partial(with_transformers, torch.from_numpy(on_host), top_k, TOP_P),
         ]
-        own, *others = median_milliseconds(samplers, repeats)
-        ratios = " | ".join(f"{other / own:.1f}x" for other in others)
-        print(f"| {kind} | {rows} | {name} | {own:.2f} | {ratios} |", flush=True)
+        if top_k:
+            samplers.append(partial(with_lax_top_k, key, logits, top_k, top_p))
+        own, theirs, *plain = median_milliseconds(samplers, repeats)
+        over_plain = f"{plain[0] / own:.2f}x" if plain else ""
+        cells = (kind, f"{rows} x {vocab:,}", top_k or "off", f"{own:.2f}", over_plain)
+        print(f"| {' | '.join(map(str, cells))} | {theirs / own:.1f}x |", flush=True)
 
 
 if __name__ == "__main__":

@@ -158,7 +158,7 @@ def blinded(llm):
     return llm._with(Chosen(_Blind(llm._models.drafter), "blind"))
 
 
-def processors(prompt, params):
+def processors(prompt, params, end_tokens=()):
     """Return transformers' logits processors for `params`. It lacks two of the penalties."""
     import torch
     import transformers as hf
@@ -174,7 +174,7 @@ def processors(prompt, params):
         steps.append(hf.SequenceBiasLogitsProcessor(biases))
     steps += [hf.RepetitionPenaltyLogitsProcessor(params.repetition_penalty), count_penalties]
     if params.min_tokens:
-        stops = list(params.stop_token_ids)
+        stops = [*params.stop_token_ids, *end_tokens]
         steps.append(hf.MinNewTokensLengthLogitsProcessor(len(prompt), params.min_tokens, stops))
     if params.temperature:
         steps.append(hf.TemperatureLogitsWarper(params.temperature))

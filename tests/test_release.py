@@ -8,6 +8,7 @@ import pytest
 
 from jspec import Chunk, Completion
 from jspec.cli.main import run
+from tests import tiny
 
 RELEASED = Path(__file__).parent / "fixtures" / "release-1a330ef"
 COUNTS = ["num_output_tokens", "num_drafts", "num_accepted_tokens", "acceptance_by_position"]
@@ -33,6 +34,20 @@ def test_its_training_run_resumes(model, tmp_path, capsys):
     assert run(["train", *flags, "--max-length=32", "--draft-vocab-size=100", "--epochs=204"]) == 0
     assert "Resuming at step 125 of 128" in capsys.readouterr().err
     assert len(list(out.glob("training/answers-*"))) == 1
+
+
+@pytest.mark.slow
+def test_its_training_run_resumes_where_the_same_prompts_now_have_other_ids(
+    model, tmp_path, capsys
+):
+    out, prompts = shutil.copytree(RELEASED / "head", tmp_path / "head"), tmp_path / "prompts.txt"
+    tiny.edit_config(out / "training", "run.json", prompts_digest="0" * 16)
+    flags = [f"--model={model}", f"--prompts={prompts}", f"--out={out}", "--max-length=32"]
+    released = (RELEASED / "prompts.txt").read_text()
+    for text, status in [(f"x{released}", 1), (f"{released}more\n", 1), (released, 0)]:
+        prompts.write_text(text)
+        assert run(["train", *flags, "--draft-vocab-size=100", "--epochs=204"]) == status
+        assert ("prompts digest" if status else "Resuming at step 125") in capsys.readouterr().err
 
 
 def test_results_can_be_built_from_their_released_fields():

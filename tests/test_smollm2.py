@@ -170,6 +170,14 @@ def test_doctor_recovers_a_spoiled_copy_of_the_bundled_head(tmp_path, capsys):
     assert json.loads(advice[1]) in [right | {"rope_theta": base} for base in (10_000, 100_000)]
 
 
+@pytest.mark.slow
+def test_the_bundled_head_serves_a_fine_tune_with_a_warning(in_float32, tmp_path):
+    tuned = shutil.copytree(in_float32(None)._checkpoint.source.folder, tmp_path / "tuned")
+    tiny.edit_tensors(tuned, lambda tensors: tensors["model.norm.weight"].__imul__(2))
+    with pytest.warns(UserWarning, match="trained for another model"):
+        assert "EAGLE-3 head (bundled)" in repr(LLM(tuned, drafter="bundled"))
+
+
 def test_the_bundled_head_is_small_and_has_a_card():
     assert sum(path.stat().st_size for path in BUNDLED_HEAD.iterdir()) < 16e6
     assert "jspec train" in (BUNDLED_HEAD / "README.md").read_text(encoding="utf-8")

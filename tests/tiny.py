@@ -12,6 +12,14 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role[0] }}{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>a{% endif %}"
 )
+TOOLS = [{"type": "function", "function": {"name": "tides", "parameters": {"type": "object"}}}]
+TOOL_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% if enable_thinking is false %}Be quick.{% endif %}"
+    "{% for m in messages %}<s>{{ m.role[0] }}{{ m.content }}{% for call in m.tool_calls %}"
+    "{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>a{% endif %}"
+)
 
 
 def write_json(path, content):

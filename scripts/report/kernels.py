@@ -7,11 +7,8 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
-from compare_samplers import make_logits, with_transformers
-from jax import Array, lax
-from jaxtyping import Float, Int
+from compare_samplers import make_logits, with_lax_top_k, with_transformers
 
 from jspec.engine.bench import in_turns
 from jspec.engine.kernel_checks import check_ops
@@ -39,14 +36,6 @@ def measure(rows: int, vocab: int, tiny: bool) -> Results:
     yield {"sampling_seconds": _samplers(native, rows, vocab)}
 
 
-@jax.jit
-def with_lax_top_k(key: Array, logits: Float[Array, "B V"]) -> Int[Array, " B"]:
-    values, ids = lax.top_k(logits, TOP_K)
-    probs = jax.nn.softmax(values)
-    kept = jnp.where(jnp.cumsum(probs, axis=1) - probs < TOP_P, values, -jnp.inf)
-    return jnp.take_along_axis(ids, jax.random.categorical(key, kept)[:, None], axis=1)[:, 0]
-
-
 def with_torch_topk(logits: torch.Tensor) -> torch.Tensor:
     """The race of exponentials spares `torch.multinomial`'s wait for the device."""
     values, ids = logits.topk(TOP_K)
@@ -66,7 +55,7 @@ def _samplers(native: str, rows: int, vocab: int) -> Json:
         )
         for name in (native, "xla")
     }
-    calls["lax.top_k"] = partial(with_lax_top_k, key, logits)
+    calls["lax.top_k"] = partial(with_lax_top_k, key, logits, TOP_K, filters[1])
     calls[f"torch.topk on {tensor.device.type}"] = partial(with_torch_topk, tensor)
     calls[f"transformers on {tensor.device.type}"] = partial(
         with_transformers, tensor, TOP_K, TOP_P

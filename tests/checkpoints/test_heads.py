@@ -36,6 +36,11 @@ def nested(*ids):
         (nested(24, 30, 36), 36, (24, 30, 36), False),
         (nested(4, 10, 20), 36, (5, 11, 21), True),
         (nested(1, 5, 9) | {TAPS: [3, 4, 5]}, 36, (3, 4, 5), False),
+        ({"aux_hidden_states_layer_ids": [3, 17, 30]}, 36, (4, 18, 31), False),
+        ({"aux_hidden_states_layer_ids": [1, 14, 26], TAPS: [2, 15, 27]}, 30, (2, 15, 27), False),
+        ({"target_layer_ids": [3, 17, 30]}, 36, (2, 18, 33), True),
+        ({"eagle_config": {"layers_to_capture": [3, 17, 30]}}, 36, (2, 18, 33), True),
+        ({"mlp_only_layers": [1], "layer_types": ["a"], "eos_token_id": [1]}, 9, (2, 4, 6), False),
     ],
 )
 def test_tapped_layers_are_resolved_as_each_trainer_counts_them(config, depth, taps, guessed):
@@ -103,6 +108,7 @@ def test_a_tensor_that_the_config_does_not_mention_is_used_and_reported(model, t
     ("changes", "message"),
     [
         ({TAPS: [0, 1, 4]}, "config.json: For a model of 3 layers, each of .* 0 to 3"),
+        ({TAPS: None, "aux_hidden_states_layer_ids": [0, 1, 3]}, "states_layer_ids .* 0 to 2"),
         ({TAPS: [0, 1]}, "fc.weight in .*model.safetensors has shape"),
         ({"fc_norm": True}, "lacks the tensor fc_norm.0"),
         ({"norm_output": "false"}, "norm_output must be true or false"),

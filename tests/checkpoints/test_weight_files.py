@@ -149,7 +149,10 @@ def hub(monkeypatch, tmp_path):
     repositories = {}
 
     def download(repo_id, allow_patterns, revision="commit", **_):
-        if isinstance(repository := repositories[repo_id], type):
+        repository = repositories[repo_id]
+        if isinstance(repository, dict):  # by revision
+            repository = repository.get(revision, errors.RevisionNotFoundError)
+        if isinstance(repository, type):
             raise repository.__new__(repository)
         folder = tmp_path / "cache" / repo_id / revision
         folder.mkdir(parents=True, exist_ok=True)
@@ -211,3 +214,15 @@ def test_a_bad_hub_id_is_named_before_any_weights_are_downloaded(
     with pytest.raises(JspecError, match=message):
         LLM("a/model", drafter="a/head")
     assert not downloaded(tmp_path)
+
+
+def test_revisions_choose_the_files_of_the_model_and_the_drafter(hub, model, tmp_path):
+    hub["a/model"] = {"commit": model, "v1": tiny.write_model(tmp_path / "v1", seed=1)}
+    hub["a/head"] = {"v2": tiny.write_head(tmp_path / "v2", range(9))}
+    llm = LLM("a/model", revision="v1", drafter="a/head", drafter_revision="v2")
+    assert llm._models.verifier.digest() == Checkpoint.open(tmp_path / "v1").load().digest()
+    assert "a/model@v1 " in repr(llm) and "(a/head@v2)" in repr(llm)
+    flags = ["--model=a/model", "--revision=v1", "--drafter=a/head", "--drafter-revision=v2"]
+    assert run(["export", *flags, f"--out={tmp_path / 'out'}"]) == 0
+    with pytest.raises(JspecError, match="model 'a/model' has no revision 'v3'"):
+        LLM("a/model", revision="v3")

@@ -124,6 +124,15 @@ def assert_one_line_error(status, out, err, message):
         (["generate", "a", "--model", "./no\x1bwhere"], "does not exist"),
         (["generate", "a", "--no-such-flag"], "--no-such-flag"),
         (["generate", "a", "--logit-bias", "5"], "ID=BIAS"),
+        (["generate", "a", "--model", "~nouser/m"], "does not exist"),
+        (["generate", "a", "--revision", "v1"], "revision"),
+        (["generate", "a", "--drafter", "eagle3"], "ngram"),
+        (["generate", "a", "--chat-template", "missing.jinja"], "missing.jinja"),
+        (["generate", "a", "--chat-template-kwargs", "thinking=no"], "takes JSON"),
+        (["generate", "a", "--raw", "--continue-final-message"], "leave out --raw"),
+        (["generate", "a", "--output", "a.jsonl"], "only for --prompts"),
+        (["generate", "a", "--prompts", "p"], "not both"),
+        (["generate"], "Give a prompt"),
         (["bench", "--verification", "tree"], "verification"),
         (["bench", "--prompts", "missing.txt"], "missing.txt"),
         (["bench", "--drafter", "none"], "give a drafter"),
@@ -175,3 +184,21 @@ def test_no_network_gets_one_line(tmp_path):
 
 def test_text_cannot_drive_a_terminal():
     assert printable("a\x1b[2J\r\tb\n") == "a\\x1b[2J\\x0d\tb\n"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="Only Linux has that device.")
+@pytest.mark.parametrize("arguments", [["--help"], ["generate", "Hi", "--drafter=none"]])
+def test_a_full_disk_gets_one_line(model, arguments):
+    command = [
+        sys.executable,
+        "-m",
+        "jspec",
+        *arguments,
+        *[f"--model={model}"] * (len(arguments) > 1),
+    ]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1
+    assert done.stderr.endswith("error: Could not write the output: No space left on device.\n")
+    assert "Traceback" not in done.stderr

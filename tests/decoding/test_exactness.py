@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jspec import SamplingParams
+from tests import tiny
 from tests.helpers import processors, tiered, transformers_model, with_tree
 
 EVERY_SETTING = {
@@ -26,7 +27,7 @@ def processed_scores(model, result, params):
     import torch
 
     prompt = result.prompt_token_ids
-    ids, process = torch.tensor([prompt + result.token_ids]), processors(prompt, params)
+    ids, process = torch.tensor([prompt + result.token_ids]), processors(prompt, params, [tiny.END])
     logits = transformers_model(model)(ids).logits
     ends = range(len(prompt), ids.shape[1])
     return torch.cat([process(ids[:, :end], logits[:, end - 1]) for end in ends])

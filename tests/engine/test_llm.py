@@ -1,4 +1,6 @@
 import gc
+import json
+import logging
 
 import jax
 import numpy as np
@@ -193,6 +195,11 @@ def test_a_bad_setting_is_named(setting):
         ({"drafter": "./nowhere"}, "does not exist"),
         ({"max_model_len": 2000}, "max_model_len"),
         ({"max_num_seqs": 0}, "max_num_seqs"),
+        ({"max_num_seqs": 10**6}, "max_num_seqs"),
+        ({"drafter": "eagle3"}, '"auto", "bundled", "ngram", None'),
+        ({"drafter": "~nouser/m"}, "does not exist"),
+        ({"revision": "v1"}, "only a hub id has a revision"),
+        ({"drafter_revision": "v1"}, "drafter_revision needs a drafter from the hub"),
     ],
 )
 def test_a_choice_that_cannot_be_honoured_is_an_error(model, options, message):
@@ -211,6 +218,8 @@ def test_kernels_for_another_chip_are_an_error(model):
         (lambda llm: llm.generate(""), "empty"),
         (lambda llm: llm.generate(["a", []]), r"prompts\[1\].*empty"),
         (lambda llm: llm.generate("a" * 1024), "1024 tokens"),
+        (lambda llm: llm.generate("a" * 50_000_000), "50,000,000 characters"),
+        (lambda llm: llm.chat([{"role": "user", "content": "a" * 50_000_000}]), "characters"),
         (lambda llm: llm.generate([1, 300]), "token id"),
         (lambda llm: llm.generate("\udcff"), "Unicode"),
         (lambda llm: llm.generate(HELLO), r"chat\(\)"),
@@ -228,3 +237,78 @@ def test_kernels_for_another_chip_are_an_error(model):
 def test_a_bad_request_is_refused_before_it_runs(llm_with, call, message):
     with pytest.raises(JspecError, match=message):
         call(llm_with(None))
+
+
+def test_more_slots_than_memory_holds_are_refused(model, monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda _: 2**14)
+    with pytest.raises(JspecError, match="max_num_seqs=50000 is too many: memory holds about 2"):
+        LLM(model, max_num_seqs=50_000)
+
+
+@pytest.mark.parametrize(
+    ("call", "ours"),
+    [
+        (lambda _: LLM("a/b", speculative_config={}), "drafter=.*num_draft_tokens="),
+        (lambda _: LLM("a/b", num_speculative_tokens=3), "num_draft_tokens"),
+        (lambda _: LLM("a/b", max_num_seq=3), "use max_num_seqs"),
+        (lambda _: SamplingParams(max_new_tokens=3, do_sample=False), "max_tokens.*temperature=0"),
+        (lambda _: SamplingParams(mirostat=1), "it takes temperature, top_k"),
+        (lambda llm: llm.generate("a", sampling_params=seeded()), "as params"),
+        (lambda llm: llm.chat(HELLO, temperature=0), r"SamplingParams\(temperature="),
+        (lambda llm: llm.stream(HELLO, max_new_tokens=3), r"SamplingParams\(max_tokens="),
+    ],
+)
+def test_a_keyword_of_another_library_gets_a_type_error_that_names_ours(llm_with, call, ours):
+    with pytest.raises(TypeError, match=ours) as raised:
+        call(llm_with(None))
+    assert isinstance(raised.value, JspecError)
+
+
+def test_a_completion_sums_its_logprobs_and_is_fit_for_json(llm):
+    params = seeded(logprobs=2, prompt_logprobs=0, top_k=1, logprobs_mode="processed_logprobs")
+    processed = llm.generate("é", params)[0]
+    raw = llm.generate("é", seeded(logprobs=0, logprobs_mode="raw_logprobs"))[0]
+    assert processed.cumulative_logprob == 0
+    assert raw.cumulative_logprob == pytest.approx(sum(x.logprob for x in raw.logprobs))
+    assert raw.cumulative_logprob < -1
+    assert llm.generate("é", seeded())[0].cumulative_logprob is None
+    data = processed.to_dict()
+    assert json.loads(json.dumps(data, allow_nan=False)) == data
+    assert (data["text"], data["token_ids"]) == (processed.text, processed.token_ids)
+    assert [x["logprob"] for x in data["logprobs"][0]["top"]] == [0, -9999]
+    assert (data["prompt_logprobs"][0], data["prompt_logprobs"][1]["bytes"]) == (None, [0xA9])
+    assert data["stats"]["mean_acceptance_length"] == processed.stats.mean_acceptance_length
+
+
+def test_falling_back_to_n_grams_says_what_would_be_faster(model, caplog):
+    with caplog.at_level(logging.INFO, "jspec"):
+        for drafter in ("auto", "ngram", None):
+            LLM(model, drafter=drafter)
+    assert ["`jspec train`" in line for line in caplog.messages] == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "drafter"),
+    [
+        (
+            "RedHatAI/Meta-Llama-3.1-8B-Instruct-FP8",
+            ("llama", 128256, 4096, 32),
+            "yuhuili/EAGLE3-LLaMA3.1",
+        ),
+        ("/models/Qwen3-8B", ("qwen3", 151936, 4096, 36), "AngelSlim/Qwen3-8B_eagle3"),
+        ("Qwen/Qwen3-8B-Base", ("qwen3", 151936, 4096, 36), "Qwen/Qwen3-0.6B"),
+        ("copy", ("llama", 49152, 2048, 24), "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("copy", ("llama", 49152, 576, 30), "bundled"),
+        ("copy", ("llama", 49152, 960, 32), None),
+    ],
+)
+def test_the_suggestion_suits_the_model(name, shape, drafter):
+    from jspec.checkpoints.config import decoder_config
+    from jspec.engine.drafter_choice import fits_bundled_head
+    from jspec.engine.suggestions import faster_drafter
+    from tests import tiny
+
+    keys = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
+    config = decoder_config(tiny.llama_config() | dict(zip(keys, shape, strict=True)))
+    line = faster_drafter(name, config, fits_bundled_head(config))
+    assert f'drafter="{drafter}' in line if drafter else "drafter=" not in line

@@ -179,7 +179,7 @@ def test_threads_and_open_streams_may_outnumber_the_slots(warm):
 
 
 def test_progress_is_shown(warm, monkeypatch, capsys):
-    monkeypatch.setattr("jspec.engine.llm.tqdm", lambda **x: tqdm(**x | {"delay": 0}))
+    monkeypatch.setattr("jspec.engine.llm.tqdm", lambda *a, **x: tqdm(*a, **x | {"delay": 0}))
     warm.generate(["a"] * 5, seeded(max_tokens=1))
     assert "5/5" in capsys.readouterr().err
 

@@ -1,13 +1,10 @@
 """Wherever a request ends within a round, it ends as plain decoding does."""
 
 import dataclasses
-import shutil
 
-import numpy as np
 import pytest
 
 from jspec import LLM, SamplingParams
-from jspec.text.stream import TextStream
 from tests import tiny
 
 PROMPT = "<s>u#838</s><s>a"  # The head has learnt its answer, so rounds are long.
@@ -100,32 +97,57 @@ def test_generation_runs_right_up_to_the_end_of_the_cache(llm_with, drafter):
         assert result.finish_reason == "length"
 
 
-def test_nan_logits_fail_one_request_and_invent_no_token(model_copy, trained_head, whole):
-    poison = next(i for i in range(200, 256) if i not in whole.token_ids)
-    tiny.edit_tensors(model_copy, lambda t: t["model.embed_tokens.weight"][poison].fill(np.nan))
-    llm = LLM(model_copy, drafter=trained_head, num_draft_tokens=3, max_num_seqs=4)
-    failed, *others = llm.generate([[1, poison, 2], PROMPT, PROMPT], GREEDY)
-    assert (failed.finish_reason, failed.token_ids, failed.logprobs) == ("error", [], [])
-    assert "NaN" in failed.error
-    assert [(x.token_ids, x.error) for x in others] == [(whole.token_ids, None)] * 2
+def test_a_special_token_as_a_stop_string_or_in_the_text(llm_with):
+    forced = {"logit_bias": {256: 99}, "max_tokens": 3}
+    for changes, text, count in [
+        ({"stop": "<s>"}, "", 1),
+        ({"stop": "<s><s>", "include_stop_str_in_output": True}, "<s><s>", 2),
+        ({"skip_special_tokens": False}, "<s>" * 3, 3),
+        ({"skip_special_tokens": False, "stop_token_ids": [256]}, "", 1),
+    ]:
+        result = run_both(llm_with, variant(**forced, **changes))
+        assert (result.text, result.token_ids) == (text, [256] * count)
 
 
-@pytest.mark.parametrize("drafts", [3, pytest.param("auto", marks=pytest.mark.slow)])
-def test_a_broken_drafter_only_costs_speed(model, trained_head, tmp_path, whole, drafts):
-    head = shutil.copytree(trained_head, tmp_path / "head")
-    tiny.edit_tensors(head, lambda tensors: tensors["fc.weight"].fill(np.nan))
-    assert (
-        LLM(model, drafter=head, num_draft_tokens=drafts).generate(PROMPT, GREEDY)[0].token_ids
-        == whole.token_ids
+def test_what_stopped_the_text_can_stay_in_it(llm_with, whole):
+    stop, (letter,) = whole.text[5:7], llm_with(None)._encode("a")
+    result = run_both(llm_with, variant(stop=stop, include_stop_str_in_output=True))
+    assert result.text == "".join(whole.text.partition(stop)[:2])
+    for token, skip, text in [(letter, True, "a"), (tiny.END, True, ""), (tiny.END, False, "</s>")]:
+        ending = {"logit_bias": {token: 99}, "stop_token_ids": [token], "skip_special_tokens": skip}
+        assert run_both(llm_with, variant(**ending, include_stop_str_in_output=True)).text == text
+
+
+def test_ignored_end_tokens_stay_masked_until_min_tokens(llm_with):
+    ids = run_both(
+        llm_with, variant(logit_bias={tiny.END: 99}, min_tokens=16, max_tokens=20)
+    ).token_ids
+    assert tiny.END not in ids[:16]
+    assert ids[16:] == [tiny.END] * 4
+
+
+def test_the_tokenizers_own_end_token_stops_too(model_copy):
+    tiny.edit_config(model_copy, "tokenizer_config.json", eos_token="<s>")
+    tiny.write_json(model_copy / "generation_config.json", {"eos_token_id": [9, 151645]})
+    params = [variant(logit_bias={token: 99}, ignore_eos=False) for token in (9, 256, 9)]
+    results = LLM(model_copy, drafter=None, max_num_seqs=4).generate([PROMPT] * 3, params)
+    assert [(x.token_ids, x.finish_reason) for x in results[:2]] == [([9], "stop"), ([256], "stop")]
+
+
+def test_no_new_tokens_scores_a_prompt_that_may_fill_the_context(llm_with):
+    llm, prompts = llm_with("eagle3", max_model_len=256), [PROMPT, [7], [5, 6] * 128, PROMPT]
+    params = [variant(max_tokens=count, prompt_logprobs=1) for count in (0, 0, 0, 5)]
+    scored, single, full, usual = llm.generate(prompts, params)
+    assert (scored.text, scored.token_ids, scored.logprobs, scored.finish_reason) == (
+        "",
+        [],
+        [],
+        "length",
     )
-
-
-def test_text_waits_for_a_whole_character_and_for_a_possible_stop():
-    stream = TextStream(["END"])
-    pieces = [b"a\xf0\x9f", b"\x99\x82E", b"N", b"x E"]
-    assert [stream.push(piece) for piece in pieces] == ["a", "🙂", "", "ENx "]
-    assert stream.finish() == "E"
-
-
-def test_the_stop_string_that_ends_first_wins():
-    assert TextStream(["abcd", "bc"]).push(b"xabcd") == "xa"
+    assert scored.prompt_logprobs == usual.prompt_logprobs
+    assert (single.prompt_logprobs, len(full.prompt_logprobs)) == ([None], 256)
+    (chunk,) = llm.stream(PROMPT, params[0])
+    assert (len(chunk.prompt_logprobs), chunk.finish_reason) == (
+        len(scored.prompt_logprobs),
+        "length",
+    )

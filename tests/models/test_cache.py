@@ -58,6 +58,20 @@ def test_a_tree_sees_the_text_and_its_ancestors(monkeypatch, attend, capacity, w
     np.testing.assert_array_equal(after.keys[2], cache.keys[2])
 
 
+@pytest.mark.parametrize("how", [None, "xla"])
+@pytest.mark.parametrize("broken", ["keys", "values"])
+def test_a_nan_reaches_only_the_tokens_that_see_it(how, broken):
+    cache, q = KVCache(*jnp.zeros((2, 1, 1, PAGE, 8))), jnp.ones((1, 1, 1, 6, 8))
+    k, v = (q[0].at[:, :, 2, 0].set(jnp.nan if x == broken else 1) for x in ("keys", "values"))
+    at = Placement.tree(jnp.array([0]), lineage(jnp.array([PARENTS])), PAGE)
+    mixed, cache = cache.attend(at, q, k, v, how)
+    assert np.isnan(mixed).any(-1).ravel().tolist() == [False, False, True, True, False, True]
+    after = Placement.chain(jnp.array([1]), 1, PAGE)  # The entry is now stale.
+    assert np.isfinite(
+        cache.attend(after, q[..., :1, :], q[0, ..., :1, :], q[0, ..., :1, :], how)[0]
+    ).all()
+
+
 def test_pages_past_the_text_are_never_read():
     """They hold NaN, which a masked read would spread."""
     zeros = jnp.zeros((1, 1, 4 * PAGE, 8)).at[:, :, PAGE:].set(jnp.nan)

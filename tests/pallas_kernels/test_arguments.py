@@ -16,7 +16,14 @@ GOOD = {
         "target_probs": np.ones((2, 4, 5)),
     },
 }
-ROWS = [np.zeros(5), np.zeros((2, 0)), np.zeros((2, 5), int), None, [[1.0], [1.0, 2.0]]]
+ROWS = [
+    np.zeros((1, 2, 5)),
+    1.0,
+    np.zeros((2, 0)),
+    np.zeros((2, 5), int),
+    None,
+    [[1.0], [1.0, 2.0]],
+]
 BAD = {
     "logits": ROWS,
     "probs": ROWS,
@@ -57,3 +64,11 @@ def test_keys_and_settings_come_in_several_forms():
     ):
         ids = pk.top_k_top_p_sampling_from_logits(own, logits.tolist(), [20, 20], np.float64(1))
         assert ids.tolist() == expected
+
+
+def test_a_single_row_needs_no_batch_axis_and_no_filter():
+    row, key = np.random.default_rng(0).uniform(size=50), jax.random.key(3)
+    for op in (pk.softmax, pk.filtered_probs):
+        np.testing.assert_array_equal(op(row), op(row[None])[0], strict=True)
+    for op in (pk.top_k_top_p_sampling_from_logits, pk.top_k_top_p_sampling_from_probs):
+        np.testing.assert_array_equal(op(key, row), op(key, row[None], 0, 1.0)[0], strict=True)

@@ -4,6 +4,8 @@ The GPU interpreter raises on any access out of bounds, and the TPU one fills wh
 array with NaN.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -242,3 +244,38 @@ def test_logits_and_their_softmax_give_the_same_token_but_for_rounding_ties(run)
             assert {first[row], second[row]} <= within_rounding[row]
             exceptions.add(row)
     assert exceptions and min(exceptions) >= 6
+
+
+def test_the_samplers_take_temperature_and_min_p(run):
+    logits, (temperature, *filters, min_p) = random_logits(ROWS, VOCAB), columns(SETTINGS)
+    filtered = pk.filtered_probs(logits, temperature, *filters, min_p, implementation="xla")
+    noise = jax.device_get(make_noise(keys(ROWS), VOCAB))
+    expected = [
+        oracle.possible_draws(*row, 0, 1.0)
+        for row in zip(np.float64(filtered), *noise, strict=True)
+    ]
+    for op, values in (
+        (pk.top_k_top_p_sampling_from_logits, logits),
+        (pk.top_k_top_p_sampling_from_probs, np.exp(logits)),
+    ):
+        ids = op(keys(ROWS), values, *filters, temperature=temperature, min_p=min_p, **run.options)
+        assert [{i} for i in ids.tolist()] == expected
+
+
+@pytest.mark.parametrize("top_k", [None, 9])
+def test_gradients_are_those_of_jax_softmax(run, top_k):
+    logits, temperature = random_logits(3, 200), np.float32([0.7, 2.0, 0.0])
+    up = np.random.default_rng(0).normal(size=logits.shape).astype(np.float32)
+    kept = logits >= (np.sort(logits)[:, -top_k, None] if top_k else -1e30)
+
+    def ours(x, t):
+        op = partial(pk.filtered_probs, top_k=top_k) if top_k else pk.softmax
+        return (op(x, t, **run.options) * up).sum()
+
+    def theirs(x, t):  # The greedy row is constant.
+        scaled = jnp.where(kept, x, 0)[:2] / t[:2, None]
+        return (jax.nn.softmax(scaled, where=kept[:2]) * up[:2]).sum()
+
+    found, expected = (jax.jit(jax.grad(f, (0, 1)))(logits, temperature) for f in (ours, theirs))
+    for own, right in zip(found, expected, strict=True):
+        np.testing.assert_allclose(own, right, atol=1e-5)

@@ -16,6 +16,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from jspec import LLM, SamplingParams
 from jspec.cli.main import run
+from tests import tiny
 from tests.helpers import transformers_model
 from tests.server.conftest import BAN_POISON, KEY, POISON
 
@@ -124,6 +125,25 @@ def test_a_text_stream_adds_up_to_the_whole_reply(server):
         assert [value for x in pieces for value in getattr(x.logprobs, name)] == values
 
 
+def test_the_templates_options_and_tool_calls_reach_it(server, llm_with):
+    call = {"id": "1", "type": "function", "function": {"name": "tides", "arguments": '{"a": 1}'}}
+    messages = [*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    messages += [{"role": "tool", "tool_call_id": "1", "content": "6"}]
+    messages += [{"role": "assistant", "content": [{"type": "text", "text": "At"}]}]
+    options = {
+        "chat_template": tiny.TOOL_TEMPLATE,
+        "tools": tiny.TOOLS,
+        "continue_final_message": True,
+    }
+    options["chat_template_kwargs"] = {"enable_thinking": False}
+    sampling = {"temperature": 0, "max_tokens": 9, "skip_special_tokens": False}
+    params = SamplingParams(**sampling, logit_bias={POISON: float("-inf")})
+    (expected,) = llm_with(None).chat(messages, params, **options)
+    reply = chat(server, messages, extra_body=options | sampling | {"add_generation_prompt": False})
+    assert reply.usage.prompt_tokens == len(expected.prompt_token_ids)
+    assert reply.choices[0].message.content == expected.text
+
+
 def image(url):
     return {
         "messages": [
@@ -153,7 +173,12 @@ def image(url):
         ({"logit_bias": {"300": 1}}, "logit_bias"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": 3}]}, "messages[0].content"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"chat_template": __file__}, "chat_template"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),
         *(

@@ -21,6 +21,12 @@ FILES = {
     "array.json": json.dumps(RECORDS, indent=2),
     "array.jsonl": json.dumps(RECORDS, indent=2),
     "strings.json": json.dumps(TEXTS),
+    "commas.csv": 'id,prompt\n1,Où?\n\n2,"a\u2028b"\n,\n3,c,\n',
+    "semicolons.CSV": "sep=;\n Prompt ;Cost\nOù?;1,5\na\u2028b;2\nc\n",
+    "no_hint.csv": '"";"question"\n0;Où?\n1;a\u2028b\n2;c',
+    "no_header.csv": "\n".join(TEXTS),
+    "tabs.tsv": "id\tinstruction\tinput\n1\tOù?\t\n2\ta\u2028b\t\n3\tc\t\n",
+    "from_excel.txt": "id\tprompt\n1\tOù?\n2\ta\u2028b\n3\tc\n",
 }
 
 
@@ -55,9 +61,94 @@ def test_a_json_file_may_be_one_record_or_one_conversation(tmp_path):
         ("p.txt", b"a\ncaf\xe9\n", "line 2: .*UTF-8"),
         ("p.txt", b"a\x00b", "line 1: .*UTF-8"),
         ("p.json", b" \n", "no prompts"),
+        ("p.txt", b'{"prompt": "a"}\n{"prompt": "b', "line 2: invalid JSON"),
+        ("p.csv", b'id,prompt\n1,"a\nb"\n2,c,d\n', "line 4: this row has 3 cells"),
+        ("p.csv", b'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a quoted cell does not end"),
+        ("p.csv", b"id,prompt\n1,\n", "line 2: .*empty"),
+        ("p.csv", b"prompt,Prompt\na,b\n", "two columns are named prompt"),
+        *(("p.csv", x, "header must name") for x in (b"id,words\n1,a", b"id;words\n1;a")),
+        ("p.XLSX", b"PK\x03\x04", "is a spreadsheet"),
+        ("p.parquet", b"PAR1", "is a Parquet file"),
+        ("p.yaml", b"- prompt: a", "is a YAML file"),
+        ("p.jsonl.gz", b"\x1f\x8b", "is a compressed file"),
+        ("p.jsonl", b'{"conversations": [{"from": "Bob", "value": "a"}]}', '"from" must be'),
+        ("p.jsonl", b'{"system": ["a"], "prompt": "b"}', '"system" must be a string'),
     ],
 )
 def test_a_malformed_file_names_its_line(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(JspecError, match=message):
         read_prompts(tmp_path / name)
+
+
+def read(folder, name, text):
+    (folder / name).write_text(text)
+    return [
+        [(x["role"], x["content"]) for x in prompt.messages]
+        for prompt in read_prompts(folder / name)
+    ]
+
+
+def test_cells_keep_their_line_breaks_quotes_and_commas(tmp_path):
+    table = f'id,prompt\n1,"Name three\nrivers."\n2,Why?\n3,"Say ""a, b"""\n4,{"x" * 200_000}'
+    texts = ["Name three\nrivers.", "Why?", 'Say "a, b"', "x" * 200_000]
+    assert read(tmp_path, "a.csv", table) == [[("user", text)] for text in texts]
+    assert read(tmp_path, "a.csv", "prompt\nWell, why?") == [[("user", "Well, why?")]]
+    with pytest.warns(UserWarning, match="header is on line 3"):
+        titled = read(tmp_path, "a.csv", "Export of May,\n,\nsystem,prompt\nS,Q\n,Q")
+    assert titled == [[("system", "S"), ("user", "Q")], [("user", "Q")]]
+
+
+@pytest.mark.parametrize(
+    "first", ['{"a": 1} - is this valid JSON?', '{"a": 1}', '["a", "b"]', '[{"a"']
+)
+def test_text_may_start_like_json(tmp_path, first):
+    assert read(tmp_path, "a.txt", f"{first}\nWhy?") == [[("user", first)], [("user", "Why?")]]
+
+
+def shared(*turns):
+    return [{"from": speaker, "value": text} for speaker, text in turns]
+
+
+SYSTEM, ASKED = ("system", "S"), ("user", "Q")
+EARLIER = [("user", "q"), ("assistant", "a")]
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"system": "S", "prompt": "Q"}, [SYSTEM, ASKED]),
+        ({"System": "S", "messages": [{"role": "Human", "content": "Q"}]}, [SYSTEM, ASKED]),
+        ({"system_prompt": "S", "question": "Q", "response": "A"}, [SYSTEM, ASKED]),
+        ({"system": None, "instruction": "Q", "input": "", "output": "A"}, [ASKED]),
+        ({"instruction": "Add.", "input": "1, 2"}, [("user", "Add.\n\n1, 2")]),
+        ({"instruction": "Q", "history": [["q", "a"]], "system": "S"}, [SYSTEM, *EARLIER, ASKED]),
+        (
+            {
+                "conversations": shared(
+                    SYSTEM, ("human", "q"), ("gpt", "a"), ("human", "Q"), ("gpt", "A")
+                )
+            },
+            [SYSTEM, *EARLIER, ASKED],
+        ),
+        ({"system": "S", "conversations": shared(SYSTEM, ASKED)}, [SYSTEM, ASKED]),
+        (shared(("human", "Q"), ("gpt", "A")), [ASKED]),
+    ],
+)
+def test_records_of_other_datasets(tmp_path, record, expected):
+    assert read(tmp_path, "a.jsonl", json.dumps(record)) == [expected]
+    assert read(tmp_path, "a.json", json.dumps([record] * 2, indent=1)) == [expected] * 2
+
+
+def test_a_records_tools_calls_and_images_are_kept(tmp_path):
+    call = {"name": "f", "arguments": {"a": 1}}
+    turns = shared(("human", "<image>Q"), ("function_call", json.dumps(call)), ("observation", "2"))
+    record = {"conversations": turns, "tools": '[{"name": "f"}]', "image": "a.png"}
+    (tmp_path / "a.json").write_text(json.dumps(record))
+    ((_, (asked, calling, result), tools),) = read_prompts(tmp_path / "a.json")
+    assert [x.get("image", x.get("text")) for x in asked["content"]] == [tmp_path / "a.png", "Q"]
+    assert (calling["tool_calls"][0]["function"], result["role"], tools) == (
+        call,
+        "tool",
+        [{"name": "f"}],
+    )

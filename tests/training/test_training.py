@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from safetensors.numpy import load_file
 from jspec import LLM, SamplingParams
 from jspec.cli.main import run
 from jspec.engine.outputs import total
-from jspec.training import batches, folder, losses, unroll
+from jspec.training import batches, losses, unroll
 from jspec.training.answers import AnswerStore
 from tests import tiny
 from tests.helpers import tiered, train_arguments
@@ -87,7 +88,9 @@ def test_each_loss_and_its_gradient_are_those_of_its_formula(parts, kind):
 def test_a_run_can_start_from_an_earlier_head(model, prompts_file, trained_head, tmp_path, capsys):
     brief = [*train_arguments(model, prompts_file, tmp_path), "--epochs", "0.1", "--loss", "Hybrid"]
     assert run([*brief, "--init", str(trained_head)]) == 0
-    assert float(capsys.readouterr().out.split()[-1].rstrip(".")) > 1.5
+    out, err = capsys.readouterr()
+    assert float(out.split()[-1].rstrip(".")) > 1.5
+    assert "warning" not in err
     assert run(brief) == 1
     assert "init digest" in capsys.readouterr().err
     assert run([*brief, "--init", str(tiny.write_head(tmp_path / "other", range(9)))]) == 1
@@ -152,7 +155,7 @@ def test_a_killed_run_resumes_to_the_same_head(model, prompts_file, tmp_path):
 
 
 def test_answering_resumes_after_a_failed_write(
-    model, prompts_file, trained_head, tmp_path, monkeypatch
+    model, prompts_file, trained_head, tmp_path, monkeypatch, capsys
 ):
     arguments = [*train_arguments(model, prompts_file, tmp_path), "--epochs", "0.1"]
     monkeypatch.setattr("jspec.training.answers.SHARD_BYTES", 100_000)
@@ -162,10 +165,11 @@ def test_answering_resumes_after_a_failed_write(
             if len(list(tmp_path.glob("training/answers-*"))) == 2:
                 raise OSError(28, "No space left on device")
 
-        patch.setattr(folder.os, "fsync", sync)
+        patch.setattr("os.fsync", sync)
         assert run(arguments) == 1
     assert 0 < len(AnswerStore(tmp_path / "training").lengths) < 60
     assert run(arguments) == 0
+    assert re.search("warning: .* will only slow decoding.*--epochs", capsys.readouterr().err)
     resumed, whole = (AnswerStore(x / "training") for x in (tmp_path, trained_head))
     assert resumed.lengths == whole.lengths
     assert all(

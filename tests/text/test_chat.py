@@ -1,0 +1,161 @@
+"""Conversations and the options of their templates, against `apply_chat_template`."""
+
+import pytest
+
+from jspec import JspecError, SamplingParams
+from jspec.checkpoints.verifier import Checkpoint
+from jspec.text import rendering
+from jspec.text.prompt_files import FilePrompt
+from jspec.text.prompts import PromptReader
+from jspec.text.templates import ChatOptions
+from tests import tiny, tiny_vision
+
+HELLO = [{"role": "user", "content": "Hello"}]
+PARTS = [{"role": "user", "content": [{"type": "text", "text": x} for x in "AB"]}]
+ONE = SamplingParams(max_tokens=1)
+
+
+def tides(port: str):
+    """Look the tides up.
+
+    Args:
+        port: Where.
+    """
+
+
+def called(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "tides", "arguments": arguments}}
+    asked = {"role": "assistant", "content": None, "tool_calls": [call]}
+    return [*HELLO, asked, {"role": "tool", "tool_call_id": "1", "content": "High at 6"}]
+
+
+@pytest.fixture
+def rendered(llm_with):
+    llm = llm_with(None)
+    return lambda messages, **options: llm.tokenizer.decode(
+        llm._reader.chat(messages, ChatOptions(**options)).ids
+    )
+
+
+@pytest.mark.wheel
+@pytest.mark.parametrize(
+    ("messages", "options"),
+    [
+        (HELLO, {"chat_template": tiny.TOOL_TEMPLATE, "tools": tiny.TOOLS}),
+        (HELLO, {"chat_template": tiny.TOOL_TEMPLATE, "tools": [tides]}),
+        (
+            HELLO,
+            {
+                "chat_template": tiny.TOOL_TEMPLATE,
+                "chat_template_kwargs": {"enable_thinking": False},
+            },
+        ),
+        (called({"port": "Oban"}), {"chat_template": tiny.TOOL_TEMPLATE}),
+        ([*HELLO, {"role": "assistant", "content": "Well, "}], {"continue_final_message": True}),
+        (PARTS, {"chat_template": tiny_vision.TEMPLATE}),
+    ],
+)
+def test_chat_and_stream_read_the_prompt_that_transformers_makes(llm_with, messages, options):
+    llm, theirs = llm_with(None), dict(options)
+    theirs |= theirs.pop("chat_template_kwargs", {})
+    going_on = "continue_final_message" in options
+    expected = llm.tokenizer.apply_chat_template(
+        messages, add_generation_prompt=not going_on, **theirs
+    )
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    (chunk,) = llm.stream(messages, params, **options)
+    assert llm.chat(messages, params, **options)[0].prompt_token_ids == expected["input_ids"]
+    assert [x.token_id for x in chunk.prompt_logprobs[1:]] == expected["input_ids"][1:]
+
+
+def test_a_calls_arguments_may_be_a_json_string(rendered):
+    messages = called('{"port": "Oban"}')
+    assert 'tides{"port": "Oban"}' in rendered(messages, chat_template=tiny.TOOL_TEMPLATE)
+    assert "tides{}" in rendered(called(""), chat_template=tiny.TOOL_TEMPLATE)
+    assert messages == called('{"port": "Oban"}')
+
+
+def test_messages_of_the_openai_client_are_taken(rendered):
+    from openai.types.chat import ChatCompletionMessage
+
+    question, asked, result = called("{}")
+    messages = [question, ChatCompletionMessage(**asked), result]
+    assert "tides{}" in rendered(messages, chat_template=tiny.TOOL_TEMPLATE)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("{% for p in m.content %}{{ p.text }}{% endfor %}", "AB"),
+        ("{{ m.content | map(attribute='text') | join('-') }}", "A-B"),
+        ("{{ m.content }}", "A\nB"),
+        ("{{ '' + m.content }}", "A\nB"),
+        ("{{ m.content | trim }}", "A\nB"),
+        ("{% if m.content is string %}{{ m.content }}{% endif %}", "A\nB"),
+    ],
+)
+def test_parts_are_joined_only_for_a_template_that_cannot_render_them(rendered, body, expected):
+    assert (
+        rendered(PARTS, chat_template=f"{{% for m in messages %}}{body}{{% endfor %}}") == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "message"),
+    [
+        (HELLO, {"tools": tiny.TOOLS}, "would drop the tools"),
+        (HELLO, {"tools": "tides"}, "tools must be a list"),
+        (HELLO, {"chat_template": "template.jinja"}, "must be Jinja text"),
+        (HELLO, {"chat_template": "{% for %}"}, "chat template refused"),
+        (HELLO, {"chat_template_kwargs": {"tokenize": True}}, "cannot set tokenize"),
+        (HELLO, {"chat_template_kwargs": "enable_thinking"}, "chat_template_kwargs must be"),
+        (HELLO, {"continue_final_message": "yes"}, "true or false"),
+        (called('{"port": '), {}, "arguments must be a JSON object"),
+        ("Hello", {"continue_final_message": True}, "need a conversation"),
+    ],
+)
+def test_a_bad_option_is_named(llm_with, messages, options, message):
+    with pytest.raises(JspecError, match=message):
+        llm_with(None).stream(messages, ONE, **options)
+
+
+def test_a_variable_that_the_template_lacks_gets_a_warning(model):
+    options = ChatOptions(chat_template_kwargs={"enable_thinking": False})
+    with pytest.warns(UserWarning, match="does not use 'enable_thinking'"):
+        PromptReader(Checkpoint.open(model)).chat(HELLO, options)
+
+
+def test_a_model_may_have_a_template_for_tools(model_copy):
+    named = {"default": tiny.TEMPLATE, "tool_use": tiny.TOOL_TEMPLATE}
+    templates = [{"name": name, "template": text} for name, text in named.items()]
+    tiny.write_json(model_copy / "tokenizer_config.json", {"chat_template": templates})
+    reader = PromptReader(Checkpoint.open(model_copy))
+    by_name = reader.chat(HELLO, ChatOptions("tool_use", tools=tiny.TOOLS))
+    assert reader.chat(HELLO, ChatOptions(tools=tiny.TOOLS)) == by_name != reader.chat(HELLO)
+
+
+def test_chat_needs_a_template_but_a_prompts_file_does_not(model_copy):
+    tiny.write_json(model_copy / "tokenizer_config.json", {})
+    reader = PromptReader(Checkpoint.open(model_copy))
+    assert reader.from_file(FilePrompt("", PARTS)) == reader.text("A\nB")
+    assert reader.chat(HELLO, ChatOptions(tiny.TEMPLATE)) == reader.text("<s>uHello</s><s>a")
+    with pytest.raises(JspecError, match="no chat template"):
+        reader.chat(HELLO)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ 'a' * 10**10 }}", "MemoryError"),
+        ("{{ 'a' * 10**8 }}", "wrote over"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "seconds",
+        ),
+    ],
+)
+def test_a_clients_template_runs_within_limits(rendered, monkeypatch, template, message):
+    monkeypatch.setattr(rendering, "MAX_SECONDS", 3 if message == "seconds" else 60)
+    with pytest.raises(JspecError, match=message):
+        rendered(HELLO, chat_template=template, trusted=False)

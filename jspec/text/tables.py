@@ -49,6 +49,11 @@ def read_table(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             f"{path} has several columns, so its header must name one of them {NAMED_KEYS}. For "
             "one prompt a line, name the file .txt."
         )
+    if rows:
+        warnings.warn(
+            f"{path} has no header that jspec knows, so its first row is a prompt too.",
+            stacklevel=2,
+        )
     return ((line, cells[0]) for line, cells in rows)
 
 

@@ -48,18 +48,15 @@ def open_tokenizer(folder: Path) -> Any:
             usable = isinstance(named, type) and issubclass(named, generic)
             tokenizer = (named if usable else generic).from_pretrained(folder)
         except Exception as error:  # The tokenizers library raises bare exceptions.
-            advice = "" if (folder / "tokenizer.json").exists() else _WITHOUT_JSON
-            raise JspecError(
-                f"Could not read the tokenizer in {folder}: {first_line(error)}{advice}"
-            ) from error
+            cause = first_line(error)
+            if "tiktoken" in cause:  # transformers tries that format last.
+                cause = "tokenizer.model is damaged, or needs: pip install sentencepiece protobuf"
+            raise JspecError(f"Could not read the tokenizer in {folder}: {cause}") from error
     # Vision models keep their template here, and may have one for text alone elsewhere.
     own = folder / "chat_template.json"
     if own.exists() and not own.with_suffix(".jinja").exists():
         tokenizer.chat_template = read_json(own).get("chat_template")
     return tokenizer
-
-
-_WITHOUT_JSON = " (Without a tokenizer.json, a tokenizer.model needs sentencepiece and protobuf.)"
 
 
 def _class_name(folder: Path) -> str:

@@ -30,7 +30,7 @@ def both(logits, temperature, top_k, top_p, min_p):
 
 @pytest.mark.parametrize("top_k", [1, 20, 40, 50, 120])
 def test_it_draws_what_the_full_path_does(top_k):
-    logits = np.round(random_logits(ROWS, VOCAB) * 32) / 32  # with ties
+    logits = np.round(random_logits(ROWS, VOCAB).clip(-99) * 32) / 32  # with ties
     logits[1, 5], logits[2, -1], logits[3], logits[4, 9:] = np.nan, np.inf, -np.inf, -np.inf
     logits[5, 77], logits[6, [900, 4]] = -np.nan, 50
     settings = [

@@ -24,7 +24,6 @@ FILES = {
     "commas.csv": 'id,prompt\n1,Où?\n\n2,"a\u2028b"\n,\n3,c,\n',
     "semicolons.CSV": "sep=;\n Prompt ;Cost\nOù?;1,5\na\u2028b;2\nc\n",
     "no_hint.csv": '"";"question"\n0;Où?\n1;a\u2028b\n2;c',
-    "no_header.csv": "\n".join(TEXTS),
     "tabs.tsv": "id\tinstruction\tinput\n1\tOù?\t\n2\ta\u2028b\t\n3\tc\t\n",
     "from_excel.txt": "id\tprompt\n1\tOù?\n2\ta\u2028b\n3\tc\n",
 }
@@ -94,6 +93,8 @@ def test_cells_keep_their_line_breaks_quotes_and_commas(tmp_path):
     texts = ["Name three\nrivers.", "Why?", 'Say "a, b"', "x" * 200_000]
     assert read(tmp_path, "a.csv", table) == [[("user", text)] for text in texts]
     assert read(tmp_path, "a.csv", "prompt\nWell, why?") == [[("user", "Well, why?")]]
+    with pytest.warns(UserWarning, match="first row is a prompt"):
+        assert read(tmp_path, "a.csv", 'Why?\n"a, b"') == [[("user", "Why?")], [("user", "a, b")]]
     with pytest.warns(UserWarning, match="header is on line 3"):
         titled = read(tmp_path, "a.csv", "Export of May,\n,\nsystem,prompt\nS,Q\n,Q")
     assert titled == [[("system", "S"), ("user", "Q")], [("user", "Q")]]

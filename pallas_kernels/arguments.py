@@ -13,6 +13,7 @@ from pallas_kernels.backends import Backend
 from pallas_kernels.distribution import MAX_VOCAB
 
 _RANGES = {"temperature": (0, np.inf), "top_k": (-1, np.inf), "top_p": (0, 1), "min_p": (0, 1)}
+_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 
 def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
@@ -64,6 +65,7 @@ def shaped(name: str, array: Array, shape: tuple[int, ...], source: str) -> Arra
 def setting(name: str, value: Any, count: int) -> Any:
     """Return a scalar or one number for each row. Only values on the host can be range-checked."""
     low, high = _RANGES[name]
+    value = _OFF.get(name) if value is None else value
     if type(value) in ((int,) if name == "top_k" else (int, float)) and low <= value <= high:
         return np.float32(value)  # The usual case, for which the checks below are slow.
     if name == "top_k":

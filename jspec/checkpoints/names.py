@@ -6,6 +6,7 @@ from jspec.checkpoints.tensors import Tensors
 from jspec.models.config import DecoderConfig
 
 RENAMED = {
+    r"^model\.(?=model\.|lm_head\.)": "",  # saved from inside a wrapper module
     r"^(model\.)?(language_model\.)+": "model.",
     r"^model\.visual\.": "visual.",
     r"^(?=(embed_tokens|layers|norm)\.)": "model.",  # a base model, saved without its lm_head

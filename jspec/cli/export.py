@@ -19,6 +19,7 @@ def export(
     out: Annotated[Path, Option(help="The folder to write.")],
     model: options.Model = BUNDLED_MODEL,
     drafter: Annotated[str, Option(help="bundled, or the hub id or folder of a head.")] = "bundled",
+    drafter_overrides: options.DrafterOverrides = None,
     revision: options.Revision = None,
     drafter_revision: options.DrafterRevision = None,
 ) -> None:
@@ -29,6 +30,10 @@ def export(
     check_drafter_name(name, drafter_revision)
     checkpoint = Checkpoint.open(model, revision=revision)
     folder = bundled_head_for(checkpoint.config) if name in ("auto", "bundled") else name
-    head = DrafterCheckpoint(locate(folder, "drafter", drafter_revision), checkpoint.config)
+    source, overrides = (
+        locate(folder, "drafter", drafter_revision),
+        options.overrides(drafter_overrides),
+    )
+    head = DrafterCheckpoint(source, checkpoint.config, overrides=overrides)
     added = " and ".join(export_head(checkpoint, head, out)) or "nothing"
     print(printable(f"Saved the head in {out}, with {added} added from the model."))

@@ -19,11 +19,15 @@ from jspec.errors import located
 from jspec.text.prompt_files import FilePrompt, read_prompts
 from jspec.text.templates import ChatOptions
 
+LOADING = ("revision", "quantization", "dtype", "max_model_len", "raw")  # that change answers
+
 
 def generate_file(
     context: Context, path: Path, output: Path | None, params: SamplingParams, chat: ChatOptions
 ) -> None:
     prompts = read_prompts(path, keep_answers=chat.continue_final_message)
+    if output and output.is_file() and output.samefile(path):
+        raise JspecError("--output is the prompts file itself; choose another.")
     with open_results(output, _digests(context, prompts, params, chat)) as results:
         if done := len(results.finish_reasons):
             say(f"{output} already holds {done} of {len(prompts)} completions.")
@@ -68,13 +72,13 @@ def _answer_the_rest(
 def _digests(
     context: Context, prompts: list[FilePrompt], params: SamplingParams, chat: ChatOptions
 ) -> list[str]:
-    """The drafter, the kernels and the like may change between runs, since they change no answer.
+    """The drafter, the kernels and the like may change between runs, since the answers stay exact.
 
     Settings at their defaults are left out, so that a later release can add some.
     """
     usual, model = asdict(SamplingParams()) | asdict(ChatOptions()), context.params["model"]
     shared = {k: x for k, x in (asdict(params) | asdict(chat)).items() if x != usual[k]}
-    shared |= {name: context.params[name] for name in ("revision", "quantization", "raw")}
+    shared |= {name: context.params[name] for name in LOADING}
     shared["model"] = os.path.realpath(model) if os.path.isdir(model) else model
 
     def digest(prompt: FilePrompt) -> str:
@@ -85,4 +89,4 @@ def _digests(
 
 
 def _image(source: Path | bytes) -> str:
-    return source.name if isinstance(source, Path) else hashlib.sha256(source).hexdigest()
+    return hashlib.sha256(source.read_bytes() if isinstance(source, Path) else source).hexdigest()

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +13,7 @@ from typer import Context, Option
 from jspec import LLM, JspecError, SamplingParams
 from jspec.cli.terminal import say
 from jspec.engine.drafter_choice import BUNDLED_MODEL, KEYWORDS
+from jspec.errors import check_object
 from jspec.text.templates import ChatOptions
 
 SAMPLING = "Sampling"
@@ -170,7 +171,7 @@ def _parse_bias(text: str) -> tuple[int, float]:
 def load(context: Context, slots: int = 1) -> LLM:
     """Return the `LLM` that a command's options describe."""
     given = {name: value for name, value in context.params.items() if value is not None}
-    drafts, overrides = given.get("num_draft_tokens", "auto"), given.get("drafter_overrides")
+    drafts = given.get("num_draft_tokens", "auto")
     words = ("dtype", "verification", "kernels", "quantization", "drafter_quantization")
     return LLM(
         given.get("model", BUNDLED_MODEL),
@@ -179,11 +180,16 @@ def load(context: Context, slots: int = 1) -> LLM:
         max_model_len=given.get("max_model_len"),
         max_num_seqs=slots,
         tensor_parallel_size=given.get("tensor_parallel_size"),
-        drafter_overrides=_json("--drafter-overrides", overrides, '{"rope_theta": 500000}'),
+        drafter_overrides=overrides(given.get("drafter_overrides")),
         revision=given.get("revision"),
         drafter_revision=given.get("drafter_revision"),
         **{name: given[name].lower() for name in words if name in given},
     )
+
+
+def overrides(text: str | None) -> Mapping[str, Any]:
+    given = _json("--drafter-overrides", text, '{"rope_theta": 500000}')
+    return check_object("--drafter-overrides", given)
 
 
 def drafter_name(text: str) -> str | None:

@@ -41,7 +41,7 @@ def open_results(path: Path | None, digests: Sequence[str]) -> Iterator[Results]
         with ExitStack() as stack:
             finished: dict[int, object] = {}
             if path.is_file() or not path.exists():  # A pipe or a device has no past.
-                stack.enter_context(_locked(path))
+                stack.enter_context(_locked(path.resolve()))
                 finished = _resume(path, digests) if path.exists() else {}
             yield Results(stack.enter_context(path.open("a", encoding="ascii")), digests, finished)
     except Timeout:

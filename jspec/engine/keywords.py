@@ -41,6 +41,7 @@ ADVICE = {
         "do_sample": "use SamplingParams(temperature=0) for greedy decoding",
         "num_return_sequences best_of": "use SamplingParams(n=...)",
         "stop_strings stop_sequences": "use SamplingParams(stop=...)",
+        "pad_token_id attention_mask": "leave it out, since prompts need no padding",
         "eos_token_id": "use SamplingParams(stop_token_ids=...)",
         "top_logprobs output_scores output_logits": "use SamplingParams(logprobs=...)",
         "bad_words bad_words_ids suppress_tokens sequence_bias allowed_token_ids": (

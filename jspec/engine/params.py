@@ -100,7 +100,8 @@ class SamplingParams:
             checked["max_tokens"] = check_int("max_tokens", self.max_tokens, 0)
             if self.max_tokens == 0 and self.prompt_logprobs is None:
                 raise JspecError(
-                    "max_tokens may be 0 only with prompt_logprobs, to score a prompt."
+                    "max_tokens must be at least 1, unless the request only scores a prompt (with "
+                    "prompt_logprobs in Python, or with echo on the server)."
                 )
             if self.min_tokens > self.max_tokens:
                 raise JspecError(

@@ -31,9 +31,10 @@ SMALLER_BY = 5  # SmolLM2-135M is a third of the 360M by this measure, and hardl
 def faster_drafter(name: str, config: DecoderConfig, fits_bundled_head: bool) -> str:
     """Return one line for the user. `name` is the model's hub id or folder."""
     heads = (
-        x
-        for key, x in PUBLISHED_HEADS.items()
-        if re.search(f"{key}(?!{OTHER_WEIGHTS})", name.lower())
+        head
+        for key, head in PUBLISHED_HEADS.items()
+        if config.family.partition("_")[0] in key
+        and re.search(f"{key}(?!{OTHER_WEIGHTS})", name.lower())
     )
     sibling, width, depth = SIBLINGS.get((config.family, config.vocab_size), ("", 0, 0))
     other = ""

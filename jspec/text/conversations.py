@@ -1,8 +1,6 @@
 """OpenAI-style conversations."""
 
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from jspec.errors import JspecError
@@ -59,21 +57,13 @@ def _check_message(message: Any) -> dict[str, Any]:
 
 
 def _check_call(call: Any) -> dict[str, Any]:
-    """OpenAI sends a call's arguments as a JSON string, and templates expect a mapping."""
     if hasattr(call, "model_dump"):
         call = call.model_dump(exclude_none=True)
     if not isinstance(call, Mapping):
         raise JspecError(
-            'Each tool call must look like {"function": {"name": ..., "arguments": ...}}.'
+            'A tool call must look like {"function": {"name": ..., "arguments": ...}}.'
         )
-    if "function" in call:
-        return {**call, "function": _check_call(call["function"])}
-    if not isinstance(text := call.get("arguments"), str):
-        return dict(call)
-    with suppress(ValueError, RecursionError):
-        if isinstance(arguments := json.loads(text.strip() or "{}"), dict):
-            return {**call, "arguments": arguments}
-    raise JspecError(f"A tool call's arguments must be a JSON object, not {text!r:.80}.")
+    return {**call, "function": _check_call(call["function"])} if "function" in call else dict(call)
 
 
 def _check_part(part: object) -> dict[str, Any]:

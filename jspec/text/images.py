@@ -17,6 +17,7 @@ from jspec.errors import JspecError, first_line
 ImageSource = Image.Image | Path | bytes
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Others may start programs.
 MAX_PIXELS = 80_000_000
+TIFF_PHOTOMETRIC, WHITE_IS_ZERO = 262, 0
 
 
 def image_source(given: object) -> ImageSource:
@@ -67,9 +68,10 @@ def _decoded(image: Image.Image, source: ImageSource) -> Image.Image:
         raise _too_large(source)
     if not image.width * image.height:
         raise JspecError(f"{name_of(source)} has no pixels.")
+    inverted = getattr(image, "tag_v2", {}).get(TIFF_PHOTOMETRIC) == WHITE_IS_ZERO
     profile, image = image.info.get("icc_profile"), ImageOps.exif_transpose(image)
     if image.mode == "F" or image.mode.startswith("I"):
-        image = _in_8_bits(image)
+        image = _in_8_bits(image, inverted)
     if image.mode in ("La", "RGBa"):  # premultiplied
         image = image.convert(image.mode.upper())
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
@@ -79,12 +81,21 @@ def _decoded(image: Image.Image, source: ImageSource) -> Image.Image:
     return Image.composite(colours, Image.new("RGB", image.size, "white"), opacity)
 
 
-def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey, which Pillow would clip. Wider types than 16 bits have no fixed white."""
+def _white(image: Image.Image, brightest: float) -> float:
+    """Types wider than 16 bits have no fixed white, so take the usual range that fits."""
+    if ";16" in image.mode:
+        return 2**16 - 1
+    if image.mode == "I":
+        return next(x for x in (255, 2**16 - 1, brightest) if x >= brightest)
+    # Resampling overshoots a little.
+    return 1 if brightest < 1.5 else 255 if 64 < brightest < 1.5 * 255 else brightest
+
+
+def _in_8_bits(image: Image.Image, inverted: bool) -> Image.Image:
+    """Scale deep grey, which Pillow would clip."""
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
-    whites = [2**16 - 1] if ";16" in image.mode else [1, 255, 2**16 - 1, values.max()]
-    white = next(x for x in whites if x >= values.max())
-    grey = Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
+    shares = (values / _white(image, values.max())).clip(0, 1)
+    grey = Image.fromarray(np.rint(255 * (1 - shares if inverted else shares)).astype(np.uint8))
     if (clear := image.info.get("transparency")) is not None:
         grey.putalpha(Image.fromarray(values != clear))
     return grey

@@ -13,7 +13,9 @@ KEYS = ("messages", "prompt", "turns", "conversations", "conversation", "instruc
 NAMED_KEYS = ", ".join(f'"{key}"' for key in KEYS[:-1]) + f' or "{KEYS[-1]}"'
 ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "function_call"), "assistant"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"
+    ),
     **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
     "system": "system",
 }
@@ -43,9 +45,11 @@ def read_record(record: Any) -> tuple[Messages, list[Any] | None]:
         raise JspecError("A prompt must be a string or a list of messages.")
     turns = user_turn(prompt) if isinstance(prompt, str) else prompt
     messages = check_conversation([_message(lower_keys(turn)) for turn in turns])
-    tools = parsed("tools", fields.get("tools") or None)
-    if not isinstance(tools, list | None):
-        raise JspecError('"tools" must be a list.')
+    tools = fields.get("tools")
+    if isinstance(tools, str) and tools.lstrip().startswith("["):
+        tools = parsed("tools", tools)
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        tools = None  # Some datasets use the key for a label.
     return check_conversation(_with_system(_with_images(messages, fields), fields)), tools or None
 
 
@@ -55,14 +59,6 @@ def parsed(key: str, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise JspecError(f'"{key}" must hold JSON, not {value!r:.80}.') from None
-
-
-def _text(fields: Mapping[str, Any], *keys: str) -> str:
-    """Return the first of `keys` that is filled in."""
-    key = next((key for key in keys if fields.get(key) not in (None, "")), None)
-    if key is not None and not isinstance(fields[key], str):
-        raise JspecError(f'"{key}" must be a string.')
-    return fields[key] if key is not None and fields[key].strip() else ""
 
 
 def _prompt(fields: Mapping[str, Any]) -> Any:
@@ -75,23 +71,37 @@ def _prompt(fields: Mapping[str, Any]) -> Any:
         if not isinstance(turns, list) or not turns or not isinstance(turns[0], str):
             raise JspecError('"turns" must be a list of one or more strings.')
         return turns[0]
-    if key not in ("instruction", "question"):
+    if key not in ("prompt", "instruction", "question") or not isinstance(fields[key], str):
         return fields[key]
-    history = parsed("history", fields.get("history") or [])
-    if not isinstance(history, list) or not all(
-        isinstance(x, list) and len(x) == 2 for x in history
-    ):
-        raise JspecError('"history" must be a list of [question, answer] pairs.')
-    last = "\n\n".join(filter(None, (_text(fields, key), _text(fields, "input", "context"))))
-    texts = [*(text for pair in history for text in pair), last]
+    texts = [*_history(fields, strict=key != "prompt"), _question(fields, key)]
     return [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
+
+
+def _question(fields: Mapping[str, Any], key: str) -> str:
+    """Join Alpaca's parts. A "prompt" often has them already."""
+    parts = (
+        ["input"] if key == "prompt" else [x for x in ("question", "input", "context") if x != key]
+    )
+    extras = [x for x in map(fields.get, parts) if isinstance(x, str) and x.strip()]
+    new = [extra for extra in extras if key != "prompt" or extra not in fields[key]]
+    return "\n\n".join(filter(None, [fields[key], *new]))
+
+
+def _history(fields: Mapping[str, Any], strict: bool) -> list[Any]:
+    """Return earlier questions and answers in turn. Outside Alpaca, the key may mean anything."""
+    history = fields.get("history") or []
+    if isinstance(history, list) and all(isinstance(x, list) and len(x) == 2 for x in history):
+        return [text for pair in history for text in pair]
+    if strict:
+        raise JspecError('"history" must be a list of [question, answer] pairs.')
+    return []
 
 
 def _message(turn: Any) -> Any:
     if not isinstance(turn, dict):
         return turn
     if "role" not in turn and "from" in turn:  # ShareGPT
-        if (speaker := str(turn["from"]).lower()) not in ROLES:
+        if (speaker := str(turn["from"]).strip().lower()) not in ROLES:
             raise JspecError(f'"from" must be one of {", ".join(ROLES)}, not {turn["from"]!r}.')
         turn = {"role": speaker, "content": turn.get("value")}
     role = str(turn.get("role")).lower()
@@ -103,8 +113,11 @@ def _message(turn: Any) -> Any:
 
 
 def _with_system(messages: Messages, fields: Mapping[str, Any]) -> Messages:
-    system = {"role": "system", "content": _text(fields, "system", "system_prompt")}
-    if not system["content"] or messages[0] == system:
+    content = fields.get("system") or fields.get("system_prompt") or ""
+    if not isinstance(content, str | list):
+        raise JspecError('"system" must be a string, or a list of text parts.')
+    system = {"role": "system", "content": content}
+    if not str(content).strip() or messages[0] == system:
         return messages
     if messages[0]["role"] == "system":
         raise JspecError('"system" differs from the first message, which is also a system message.')
@@ -115,6 +128,9 @@ def _with_images(messages: Messages, fields: Mapping[str, Any]) -> Messages:
     """Put a record's images where `<image>` marks them, as LLaVA's data does, or else in front."""
     given = fields.get("images") or fields.get("image") or []
     images = given if isinstance(given, list) else [given]
+    images = [
+        x.get("path") if isinstance(x, dict) else x for x in images
+    ]  # as `datasets` saves them
     turns = [x for x in messages if x["role"] == "user" and isinstance(x["content"], str)]
     if not images or not turns:
         return messages

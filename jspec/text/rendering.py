@@ -9,10 +9,11 @@ import re
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS = 10, 2**31, 2**25  # for a template that is not trusted
-PROBE = [{"type": "text", "text": text} for text in ("jspec-first-part", "jspec-second-part")]
+PROBE = "jspec-probe"  # the text of a part that is only rendered to see what becomes of it
 
 Messages = list[dict[str, Any]]
 _one_at_a_time = threading.Lock()
@@ -29,6 +30,13 @@ class Rendering(NamedTuple):
 
     def text(self) -> str:
         """A template is a program, so this can raise anything."""
+        parsed = list(map(_with_parsed_arguments, self.messages))
+        try:
+            return self._replace(messages=parsed)._text()
+        except TypeError:  # DeepSeek's templates add the arguments to a string.
+            return self._text()
+
+    def _text(self) -> str:
         roles = {x["role"] for x in self.messages if _has_text_parts(x)}
         own = {role for role in roles if self._renders_parts(role)}
         ready = self._replace(
@@ -70,23 +78,43 @@ class Rendering(NamedTuple):
         )
 
     def _renders_parts(self, role: str) -> bool:
-        """Given a list of parts, other templates raise, drop it, or print it in quotes."""
+        """Given a list of parts, other templates raise, drop it, or print it as data."""
+        parts = [{"type": "text", "text": PROBE}]
         messages = [
-            x | {"content": PROBE} if x["role"] == role and _has_text_parts(x) else joined(x)
+            x | {"content": parts} if x["role"] == role and _has_text_parts(x) else joined(x)
             for x in self.messages
         ]
         try:
             text = self._replace(messages=messages, continue_final_message=False)._apply()
         except Exception:
             return False
-        quoted = re.search(f"""['"]{PROBE[0]["text"]}['"]""", text)
-        return all(part["text"] in text for part in PROBE) and not quoted
+        dumped = re.search(f"""text['"]: ?['"]{PROBE}""", text)
+        return PROBE in text.lower() and not dumped
 
     def _ignores_tools(self, text: str) -> bool:
         try:
             return self._replace(tools=None)._apply() == text
         except Exception:  # It cannot do without them.
             return False
+
+
+def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI sends a tool call's arguments as a JSON string, but templates expect a mapping."""
+
+    def parsed(call: dict[str, Any]) -> dict[str, Any]:
+        if "function" in call:
+            return call | {"function": parsed(call["function"])}
+        if isinstance(text := call.get("arguments"), str):
+            with suppress(ValueError, RecursionError):  # The model may have written anything.
+                if isinstance(arguments := json.loads(text.strip() or "{}"), dict):
+                    return call | {"arguments": arguments}
+        return call
+
+    return (
+        message | {"tool_calls": list(map(parsed, message["tool_calls"]))}
+        if "tool_calls" in message
+        else message
+    )
 
 
 def _has_text_parts(message: dict[str, Any]) -> bool:

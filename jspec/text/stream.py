@@ -71,6 +71,12 @@ class TextStream:
             for token, mark in self._marks.items():
                 sought = sought.replace(skipped[token], mark)
             self._stops[sought] = stop
+        # Marks that a stop string does not name may lie inside it, as other skipped tokens may.
+        between = f"{_MARKS.pattern}*" if self._marks else ""
+        self._patterns = {
+            re.compile(f"(?=({between.join(map(re.escape, sought))}))"): stop
+            for sought, stop in self._stops.items()
+        }
         self._include_stop = include_stop
         self._held, self._searched = "", 0  # characters, from the start of what is held
         self._decoded = 0
@@ -92,17 +98,21 @@ class TextStream:
         so_far = text + self._detokenizer.tentative()
         # The stop string that this token completes first wins, however the text was cut up.
         found = [
-            (at + len(sought), at, stop)
-            for sought, stop in (self._stops.items() if may_stop else ())
-            if (at := so_far.find(sought, max(self._searched - len(sought) + 1, 0))) >= 0
+            (match.end(1), match.start(), stop)
+            for pattern, stop in (self._patterns.items() if may_stop else ())
+            for match in pattern.finditer(so_far)
+            if match.end(1) > self._searched
         ]
         if found:
             self.stopped, (_, at, stop) = True, min(found)
             return _MARKS.sub("", so_far[:at]) + (stop if self._include_stop else "")
-        starts = (i for i in range(len(text)) for stop in self._stops if stop.startswith(text[i:]))
-        certain = next(starts, len(text))
+        certain = next((i for i in range(len(text)) if self._may_start_a_stop(text[i:])), len(text))
         self._held, self._searched = text[certain:], max(self._searched, len(so_far)) - certain
         return _MARKS.sub("", text[:certain])
+
+    def _may_start_a_stop(self, ending: str) -> bool:
+        forms = (ending, ending[0] + _MARKS.sub("", ending[1:]))
+        return any(sought.startswith(form) for sought in self._stops for form in forms)
 
     def finish(self) -> str:
         """Return what was held back, now that nothing follows."""

@@ -14,7 +14,8 @@ from jspec.text.records import KEYS, NAMED_KEYS, parsed
 
 # By suffix, the usual one first. Where the decimal mark is a comma, spreadsheets write semicolons.
 SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;", ".tab": "\t"}
-JSON_COLUMNS = ("messages", "turns", "conversations", "conversation", "images")
+JSON_COLUMNS = ("messages", "turns", "conversations", "conversation", "history", "images")
+OTHER_PROMPT_COLUMNS = ("prompts", "user_prompt", "questions", "query", "text")
 MAX_TITLE_ROWS = 10
 
 Rows = list[tuple[int, list[str]]]  # each with the line that it starts on
@@ -22,8 +23,9 @@ Rows = list[tuple[int, list[str]]]  # each with the line that it starts on
 
 def has_tabbed_header(text: str) -> bool:
     """Excel saves tab-separated text under the suffix `.txt`."""
-    cells = text.lstrip("\n").partition("\n")[0].split("\t")
-    return len(cells) > 1 and _is_header([cell.strip('"') for cell in cells])
+    cells = [cell.strip('" ') for cell in text.lstrip("\n").partition("\n")[0].split("\t")]
+    names = all(re.fullmatch(r"[\w-]*( [\w-]+)?", cell) for cell in cells)
+    return len(cells) > 1 and names and _is_header(cells)
 
 
 def read_table(path: Path, text: str) -> Iterator[tuple[int, Any]]:
@@ -73,7 +75,7 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str
     line = 1
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            cells = [cell.rstrip(" ") if cell.strip() else "" for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -86,12 +88,15 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str
         ) from None
 
 
-def _key(cell: str) -> str:
-    return re.sub("[ -]", "_", cell.strip().lower())
+def _keys(header: list[str]) -> list[str]:
+    keys = [re.sub("[ -]", "_", cell.strip().lower()) for cell in header]
+    if set(keys).isdisjoint(KEYS):
+        return ["prompt" if key in OTHER_PROMPT_COLUMNS else key for key in keys]
+    return keys
 
 
 def _is_header(cells: list[str]) -> bool:
-    return any(_key(cell) in KEYS for cell in cells)
+    return not set(_keys(cells)).isdisjoint(KEYS)
 
 
 def _find_header(rows: Rows) -> int | None:
@@ -100,7 +105,7 @@ def _find_header(rows: Rows) -> int | None:
 
 def _under_header(path: Path, rows: Rows, start: int) -> list[tuple[int, Any]]:
     first, header = rows[start]
-    keys, records = list(map(_key, header)), []
+    keys, records = _keys(header), []
     if twice := [key for key in (*KEYS, "system", "input") if keys.count(key) > 1]:
         raise JspecError(f"{path}, line {first}: two columns are named {twice[0]}.")
     for line, cells in rows[start + 1 :]:
@@ -111,7 +116,8 @@ def _under_header(path: Path, rows: Rows, start: int) -> list[tuple[int, Any]]:
                     "quotes around a cell that holds the separator."
                 )
             fields = dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False))
-            fields |= {key: parsed(key, fields[key]) for key in JSON_COLUMNS if fields.get(key)}
+            lists = (key for key in JSON_COLUMNS if fields.get(key, "").startswith("["))
+            fields |= {key: parsed(key, fields[key]) for key in lists}
         if cells != header:  # Files that were joined repeat it.
             records.append((line, fields))
     if start:

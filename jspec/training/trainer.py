@@ -19,6 +19,7 @@ from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.checkpoints.weight_files import WEIGHTS_FILE
 from jspec.checkpoints.writing import write_json, write_tensors
+from jspec.engine.compilation import announcing_compilation
 from jspec.errors import JspecError, check_int
 from jspec.models.decoder import digest
 from jspec.models.matrices import Dense
@@ -103,7 +104,8 @@ def train(
             slots = min(recipe.max_num_seqs, len(encoded))
             ends = reader.end_token_ids
             answers = answer(verifier, config.taps, questions, ends, slots, recipe.max_length)
-            store.extend(answers, len(encoded))
+            with announcing_compilation("the programs that answer"):
+                store.extend(answers, len(encoded))
 
         training = {n: length for n, length in store.lengths.items() if n not in held_out}
         token_ids = batches.draft_vocabulary(store, training, draft_vocab, vocab)
@@ -134,7 +136,8 @@ def train(
         todo = range(learner.step, steps)
         for step in (bar := tqdm(todo, "Training", steps, initial=learner.step, unit="step")):
             chosen = batches.rows_for_step(rows, step, recipe.batch_size, recipe.seed)
-            loss = learner.learn(batches.load(store, chosen, len(chosen), recipe.max_length))
+            with announcing_compilation("the training step"):
+                loss = learner.learn(batches.load(store, chosen, len(chosen), recipe.max_length))
             if not math.isfinite(loss):
                 raise JspecError(f"The loss is {loss} at step {step}; lower --learning-rate.")
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)

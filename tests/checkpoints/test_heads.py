@@ -40,6 +40,10 @@ def nested(*ids):
         ({"aux_hidden_states_layer_ids": [1, 14, 26], TAPS: [2, 15, 27]}, 30, (2, 15, 27), False),
         ({"target_layer_ids": [3, 17, 30]}, 36, (2, 18, 33), True),
         ({"eagle_config": {"layers_to_capture": [3, 17, 30]}}, 36, (2, 18, 33), True),
+        *(
+            ({key: ids}, 36, (2, 18, 33), True)
+            for key, ids in [("extract_idx", [3]), ("aux_layers", "3,17"), ("low_layer", 3)]
+        ),
         ({"mlp_only_layers": [1], "layer_types": ["a"], "eos_token_id": [1]}, 9, (2, 4, 6), False),
     ],
 )

@@ -52,6 +52,9 @@ def save_in_every_way(model, root):
         "save_file": lambda x: save_file(state, x / "model.safetensors"),
         "with a value head": lambda x: save_file(state | value_head, x / "model.safetensors"),
         "under another name": lambda x: save_file(state, x / "own.safetensors"),
+        "in a wrapper": lambda x: save_model(
+            torch.nn.ModuleDict({"model": model}), x / "model.safetensors"
+        ),
         "torch.save": lambda x: torch.save(model.state_dict(), x / "pytorch_model.bin"),
     }
     if model.config.tie_word_embeddings:
@@ -59,6 +62,8 @@ def save_in_every_way(model, root):
         ways["base model, as in memory"] = lambda x: model.model.save_pretrained(
             x, save_original_format=False
         )
+    if hasattr(model.model, "visual"):
+        del ways["in a wrapper"]  # transformers does not load that either.
     for name, save in ways.items():
         model.config.save_pretrained(root / name)
         save(root / name)

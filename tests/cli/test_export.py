@@ -5,6 +5,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from jspec import LLM
+from jspec.checkpoints.drafter import DrafterCheckpoint
+from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli.main import run
 from tests import tiny
 from tests.helpers import draft_logits
@@ -47,6 +49,25 @@ def test_an_exported_head_drafts_as_before_and_keeps_its_own_rows(model, trained
     own = tiny.write_head(tmp_path / "own", range(9), own_rows=True)
     assert export(model, own, tmp_path / "c") == 0
     np.testing.assert_equal(*(load_file(x / "model.safetensors") for x in (own, tmp_path / "c")))
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_overrides_and_resolved_taps_are_written_out(model, tmp_path, flat):
+    head, verifier = tiny.write_head(tmp_path / "head", range(9)), Checkpoint.open(model).config
+    if flat:  # as AngelSlim saves it
+        own = {"draft_vocab_size": 9, "aux_hidden_states_layer_ids": [0, 1, 2]}
+        tiny.write_json(head / "config.json", tiny.llama_config(**own))
+    overrides = {"rope_theta": 500, "norm_output": True}
+    flags = [
+        f"--model={model}",
+        f"--drafter={head}",
+        f"--drafter-overrides={json.dumps(overrides)}",
+    ]
+    assert run(["export", *flags, f"--out={tmp_path / 'out'}"]) == 0
+    expected = DrafterCheckpoint(head, verifier, overrides=overrides).config
+    assert DrafterCheckpoint(tmp_path / "out", verifier).config == expected
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert config["eagle_aux_hidden_state_layer_ids"] == ([1, 2, 3] if flat else [0, 1, 2])
 
 
 def test_an_eagle1_head_gets_every_row(model, tmp_path):

@@ -84,6 +84,8 @@ def test_a_file_of_another_run_is_left_as_it_is(generate, out):
     ours = out.read_text()
     for content, flags, message in [
         (ours + '{"index": 1', ["--temperature=0"], "another model or settings"),
+        (ours, ["--dtype=bfloat16"], "another model or settings"),
+        ('{"index": 0, "text": "", "prompt": "a"}', [f"--prompts={out}"], "prompts file itself"),
         (ours.replace('"format_version": 1', '"format_version": 2'), [], "upgrade"),
         ('{"index": 5, "text": ""}\n', [], "another prompt"),
         ('{"prompt": "no line end"}', [], "line 1 is not a result"),

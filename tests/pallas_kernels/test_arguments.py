@@ -32,7 +32,7 @@ BAD = {
     "target_probs": [np.ones((2, 3, 5)), np.ones((2, 4, 6))],
     "key": [0, None, np.zeros(3, np.uint32), np.zeros((3, 2), np.uint32), np.zeros(2)],
     "temperature": [-1, float("nan"), "hot", np.ones(3), np.ones((2, 1))],
-    "top_k": [0.95, -2, None, True],
+    "top_k": [0.95, -2, "all", True],
     "top_p": [40, -0.1, [0.5, 1.5]],
     "min_p": [2],
     "filter_apply_order": ["top_p_first", None],
@@ -72,3 +72,4 @@ def test_a_single_row_needs_no_batch_axis_and_no_filter():
         np.testing.assert_array_equal(op(row), op(row[None])[0], strict=True)
     for op in (pk.top_k_top_p_sampling_from_logits, pk.top_k_top_p_sampling_from_probs):
         np.testing.assert_array_equal(op(key, row), op(key, row[None], 0, 1.0)[0], strict=True)
+        assert op(key, row, None, None, min_p=None) == op(key, row)

@@ -72,6 +72,9 @@ def test_a_calls_arguments_may_be_a_json_string(rendered):
     messages = called('{"port": "Oban"}')
     assert 'tides{"port": "Oban"}' in rendered(messages, chat_template=tiny.TOOL_TEMPLATE)
     assert "tides{}" in rendered(called(""), chat_template=tiny.TOOL_TEMPLATE)
+    assert 'tides"cut"' in rendered(called("cut"), chat_template=tiny.TOOL_TEMPLATE)
+    adding = "{{ 'x' + messages[1].tool_calls[0].function.arguments }}"
+    assert rendered(messages, chat_template=adding) == 'x{"port": "Oban"}'
     assert messages == called('{"port": "Oban"}')
 
 
@@ -88,7 +91,10 @@ def test_messages_of_the_openai_client_are_taken(rendered):
     [
         ("{% for p in m.content %}{{ p.text }}{% endfor %}", "AB"),
         ("{{ m.content | map(attribute='text') | join('-') }}", "A-B"),
+        ("{% for p in m.content %}{{ p.text | upper | tojson }}{% endfor %}", '"A""B"'),
+        ("{{ m.content[0].text }}", "A"),
         ("{{ m.content }}", "A\nB"),
+        ("{{ m.content | tojson }}", '"A\\nB"'),
         ("{{ '' + m.content }}", "A\nB"),
         ("{{ m.content | trim }}", "A\nB"),
         ("{% if m.content is string %}{{ m.content }}{% endif %}", "A\nB"),
@@ -110,7 +116,7 @@ def test_parts_are_joined_only_for_a_template_that_cannot_render_them(rendered, 
         (HELLO, {"chat_template_kwargs": {"tokenize": True}}, "cannot set tokenize"),
         (HELLO, {"chat_template_kwargs": "enable_thinking"}, "chat_template_kwargs must be"),
         (HELLO, {"continue_final_message": "yes"}, "true or false"),
-        (called('{"port": '), {}, "arguments must be a JSON object"),
+        ([{"role": "assistant", "tool_calls": ["tides"]}], {}, "A tool call must look like"),
         ("Hello", {"continue_final_message": True}, "need a conversation"),
     ],
 )

@@ -42,6 +42,18 @@ def test_deep_grey_is_scaled(dtype, white, kind):
     assert seen(saved(image, kind)) == seen(image) == in_colour(GREYS)
 
 
+@pytest.mark.parametrize(("white", "brightest"), [(1, 1.14), (255, 255.5), (9, 9)])
+def test_floats_may_overshoot_their_range_or_have_their_own(white, brightest):
+    assert seen(Image.fromarray(np.float32([[0, 0.2 * white, brightest]]))) == in_colour(
+        [[0, 51, 255]]
+    )
+
+
+def test_a_tiff_may_count_from_white():
+    scan = saved(Image.fromarray(np.uint16(GREYS * 257)), "TIFF", tiffinfo={262: 0})
+    assert seen(scan) == in_colour(255 - GREYS)
+
+
 def test_a_dark_16_bit_image_stays_dark():
     assert seen(saved(Image.fromarray(np.uint16([[0, 257]])))) == in_colour([[0, 1]])
 

@@ -71,7 +71,7 @@ def test_a_json_file_may_be_one_record_or_one_conversation(tmp_path):
         ("p.yaml", b"- prompt: a", "is a YAML file"),
         ("p.jsonl.gz", b"\x1f\x8b", "is a compressed file"),
         ("p.jsonl", b'{"conversations": [{"from": "Bob", "value": "a"}]}', '"from" must be'),
-        ("p.jsonl", b'{"system": ["a"], "prompt": "b"}', '"system" must be a string'),
+        ("p.jsonl", b'{"system": 1, "prompt": "b"}', '"system" must be a string'),
     ],
 )
 def test_a_malformed_file_names_its_line(tmp_path, name, data, message):
@@ -93,6 +93,9 @@ def test_cells_keep_their_line_breaks_quotes_and_commas(tmp_path):
     texts = ["Name three\nrivers.", "Why?", 'Say "a, b"', "x" * 200_000]
     assert read(tmp_path, "a.csv", table) == [[("user", text)] for text in texts]
     assert read(tmp_path, "a.csv", "prompt\nWell, why?") == [[("user", "Well, why?")]]
+    assert read(tmp_path, "a.csv", 'Text\n"  f()\n"') == [[("user", "  f()\n")]]
+    assert read(tmp_path, "a.csv", "conversation,prompt\nc7,Q") == [[("user", "Q")]]
+    assert read(tmp_path, "a.txt", "Question\tWhy?") == [[("user", "Question\tWhy?")]]
     with pytest.warns(UserWarning, match="first row is a prompt"):
         assert read(tmp_path, "a.csv", 'Why?\n"a, b"') == [[("user", "Why?")], [("user", "a, b")]]
     with pytest.warns(UserWarning, match="header is on line 3"):
@@ -123,6 +126,9 @@ EARLIER = [("user", "q"), ("assistant", "a")]
         ({"system_prompt": "S", "question": "Q", "response": "A"}, [SYSTEM, ASKED]),
         ({"system": None, "instruction": "Q", "input": "", "output": "A"}, [ASKED]),
         ({"instruction": "Add.", "input": "1, 2"}, [("user", "Add.\n\n1, 2")]),
+        ({"instruction": "Add.", "question": "1, 2"}, [("user", "Add.\n\n1, 2")]),
+        ({"prompt": "Add.", "input": "1, 2"}, [("user", "Add.\n\n1, 2")]),
+        ({"prompt": "Add 1, 2.", "input": "1, 2", "tools": "sums"}, [("user", "Add 1, 2.")]),
         ({"instruction": "Q", "history": [["q", "a"]], "system": "S"}, [SYSTEM, *EARLIER, ASKED]),
         (
             {

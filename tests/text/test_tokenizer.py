@@ -142,6 +142,7 @@ def test_a_stop_string_of_fallback_bytes_ends_at_its_own_token(tmp_path):
         (["<s>x"], {}, ("abcd", None)),
         (["<s>"], {"include_stop": True}, ("ab<s>", 3)),
         (["bc"], {}, ("a", 4)),  # as the text reads without its special tokens
+        (["bc", "<s>z"], {}, ("a", 4)),
         (["s", "<"], {}, ("abcd", None)),
         (["s"], {"skip_special_tokens": False}, ("ab<", 3)),
         (["x"], {"skip_special_tokens": False}, ("ab<s>cd", None)),

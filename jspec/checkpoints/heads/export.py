@@ -10,10 +10,12 @@ from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.drafter import DrafterCheckpoint
 from jspec.checkpoints.heads import layouts
 from jspec.checkpoints.heads.build import borrows, build_head, read_token_ids
+from jspec.checkpoints.heads.overrides import NORM_KEYS, ROPE_KEYS, with_rope
 from jspec.checkpoints.heads.taps import TAPS
 from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.names import with_common_names
 from jspec.checkpoints.quantization.modelslim import read_rotation
+from jspec.checkpoints.rope import DEFAULT_THETA
 from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.checkpoints.weight_files import WEIGHTS_FILE, list_tensors
@@ -79,10 +81,20 @@ def _config(model: Checkpoint, head: DrafterCheckpoint, config: HeadConfig) -> d
     written = read_json(head.source.config_file)
     for key in ("auto_map", "transformers_weights"):  # They name files that are not copied.
         written.pop(key, None)
-    if head.layout is not layouts.Layout.EAGLE3_SPECULATORS:
-        return written
-    # Readers differ in their defaults for these, and speculators opens the model by its name.
-    written |= {TAPS: list(config.taps), "norm_before_residual": config.norm_before_residual}
+    if not head.overrides.keys().isdisjoint(ROPE_KEYS):
+        layer = written["transformer_layer_config"] if head.layout.nested else written
+        rope = with_rope(layer, head.overrides)["rope_parameters"]
+        scaling = {key: x for key, x in rope.items() if key != "rope_theta"}
+        # Older readers know only the flat keys.
+        layer |= {
+            "rope_parameters": rope,
+            "rope_theta": rope.get("rope_theta", DEFAULT_THETA),
+            "rope_scaling": scaling or None,
+        }
+    if head.layout.eagle3:  # Readers differ in their keys and defaults for these.
+        written |= {key: getattr(config, key) for key in NORM_KEYS}
+        written |= {} if config.reads_final_state else {TAPS: list(config.taps)}
+    # speculators opens the model by this name.
     if isinstance(about := written.get("speculators_config"), dict):
         about["verifier"] = {
             "name_or_path": model.source.repo_id or str(model.source.folder.resolve()),

@@ -10,7 +10,11 @@ from jspec.errors import JspecError, check_int, check_object
 TAPS = "eagle_aux_hidden_state_layer_ids"
 OUTPUT_TAPS = "aux_hidden_states_layer_ids"  # AngelSlim's key, which counts layers' outputs
 KNOWN_LISTS = (TAPS, OUTPUT_TAPS, f"eagle_config.{TAPS}")
-SUGGESTS_TAPS = re.compile("layer|aux|tap|hidden_state|feature|capture", re.IGNORECASE)
+SUGGESTS_TAPS = re.compile(
+    "layer|aux|tap|hidden|feature|capture|extract|idx|indices", re.IGNORECASE
+)
+SUGGESTS_ONE_TAP = re.compile("(low|mid|middle|high)_layer|layer_(id|idx|index)$", re.IGNORECASE)
+NUMBERS = re.compile(r"""[-\d\s,'"\[\]]*\d[\s'"\]]*""")
 OTHER_LISTS = ("mlp_only_layers", "moe_layers", "no_rope_layers", "moe_layer_freq")
 
 
@@ -33,13 +37,14 @@ def read_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tupl
     return taps
 
 
-def _lists_of_layers(config: Mapping[str, Any]) -> Iterator[tuple[str, list[int]]]:
-    """Yield each list of integers whose key suggests layers, with its dotted path."""
+def _lists_of_layers(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each setting that looks like a choice of layers, with its dotted path."""
     for key, value in config.items():
         if isinstance(value, Mapping):
             yield from ((f"{key}.{inner}", ids) for inner, ids in _lists_of_layers(value))
-        integers = isinstance(value, list) and {type(x) for x in value} == {int}
-        if integers and SUGGESTS_TAPS.search(key) and key not in OTHER_LISTS:
+        numbers = isinstance(value, list | str) and NUMBERS.fullmatch(str(value))
+        one = type(value) is int and SUGGESTS_ONE_TAP.search(key)
+        if one or (numbers and SUGGESTS_TAPS.search(key) and key not in OTHER_LISTS):
             yield key, value
 
 

@@ -65,6 +65,16 @@ def chat(*parts):
     return [{"role": "user", "content": content}]
 
 
+def on_white(source):
+    """transformers drops alpha, where a viewer blends."""
+    image = source if isinstance(source, Image.Image) else Image.open(source)
+    if image.mode != "RGBA":
+        return image
+    page = Image.new("RGB", image.size, "white")
+    page.paste(image, mask=image)
+    return page
+
+
 def transformers_inputs(folder, *parts):
     """Its processor class needs torchvision for video, so the placeholders are repeated here."""
     import torch
@@ -76,7 +86,7 @@ def transformers_inputs(folder, *parts):
     images = [x for x in parts if not isinstance(x, str)]
     inputs, pieces = {}, text.split("<i>")
     if images:
-        loaded = [load_image(x if isinstance(x, Image.Image) else str(x)) for x in images]
+        loaded = [load_image(on_white(x)) for x in images]
         inputs = dict(Qwen2VLImageProcessorPil.from_pretrained(folder)(loaded, return_tensors="pt"))
         runs = ["<i>" * int(grid.prod() // 4) for grid in inputs["image_grid_thw"]]
         text = "".join(piece + run for piece, run in zip(pieces, [*runs, ""], strict=True))

@@ -41,13 +41,13 @@ def plain(folder):
 @pytest.fixture(scope="module")
 def prompts(tmp_path_factory):
     files = tmp_path_factory.mktemp("images")
-    noise(40, 30, "P").save(files / "palette.png")
+    noise(40, 30, "RGBA").save(files / "alpha.png")
     noise(17, 50, "L").save(files / "grey.png")
     exif = Image.Exif()
     exif[0x0112] = 6  # turned by a quarter
     noise(64, 24).save(files / "turned.jpg", exif=exif)
     return [
-        ("What is ", files / "palette.png", " to ", files / "grey.png", "?"),
+        ("What is ", files / "alpha.png", " to ", files / "grey.png", "?"),
         ("Only text.",),
         (noise(300, 200), "It is scaled down, and spans chunks of the prompt."),
         (files / "turned.jpg", noise(3, 90)),

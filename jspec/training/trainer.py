@@ -39,7 +39,7 @@ logger = logging.getLogger("jspec.training")
 ANSWER_TEMPERATURE = 0.8  # for every other prompt; the rest are answered greedily
 VALIDATION_PROMPTS = 100
 VALIDATION_DRAFTS = 4
-LEAST_USEFUL_LENGTH = 1.3  # On a CPU, the smallest round takes as long as this many plain steps.
+LEAST_USEFUL_LENGTH = 1.3  # On a CPU, a round of 3 drafts takes about this many plain steps.
 
 _accepted_drafts = jax.jit(unroll.accepted_drafts, static_argnames="steps")
 

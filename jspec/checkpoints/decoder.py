@@ -13,10 +13,15 @@ from jspec.models.experts import Experts
 from jspec.models.layers import Mlp
 
 
+def has_own_head(config: DecoderConfig, builder: Builder) -> bool:
+    """A stored `lm_head` is used even where the config ties it to the embedding."""
+    return not config.tied_head or builder.has_matrix("lm_head")
+
+
 def build_decoder(config: DecoderConfig, builder: Builder) -> Decoder:
     # The two largest matrices come first, while there is room for their passing copies.
     shape = (config.vocab_size, config.hidden_size)
-    own_head = not config.tied_head or builder.has_matrix("lm_head")
+    own_head = has_own_head(config, builder)
     embedding = builder.table("model.embed_tokens", *shape, multiplied=not own_head)
     head = builder.table("lm_head", *shape) if own_head else None
     layers = [build_layer("model.layers", i, config, builder) for i in range(config.num_layers)]

@@ -2,13 +2,15 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import save
 
+from jspec.checkpoints.weight_files import WEIGHTS_FILE
 from jspec.errors import JspecError
 
 
@@ -31,6 +33,14 @@ def write_tensors(path: Path, tensors: Mapping[str, Any]) -> None:
     write_whole(path, save(arrays, metadata={"format": "pt"}))
 
 
+@contextmanager
+def writing_to(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JspecError(f"Could not write to {out}: {error.strerror or error}.") from error
+
+
 def refuse_to_overwrite(out: Path) -> None:
-    if any(os.path.exists(out / name) for name in ("config.json", "model.safetensors")):
+    if any(os.path.exists(out / name) for name in ("config.json", WEIGHTS_FILE)):
         raise JspecError(f"{out} already holds a model; choose another --out.")

@@ -37,8 +37,8 @@ def bench(
     figure = plot and new_figure(plot)
     llm = options.load(context)
     report = benchmark(llm, chosen, params, DRAFT_LENGTHS if plot else (), chat)
-    for suggestion in llm._report[1:]:  # The report's own setup says what was loaded.
-        say(suggestion)
+    if llm._suggestion:  # The report's own setup says what was loaded.
+        say(llm._suggestion)
     print(json.dumps(report, indent=2) if as_json else _table(report))
     if plot:
         draw_report(figure, report)

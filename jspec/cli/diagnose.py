@@ -16,8 +16,8 @@ def diagnose(llm: LLM) -> None:
         raise JspecError("There is no drafting to check; give a drafter, and some draft tokens.")
     checkpoint = llm._chosen.checkpoint
     _show("Loaded", llm._description)
-    for suggestion in llm._report[1:]:
-        _show("", suggestion)
+    if llm._suggestion:
+        _show("", llm._suggestion)
     if checkpoint is not None:
         _show("Layout", checkpoint.layout.value)
         for index, assumption in enumerate(checkpoint.assumed or ["nothing"]):

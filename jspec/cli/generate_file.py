@@ -15,7 +15,6 @@ from jspec.cli import options
 from jspec.cli.results_file import Results, open_results
 from jspec.cli.terminal import say
 from jspec.engine.choices import DEFAULT_SLOTS
-from jspec.errors import located
 from jspec.text.prompt_files import FilePrompt, read_prompts
 from jspec.text.templates import ChatOptions
 
@@ -55,11 +54,9 @@ def _answer_the_rest(
 ) -> None:
     slots = context.params["max_num_seqs"]
     llm = options.load(context, DEFAULT_SLOTS if slots is None else slots)
-    indices, requests = [i for i in range(len(prompts)) if i not in results.finish_reasons], []
-    for prompt in (prompts[index] for index in indices):  # Check them all before any runs.
-        encoded = llm._reader.from_file(prompt, chat, context.params["raw"])
-        with located(prompt.where):
-            requests.append(llm._request(encoded, params))
+    indices = [i for i in range(len(prompts)) if i not in results.finish_reasons]
+    # Check them all before any runs.
+    requests = [llm._file_request(prompts[i], params, chat, context.params["raw"]) for i in indices]
     options.report(llm)
     done = len(prompts) - len(indices)
     bar = tqdm(desc="Generating", total=len(prompts), initial=done, unit="prompt")

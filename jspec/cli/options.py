@@ -198,8 +198,7 @@ def drafter_name(text: str) -> str | None:
 
 def report(llm: LLM) -> None:
     """Say what was loaded. Commands check their input first, so that an error stands alone."""
-    for line in llm._report:
-        say(line)
+    llm._report(say)
 
 
 def chat_options(context: Context) -> ChatOptions:

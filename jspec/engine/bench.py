@@ -18,7 +18,7 @@ from jspec.engine.choices import choose_plans
 from jspec.engine.llm import LLM
 from jspec.engine.outputs import Completion, total
 from jspec.engine.params import SamplingParams
-from jspec.errors import JspecError, located
+from jspec.errors import JspecError
 from jspec.text.conversations import user_turn
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import Encoded
@@ -52,12 +52,8 @@ def encode_prompts(
     options: ChatOptions = NO_OPTIONS,
 ) -> list[Any]:
     """Return what `generate` takes for each, so that a bad one is found before any is timed."""
-    encoded = []
-    for prompt in prompts:
-        encoded.append(llm._reader.from_file(prompt, options))
-        with located(prompt.where):
-            llm._request(encoded[-1], params)
-    return encoded
+    requests = (llm._file_request(prompt, params, options) for prompt in prompts)
+    return [Encoded(request.prompt, tuple(request.pictures)) for request in requests]
 
 
 def warm_up(llm: LLM, encoded: Sequence[Any], params: SamplingParams) -> None:

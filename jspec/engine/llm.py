@@ -24,13 +24,7 @@ from jspec.engine import choices
 from jspec.engine.collapse import CollapseWatch
 from jspec.engine.compilation import announce, use_persistent_cache
 from jspec.engine.costs import Costs
-from jspec.engine.drafter_choice import (
-    Chosen,
-    DrafterChoice,
-    fits_bundled_head,
-    no_drafter,
-    with_revision,
-)
+from jspec.engine.drafter_choice import Chosen, DrafterChoice, no_drafter, with_revision
 from jspec.engine.job import Job, completion
 from jspec.engine.keywords import explaining_keywords
 from jspec.engine.outputs import Chunk, Completion
@@ -44,6 +38,7 @@ from jspec.errors import JspecError, PromptTooLong, check_int, located
 from jspec.meshes import choose_mesh, under
 from jspec.models.decoder import Decoder
 from jspec.text.conversations import EMPTY_PROMPT, Conversation, is_message
+from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import Encoded, PromptReader
 from jspec.text.templates import NO_OPTIONS, ChatOptions, Tools
 
@@ -137,12 +132,15 @@ class LLM:
             f"{kernels} kernels, {chosen.description}, {choices.describe_plans(plans)}, "
             f"context of {self._max_model_len} tokens"
         )
-        self._report = [f"Loaded {self._description}."]
+        self._suggestion: str | None = None
         if drafter == "auto" and chosen.checkpoint is None and count != 0:
-            config = checkpoint.config
-            self._report.append(faster_drafter(str(model), config, fits_bundled_head(config)))
-        for line in self._report:
-            announce(line)
+            self._suggestion = faster_drafter(str(model), checkpoint.config)
+        self._report(announce)
+
+    def _report(self, say: Callable[[str], None]) -> None:
+        say(f"Loaded {self._description}.")
+        if self._suggestion:
+            say(self._suggestion)
 
     def __repr__(self) -> str:
         return f"<jspec.LLM: {self._description}>"
@@ -311,6 +309,13 @@ class LLM:
         if not isinstance(prompt, list) or _is_conversation(prompt):
             raise JspecError("A prompt must be a string or token ids; chat() takes conversations.")
         return prompt
+
+    def _file_request(
+        self, prompt: FilePrompt, params: SamplingParams, options: ChatOptions, raw: bool = False
+    ) -> Request:
+        encoded = self._reader.from_file(prompt, options, raw)
+        with located(prompt.where):
+            return self._request(encoded, params)
 
     def _request(self, given: list[int] | Encoded, params: Any) -> Request:
         encoded = given if isinstance(given, Encoded) else Encoded(given)

@@ -2,6 +2,7 @@
 
 import re
 
+from jspec.engine.drafter_choice import BUNDLED_MODEL, BUNDLED_SHAPE, fits_bundled_head
 from jspec.models.config import DecoderConfig
 
 # A pattern in a model's name -> its head, as the EAGLE repository lists them
@@ -20,7 +21,7 @@ PUBLISHED_HEADS = {
 OTHER_WEIGHTS = "-(base|instruct|thinking)"  # After a listed name, these mark another model.
 # (model_type, vocabulary) -> the smallest model with that tokenizer, its width and its depth
 SIBLINGS = {
-    ("llama", 49152): ("HuggingFaceTB/SmolLM2-135M-Instruct", 576, 30),
+    ("llama", 49152): (BUNDLED_MODEL, *BUNDLED_SHAPE[:2]),
     ("llama", 128256): ("meta-llama/Llama-3.2-1B-Instruct", 2048, 16),
     **{("qwen2", n): ("Qwen/Qwen2.5-0.5B-Instruct", 896, 24) for n in (151936, 152064)},
     **{(x, 151936): ("Qwen/Qwen3-0.6B", 1024, 28) for x in ("qwen3", "qwen3_moe")},
@@ -28,7 +29,7 @@ SIBLINGS = {
 SMALLER_BY = 5  # SmolLM2-135M is a third of the 360M by this measure, and hardly speeds it up.
 
 
-def faster_drafter(name: str, config: DecoderConfig, fits_bundled_head: bool) -> str:
+def faster_drafter(name: str, config: DecoderConfig) -> str:
     """Return one line for the user. `name` is the model's hub id or folder."""
     heads = (
         head
@@ -38,7 +39,7 @@ def faster_drafter(name: str, config: DecoderConfig, fits_bundled_head: bool) ->
     )
     sibling, width, depth = SIBLINGS.get((config.family, config.vocab_size), ("", 0, 0))
     other = ""
-    if fits_bundled_head:
+    if fits_bundled_head(config):
         other = 'drafter="bundled", if this is a fine-tune of SmolLM2-135M-Instruct, or '
     elif head := next(heads, None):
         other = f'the published head drafter="{head}", or '

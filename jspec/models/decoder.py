@@ -83,8 +83,7 @@ class Decoder(nnx.Module):
         return size_in_bytes((self.layers, self.output_rows))
 
     def digest(self) -> str:
-        """Hash the final norm, which names a model in any dtype, and quantized or not."""
-        return digest([self.norm.scale[...]])
+        return model_digest(self.norm)
 
     def weights_digest(self) -> str:
         """Hash a few rows, which also tells apart fine-tunes that froze the norms."""
@@ -118,6 +117,11 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: Float[Array, "B T H"]) -> Float[Array, "B T V"]:
         return self.output_rows.project(self.norm(hidden))
+
+
+def model_digest(final_norm: RMSNorm) -> str:
+    """The final norm names a model in any dtype, and quantized or not."""
+    return digest([final_norm.scale[...]])
 
 
 def digest(arrays: Iterable[Array]) -> str:

@@ -128,9 +128,8 @@ def _with_images(messages: Messages, fields: Mapping[str, Any]) -> Messages:
     """Put a record's images where `<image>` marks them, as LLaVA's data does, or else in front."""
     given = fields.get("images") or fields.get("image") or []
     images = given if isinstance(given, list) else [given]
-    images = [
-        x.get("path") if isinstance(x, dict) else x for x in images
-    ]  # as `datasets` saves them
+    # `datasets` saves an image as an object with a path.
+    images = [x.get("path") if isinstance(x, dict) else x for x in images]
     turns = [x for x in messages if x["role"] == "user" and isinstance(x["content"], str)]
     if not images or not turns:
         return messages

@@ -24,9 +24,10 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """Add a token, and return the text that no later one can change."""
-        if token in self._skipped or not self._tokenizer.token_bytes(token):
+        if token in self._skipped or not (data := self._tokenizer.token_bytes(token)):
             return ""
-        data, self._first = self._tokenizer.token_bytes(token, self._first), False
+        if self._first:
+            data, self._first = self._tokenizer.token_bytes(token, first=True), False
         if self._tokenizer.is_fallback_byte(token):
             self._run += data
             return ""

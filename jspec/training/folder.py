@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from jspec.checkpoints.hub import read_json
-from jspec.checkpoints.writing import refuse_to_overwrite, write_json
+from jspec.checkpoints.writing import refuse_to_overwrite, write_json, writing_to
 from jspec.errors import JspecError, first_line
 
 FORMAT_VERSION = 1
@@ -39,9 +39,9 @@ def claim(
     record = work / "run.json"
     if not record.exists():
         refuse_to_overwrite(out)
-    try:
+    with writing_to(out):
         work.mkdir(parents=True, exist_ok=True)
-        with FileLock(work / "lock", timeout=0):
+        with _locked(out):
             if record.exists():
                 saved = read_json(record)
                 retokenized = (
@@ -56,10 +56,15 @@ def claim(
                     {"format_version": FORMAT_VERSION, "text_version": TEXT_VERSION, **identity},
                 )
             yield work
+
+
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    try:
+        with FileLock(out / WORK / "lock", timeout=0):
+            yield
     except Timeout:
         raise JspecError(f"Another run is training in {out}; stop it first.") from None
-    except OSError as error:
-        raise JspecError(f"Could not write to {out}: {error.strerror or error}.") from error
 
 
 def _check_same_run(out: Path, saved: Mapping[str, Any], identity: Mapping[str, Any]) -> None:

@@ -304,11 +304,10 @@ def test_falling_back_to_n_grams_says_what_would_be_faster(model, caplog):
 )
 def test_the_suggestion_suits_the_model(name, shape, drafter):
     from jspec.checkpoints.config import decoder_config
-    from jspec.engine.drafter_choice import fits_bundled_head
     from jspec.engine.suggestions import faster_drafter
     from tests import tiny
 
     keys = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
     config = decoder_config(tiny.llama_config() | dict(zip(keys, shape, strict=True)))
-    line = faster_drafter(name, config, fits_bundled_head(config))
+    line = faster_drafter(name, config)
     assert f'drafter="{drafter}' in line if drafter else "drafter=" not in line

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.decoder import has_own_head
 from jspec.checkpoints.drafter import DrafterCheckpoint
 from jspec.checkpoints.heads import layouts
 from jspec.checkpoints.heads.build import borrows, build_head, read_token_ids
@@ -19,10 +20,10 @@ from jspec.checkpoints.rope import DEFAULT_THETA
 from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.checkpoints.weight_files import WEIGHTS_FILE, list_tensors
-from jspec.checkpoints.writing import refuse_to_overwrite, write_json, write_tensors
+from jspec.checkpoints.writing import refuse_to_overwrite, write_json, write_tensors, writing_to
 from jspec.errors import JspecError
 from jspec.models.config import HeadConfig
-from jspec.models.decoder import digest
+from jspec.models.decoder import model_digest
 from jspec.models.matrices import Dense
 
 
@@ -37,20 +38,20 @@ def export_head(model: Checkpoint, head: DrafterCheckpoint, out: Path) -> list[s
     of_model = Builder(with_common_names(Tensors.of(model.source), model.config), model.dtype)
     norm = of_model.norm("model.norm", model.config.hidden_size, model.config.norm_eps)
     rotated = read_rotation(model.source, model.config.hidden_size) is not None
-    if head.needs_unrotating(digest([norm.scale[...]]), rotated):
+    if head.needs_unrotating(model_digest(norm), rotated):
         raise JspecError(
             "The model was rotated by QuaRot; give the plain one that the head is for."
         )
 
     own = Builder(Tensors.of(head.source), model.dtype)
     own.tensors.rename(layouts.common_name)
-    build_head(config, own, norm)  # A head that jspec would refuse is not exported either.
+    build_head(config, own, norm)  # This refuses a missing or misshapen tensor.
     vocab = model.config.vocab_size
     token_ids = read_token_ids(own.tensors, config.draft_vocab_size, vocab)
-    has_rows = of_model.has_matrix("lm_head") or not model.config.tied_head
+    scoring = "lm_head" if has_own_head(model.config, of_model) else "model.embed_tokens"
     sources = {
         "embed_tokens": ("model.embed_tokens", np.arange(vocab)),
-        "lm_head": ("lm_head" if has_rows else "model.embed_tokens", token_ids),
+        "lm_head": (scoring, token_ids),
     }
     added = {
         f"{name}.weight": _rows(model, *source)
@@ -58,12 +59,10 @@ def export_head(model: Checkpoint, head: DrafterCheckpoint, out: Path) -> list[s
         if borrows(config, own, name)
     }
     tensors = {name: stored.read() for name, stored in list_tensors(head.source)[0].items()}
-    try:
+    with writing_to(out):
         out.mkdir(parents=True, exist_ok=True)
         write_tensors(out / WEIGHTS_FILE, tensors | added)
         write_json(out / "config.json", _config(model, head, config))
-    except OSError as error:
-        raise JspecError(f"Could not write to {out}: {error.strerror or error}.") from error
     return list(added)
 
 

@@ -1,0 +1,27 @@
+"""Which implementation each of a model's ops takes while a program is traced."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+_CURRENT = jax.make_user_context(None)  # `jit` keys its caches by this.
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Each field that names an implementation is "xla", or else the platform's own name."""
+
+    platform: str  # "cpu", "gpu" or "tpu": the one that the program is compiled for
+    attention: str = "xla"
+    products: str = "xla"  # of experts, and of weights with a scale for each group
+    fp8: bool = False  # whether the chip multiplies FP8 numbers
+    interpret: bool = False
+
+    def in_use(self) -> AbstractContextManager[Any]:
+        return _CURRENT(self)
+
+
+def current() -> Kernels:
+    return _CURRENT.value or Kernels(jax.default_backend())

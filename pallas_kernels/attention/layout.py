@@ -1,0 +1,18 @@
+"""Where each row's keys lie, and which of them each of its T queries sees."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+
+class Visibility(NamedTuple):
+    """A row's keys are its context, which every query sees, and then a block of new tokens.
+
+    Without a mask the block is the queries' own T tokens, and is causal. With a mask it has M
+    tokens, and the mask alone decides inside it: a window then hides only keys of the context.
+    """
+
+    page_tables: Array  # [B, W] int32: key `i` of a row lies in page `page_tables[row, i // S]`
+    context_lengths: Array  # [B] int32. A row with -1 is idle, and its output is finite but unused.
+    positions: Array  # [B, T] int32: each query's place in its text, which a window counts from
+    mask: Array | None = None  # [B, T, M] bool. Keys past the end of the table are never seen.

@@ -14,27 +14,27 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jspec.checkpoints.tensors import Given, Tensors
+from jspec.checkpoints.updates import given_tensors
 from jspec.decoding import keys, programs
 from jspec.decoding import round as rounds
-from jspec.decoding.batch import LONG_CHUNK
 from jspec.decoding.prefill import prefill_chunk
 from jspec.decoding.settings import Settings
-from jspec.decoding.state import FAILED, RUNNING, Models, Plan
+from jspec.decoding.state import FAILED, RUNNING, Models, Plan, cleared
 from jspec.decoding.state import State as Slots
-from jspec.engine.llm import LLM
+from jspec.engine.engine import Engine
+from jspec.engine.llm import LLM, engine_of
 from jspec.engine.params import SamplingParams
-from jspec.errors import JspecError, check_int, check_object
-from jspec.meshes import under
+from jspec.errors import JspecError, check_int
 from jspec.models import buffers
 from jspec.models.matrices import STATIC
+from jspec.models.meshes import use_mesh
 
 __all__ = ["get_weights", "make_state", "prefill", "read", "run_round", "update_weights"]
 
+PREFILL_TOKENS = 256  # of each row at a time
 ON_THE_HOST = {
     "seed": "prefill takes a key",
     "stop": "use stop_token_ids",
@@ -49,8 +49,8 @@ ON_THE_HOST = {
 @dataclass(frozen=True, repr=False)
 class Weights:
     _leaves: tuple[Array, ...]
-    _layout: programs.Layout = field(metadata=STATIC)
-    _llm: LLM = field(metadata=STATIC)
+    _model: programs.ModelDef = field(metadata=STATIC)
+    _engine: Engine = field(metadata=STATIC)
 
 
 @jax.tree_util.register_dataclass
@@ -75,8 +75,8 @@ class Rollouts(NamedTuple):
 
 def get_weights(llm: LLM) -> Weights:
     """Return the model and its drafter as a pytree, to pass to a jitted function as an argument."""
-    layout, leaves = programs.Layout.of(llm._models)
-    return Weights(leaves, layout, llm)
+    model, leaves = programs.ModelDef.of(engine_of(llm).models)
+    return Weights(leaves, model, engine_of(llm))
 
 
 def update_weights(weights: Weights, arrays: Mapping[str, Any]) -> Weights:
@@ -86,31 +86,24 @@ def update_weights(weights: Weights, arrays: Mapping[str, Any]) -> Weights:
     transformers saves it under. They are cast, quantized and sharded as the `LLM` loaded its own,
     and what the drafter borrows is taken from them.
     """
-    llm, given = weights._llm, dict(check_object("arrays", arrays))
-    for name, array in given.items():
-        if not isinstance(array, np.ndarray | Array) or isinstance(array, jax.core.Tracer):
-            raise JspecError(f"{name} must be a JAX or NumPy array, and this must run outside jit.")
-    tables = [x for name, x in given.items() if name.endswith("embed_tokens.weight")]
-    if llm._models.verifier.head is None and tables and "lm_head.weight" in given:
-        rows = given.pop("lm_head.weight")
-        if not all(x is rows or np.array_equal(x, rows) for x in tables):
-            raise JspecError("This model ties lm_head.weight to its embedding, but the two differ.")
-    tensors = Tensors({name: Given(array) for name, array in given.items()}, "The new model")
-    with under(weights._layout.mesh):
-        verifier = llm._checkpoint.load(weights._layout.mesh, tensors)
-        layout, leaves = programs.Layout.of(Models(verifier, llm._chosen.for_weights(verifier)))
-    if layout != weights._layout:
-        raise JspecError(
-            "The new arrays must be those of the loaded model, and stored as they were."
-        )
-    return replace(weights, _leaves=leaves)
+    setup, mesh = weights._engine.setup, weights._model.mesh
+    tensors = given_tensors(arrays, setup.verifier)
+    with use_mesh(mesh):
+        verifier = setup.checkpoint.load(mesh, tensors)
+        verifier.kernels = setup.verifier.kernels
+        if len({jax.tree.structure(x) for x in (verifier, setup.verifier)}) > 1:
+            raise JspecError(
+                "The new arrays must be those of the loaded model, and stored as they were."
+            )
+        drafter = setup.chosen.refreshed(setup.verifier, verifier).drafter
+    return replace(weights, _leaves=programs.ModelDef.of(Models(verifier, drafter))[1])
 
 
 def make_state(
     weights: Weights, params: SamplingParams, *, batch_size: int, max_prompt_length: int
 ) -> State:
     """Return idle rows with room for a prompt and `params.max_tokens` more."""
-    llm, shards = weights._llm, weights._layout.data_shards
+    engine, shards = weights._engine, weights._model.data_shards
     if not isinstance(params, SamplingParams) or params.max_tokens is None or params.n > 1:
         raise JspecError("params must be one SamplingParams, with max_tokens set and n left at 1.")
     for name, advice in ON_THE_HOST.items():
@@ -119,9 +112,9 @@ def make_state(
     if check_int("batch_size", batch_size, 1) % shards:
         raise JspecError(f'batch_size must be a multiple of {shards}, the size of the "data" axis.')
     capacity = check_int("max_prompt_length", max_prompt_length, 1) + params.max_tokens
-    check_int("max_prompt_length + max_tokens", capacity, 2, llm._max_model_len)
-    settings = llm._request([0], replace(params, logprobs=0)).settings
-    slots = programs.empty(weights._layout, weights._leaves, batch_size, capacity)
+    check_int("max_prompt_length + max_tokens", capacity, 2, engine.setup.limits.max_model_len)
+    settings = engine.requests.build([0], replace(params, logprobs=0)).settings
+    slots = programs.empty(weights._model, weights._leaves, batch_size // shards, capacity)
     settings = Settings(*(jnp.repeat(x, batch_size, axis=0) for x in settings))
     zeros = jnp.zeros(batch_size, jnp.int32)
     return State(
@@ -129,7 +122,7 @@ def make_state(
         jnp.zeros((batch_size, params.max_tokens), jnp.float32),
         zeros + 1,
         zeros + params.min_tokens,
-        llm._pacer.usual(batch_size, 1),
+        engine.pacer.usual(batch_size // shards, 1),
     )
 
 
@@ -158,7 +151,7 @@ def prefill(
     valid = (lengths > 0) & (lengths <= width) & ((ids >= 0) & (ids < vocab)).all(1, where=inside)
     ids = jnp.where(inside, ids, 0).astype(jnp.int32)
     lengths = jnp.where(valid, lengths, 1).astype(jnp.int32)
-    slots = jax.tree.map(jnp.zeros_like, old)
+    slots = cleared(old)
     seen = slots.settings.in_prompt.at[jnp.arange(rows)[:, None], ids].max(inside)
     slots = slots._replace(
         settings=old.settings._replace(
@@ -173,15 +166,16 @@ def prefill(
     )
 
     def read_prompts(models: Models, slots: Slots) -> tuple[Slots, None]:
-        size = min(width, LONG_CHUNK)
+        size = min(width, PREFILL_TOKENS)
 
         def chunk(index: Array, slots: Slots) -> Slots:
             start = jnp.full_like(slots.length, index * size)
             return prefill_chunk(models, slots, start, None, size)[0]
 
-        return lax.fori_loop(0, -(-(slots.length.max() - 1) // size), chunk, slots), None
+        chunks = jnp.maximum(-(-(slots.length.max() - 1) // size), 1)
+        return lax.fori_loop(0, chunks, chunk, slots), None
 
-    slots, _ = weights._layout.update(read_prompts, True, weights._leaves, slots)
+    slots, _ = weights._model.update(read_prompts, weights._leaves, slots)
     return replace(state, _slots=slots, _prompt_lengths=lengths)
 
 
@@ -201,14 +195,10 @@ def run_round(weights: Weights, state: State) -> State:
         ), None
 
     def advance(parts: Any) -> Any:
-        return weights._layout.update(step, True, weights._leaves, parts)[0]
+        return weights._model.update(step, weights._leaves, parts)[0]
 
-    # A loop that runs at most once skips the work like a `cond`, and does not copy the cache.
-    slots, logprobs, _ = lax.while_loop(
-        lambda loop: loop[0],
-        lambda loop: (jnp.array(False), advance(loop[1])),
-        (state._slots.active.any(), (state._slots, state._logprobs, state._prompt_lengths)),
-    )[1]
+    parts = (state._slots, state._logprobs, state._prompt_lengths)
+    slots, logprobs, _ = rounds.when(state._slots.active.any(), advance, parts)
     return replace(state, _slots=slots, _logprobs=logprobs)
 
 

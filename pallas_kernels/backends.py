@@ -17,7 +17,7 @@ from pallas_kernels.drawing import Deduction, Noise, pick
 from pallas_kernels.filtering import Filters, Form
 
 IMPLEMENTATIONS = ("auto", "xla", "gpu", "tpu")
-HOPPER = 9  # Mosaic GPU needs an NVIDIA card of this compute capability or later.
+HOPPER = (9,)  # Mosaic GPU needs an NVIDIA card of this compute capability or later.
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,15 @@ def native_implementation() -> str:
     device = jax.devices()[0]
     if device.platform == "tpu":
         return "tpu"
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return "gpu" if device.platform == "gpu" and major.isdigit() and int(major) >= HOPPER else "xla"
+    return "gpu" if compute_capability(device) >= HOPPER else "xla"
+
+
+def compute_capability(device: Any) -> tuple[int, ...]:
+    """Return that of an NVIDIA card, and an empty tuple for any other device."""
+    parts = str(getattr(device, "compute_capability", "")).split(".")
+    return (
+        tuple(map(int, parts)) if device.platform == "gpu" and all(map(str.isdigit, parts)) else ()
+    )
 
 
 @functools.cache
@@ -89,7 +96,7 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
-def resolve(implementation: str) -> str:
+def resolve(implementation: str, group: str = "sampling") -> str:
     """Return the back end that runs. This device's kernels must first pass their self-check.
 
     "auto" falls back to XLA with one warning, and an explicit choice raises a `ValueError`.
@@ -101,9 +108,10 @@ def resolve(implementation: str) -> str:
         if implementation == "auto" and device.platform != "cpu":
             _warn_once(f"No Pallas kernels run on {device.device_kind}; using XLA.")
         return native
-    if not (problem := verdicts.problem(native)):
+    if not (problem := verdicts.problem(native, group)):
         return native
-    failure = f"The {native.upper()} kernels failed their self-check on {device.device_kind}"
+    name = native.upper() if group == "sampling" else f"{native.upper()} {group}"
+    failure = f"The {name} kernels failed their self-check on {device.device_kind}"
     retry = "`jspec doctor` checks them again."
     if implementation == native:
         raise ValueError(f'{failure} ({problem}); use "auto" or "xla". {retry}')

@@ -1,5 +1,6 @@
 """Comparing a back end's kernels with the XLA path, which defines every op."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from pallas_kernels import ops
 from pallas_kernels.backends import Backend
+from pallas_kernels.cases import Case
 
 # More rows than a TPU program takes, and enough ids for several blocks of every pass. Both end
 # inside a tile.
@@ -62,20 +64,52 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def first_problem(kernels: str) -> str | None:
-    """Run every op on the default device, and softmax on bfloat16 too. Return what is wrong."""
+def cases_of(group: str) -> Any:
+    """Return the module whose `checked()` and `timed(tiny)` list the cases of a model's kernels."""
+    return importlib.import_module(f"pallas_kernels.{group}.cases")
+
+
+def case_on(backend: Backend, case: Case) -> Callable[..., Any]:
+    return jax.jit(partial(case.op, implementation=backend.name, interpret=backend.interpret))
+
+
+def case_difference(result: Any, expected: Any, case: Case) -> str | None:
+    ours, right = (np.asarray(x, np.float32) for x in (result, expected))
+    error = np.abs(ours - right).max() / np.abs(right).max()
+    return None if error <= case.tolerance else f"it is off by {error:.1e} of the largest value"
+
+
+def first_problem(kernels: str, group: str) -> str | None:
+    """Run every op of a group on the default device. Return what is wrong."""
     # The inputs hold infinities, and come from the host, which a program may have forbidden.
     with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
-        cases = arguments(ROWS, VOCAB, CHECKED)
-        logits, temperature = cases[ops.softmax]
-        for op, inputs in [
-            *cases.items(),
-            (ops.softmax, (logits.astype(jnp.bfloat16), temperature)),
-        ]:
+        checks = _sampling_checks if group == "sampling" else partial(_model_checks, group)
+        for name, check in checks(Backend(kernels)):
             try:
-                problem = difference(*(on(Backend(x), op)(*inputs) for x in (kernels, "xla")))
+                problem = check()
             except Exception as error:  # A compiler may raise anything.
                 problem = first_line(error)
             if problem:
-                return f"{op.__name__}: {problem}"
+                return f"{name}: {problem}"
     return None
+
+
+def _sampling_checks(backend: Backend) -> list[tuple[str, Callable[[], str | None]]]:
+    """Every op is checked, and softmax on bfloat16 too."""
+
+    def check(op: Callable[..., Any], inputs: Any) -> str | None:
+        return difference(*(on(x, op)(*inputs) for x in (backend, Backend("xla"))))
+
+    cases = arguments(ROWS, VOCAB, CHECKED)
+    logits, temperature = cases[ops.softmax]
+    every = [*cases.items(), (ops.softmax, (logits.astype(jnp.bfloat16), temperature))]
+    return [(op.__name__, partial(check, op, inputs)) for op, inputs in every]
+
+
+def _model_checks(group: str, backend: Backend) -> list[tuple[str, Callable[[], str | None]]]:
+    def check(case: Case) -> str | None:
+        inputs = case.arguments()
+        ours, right = (case_on(x, case)(*inputs) for x in (backend, Backend("xla")))
+        return case_difference(ours, right, case)
+
+    return [(case.name, partial(check, case)) for case in cases_of(group).checked()]

@@ -14,44 +14,46 @@ import jaxlib
 FORMAT_VERSION = 1
 NO_MEMORY = re.compile("resource.exhausted|out.of.memory", re.IGNORECASE)
 
-_problems: dict[str, str | None] = {}  # by back end, for this process
+GROUPS = ("sampling", "attention", "products")  # of kernels. Each is checked, and fails, alone.
+
+_problems: dict[tuple[str, str], str | None] = {}  # by back end and group, for this process
 
 
-def problem(kernels: str) -> str | None:
+def problem(kernels: str, group: str = "sampling") -> str | None:
     """Return what is wrong with the kernels here, if anything. Only their first use checks them."""
-    if kernels not in _problems:
+    if (kernels, group) not in _problems:
         try:
-            _problems[kernels] = json.loads(file_of(kernels).read_bytes())["problem"]
+            _problems[kernels, group] = json.loads(file_of(kernels, group).read_bytes())["problem"]
         except (OSError, ValueError, LookupError, TypeError):
-            check_again(kernels)
-    return _problems[kernels]
+            check_again(kernels, group)
+    return _problems[kernels, group]
 
 
-def check_again(kernels: str) -> None:
+def check_again(kernels: str, group: str = "sampling") -> None:
     """Run the self-check, and replace the stored verdict."""
     from pallas_kernels import self_check  # It calls the ops, which import this module.
 
     # A new thread is outside any `jit`, mesh or other JAX context that the caller is in.
     with ThreadPoolExecutor(1) as pool:
-        _problems[kernels] = pool.submit(self_check.first_problem, kernels).result()
-    store(kernels, _problems[kernels])
+        _problems[kernels, group] = pool.submit(self_check.first_problem, kernels, group).result()
+    store(kernels, _problems[kernels, group], group)
 
 
-def store(kernels: str, found: str | None) -> None:
+def store(kernels: str, found: str | None, group: str = "sampling") -> None:
     """Keep a verdict for later processes."""
-    path = file_of(kernels)
+    path, content = file_of(kernels, group), _setup(kernels, group) | {"problem": found}
     try:
         if found and NO_MEMORY.search(found):  # The next program may have more.
             path.unlink(missing_ok=True)
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(_setup(kernels) | {"problem": found}), encoding="utf-8")
+            path.write_text(json.dumps(content), encoding="utf-8")
     except OSError as error:
         logging.getLogger(__name__).warning("The kernels' self-check is not kept: %s.", error)
 
 
-def file_of(kernels: str) -> Path:
-    digest = hashlib.sha256(json.dumps(_setup(kernels)).encode()).hexdigest()[:16]
+def file_of(kernels: str, group: str = "sampling") -> Path:
+    digest = hashlib.sha256(json.dumps(_setup(kernels, group)).encode()).hexdigest()[:16]
     return cache_folder() / "kernel-checks" / f"{kernels}-{digest}.json"
 
 
@@ -59,12 +61,13 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "jspec")
 
 
-def _setup(kernels: str) -> dict[str, object]:
+def _setup(kernels: str, group: str) -> dict[str, object]:
     """Return all that a verdict depends on."""
-    device, sources = jax.local_devices()[0], sorted(Path(__file__).parent.glob("*.py"))
+    device, sources = jax.local_devices()[0], sorted(Path(__file__).parent.rglob("*.py"))
     return {
         "format_version": FORMAT_VERSION,
         "kernels": kernels,
+        "group": group,
         "source": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
         "device": device.device_kind,
         "runtime": device.client.platform_version,  # CUDA's version, or libtpu's build

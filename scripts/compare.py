@@ -15,9 +15,9 @@ import typer
 from comparison.sections import SECTIONS, Inputs
 
 from jspec.checkpoints.hub import read_json
-from jspec.engine import plot
-from jspec.engine.bench import environment
 from jspec.text.prompt_files import read_prompts
+from jspec.tools import plot
+from jspec.tools.bench import environment
 
 FORMAT_VERSION = 1
 BARS = {

@@ -21,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding
 from model_shapes import LLAMA_3_1_8B, MINIMAX_M2_5, QWEN2_5_VL_7B
 from round_memory import cache_size, check_memory
 
-from jspec.checkpoints.heads.layouts import Layout
+from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.decoding import programs
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
@@ -41,7 +41,7 @@ class Case(NamedTuple):
     drafts: int
 
 
-LLAMA_FP8 = Deployment(LLAMA_3_1_8B, jnp.float8_e4m3fn, Layout.EAGLE1)
+LLAMA_FP8 = Deployment(LLAMA_3_1_8B, jnp.float8_e4m3fn, HeadLayout.EAGLE1)
 MINIMAX_INT8 = Deployment(MINIMAX_M2_5, np.int8, quarot=True)
 CASES = {
     "llama": Case("Llama-3.1-8B, FP8", "h100", 1, LLAMA_FP8, 5),
@@ -59,7 +59,7 @@ def compile_case(case: Case, rows: int, capacity: int, layers: int | None) -> st
     if layers:  # The cache keeps its size, so that a copy of it still stands out.
         capacity *= max(case.model.config["num_hidden_layers"] // layers, 1)
     models = build(case.model, simulated, layers)
-    layout, leaves = programs.Layout.of(models)
+    layout, leaves = programs.ModelDef.of(models)
     layout = replace(layout, mesh=real)
 
     def abstract(spec: Any, tree: Any) -> Any:

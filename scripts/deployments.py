@@ -18,7 +18,7 @@ from jspec.checkpoints.config import model_config
 from jspec.checkpoints.decoder import build_decoder
 from jspec.checkpoints.heads.build import build_drafter
 from jspec.checkpoints.heads.config import head_config
-from jspec.checkpoints.heads.layouts import Layout
+from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.quantization import arrays
 from jspec.checkpoints.quantization.scheme import Scheme
 from jspec.checkpoints.shards import Shards
@@ -32,7 +32,7 @@ DRAFT_VOCAB = 32000
 class Deployment(NamedTuple):
     config: dict[str, Any]  # as in transformers' config.json
     codes: Any = None  # the type of the quantized weights
-    head: Layout = Layout.EAGLE3
+    head: HeadLayout = HeadLayout.EAGLE3
     quarot: bool = False  # whether the head undoes a rotation
 
 

@@ -17,8 +17,8 @@ import openai
 import typer
 from prometheus_client.parser import text_string_to_metric_families
 
-from jspec.engine.bench import environment
 from jspec.text.prompt_files import read_prompts
+from jspec.tools.bench import environment
 
 app = typer.Typer(add_completion=False)
 

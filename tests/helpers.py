@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +11,17 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jspec.decoding.batch import Batch
 from jspec.decoding.keys import request_seed
 from jspec.decoding.prefill import prefill_chunk
+from jspec.decoding.programs import Batch
 from jspec.decoding.round import ACCEPTED, run_round
-from jspec.decoding.state import Plan, empty_state
+from jspec.decoding.state import Plan, empty_state, put_rows, take_rows
 from jspec.drafters.base import Drafter
 from jspec.drafters.tree import Shape
 from jspec.engine.drafter_choice import Chosen
-from jspec.models.cache import Placement
+from jspec.engine.llm import engine_of, llm_over
+from jspec.engine.work import Rounds, Row, Span, Work
+from jspec.models.cache import PAGE_SIZE, Placement, consecutive_pages
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -79,9 +82,9 @@ def scratch_bytes(step, buffer):
 
 @jax.jit
 def model_logits(decoder, ids):
-    at = Placement.chain(jnp.zeros(len(ids), int), ids.shape[1], ids.shape[1])
-    cache = decoder.empty_cache(*ids.shape)
-    return decoder.logits(decoder(decoder.embed(ids), at, cache, taps=()).hidden)
+    tables, pages = consecutive_pages(*ids.shape)
+    at = Placement.chain(tables, jnp.zeros(len(ids), int), ids.shape[1])
+    return decoder.logits(decoder(decoder.embed(ids), at, decoder.empty_cache(pages), ()).hidden)
 
 
 def draft_logits(models, ids, length):
@@ -100,7 +103,7 @@ def _draft_logits(models, ids, length):
         return ids[:, min(length + len(earlier), ids.shape[1] - 1)], logits
 
     count = ids.shape[1] - length + 1
-    return models.drafter.propose(state.drafter, tokens, state.length, count, forced)[0].probs[0]
+    return models.drafter.propose(state.drafter, state.context, count, forced)[0].probs[0]
 
 
 class _Blind(Drafter):
@@ -124,17 +127,42 @@ class _Blind(Drafter):
 
 def with_tree(llm, nodes=6, depth=4, width=3):
     """Return `llm` with one shape of tree, where "auto" would choose by the clock."""
-    return llm._with(plans=[Plan(Shape(nodes, depth, width), llm._plan.kernels, "coupled")])
+    return variant(
+        llm, plans=[Plan(Shape(nodes, depth, width), engine_of(llm).plan.kernels, "coupled")]
+    )
+
+
+def variant(llm, **changes):
+    """Return an `LLM` on the same weights, with other fields of the engine's setup."""
+    return llm_over(engine_of(llm).variant(**changes))
+
+
+def small_pool(llm, tokens, **changes):
+    """Return `llm` with a cache, and a context, of so many tokens."""
+    pages = 1 + tokens // PAGE_SIZE
+    sizes = {"max_model_len": tokens, "pages": pages, "first_pages": pages}
+    return variant(llm, limits=replace(engine_of(llm).setup.limits, **sizes), **changes)
+
+
+def assert_no_page_is_held(engine):
+    while engine.busy:
+        engine.step()
+    for pool in engine.scheduler.pools:
+        assert (sorted(pool.free), any(pool.holders)) == (list(range(1, pool.size)), False)
 
 
 def after_rounds(llm, request, rounds):
-    """Return the state of a request alone, and its tokens."""
-    batch = Batch(llm._models, 1, 256)
-    batch.admit(0, request.prompt, request.settings, request.pictures)
-    if rounds:
-        batch.advance(llm._plan, rounds, [0])
-    batch.catch_up()
-    return batch.state, batch.state.tokens[0, : batch.state.length[0]].tolist()
+    """Return the state of a request alone in a new engine, and its tokens."""
+    engine = engine_of(llm).variant()
+    runner, pages = engine.runner, list(range(16, 0, -1))
+    row = Row(engine.job(request, streaming=False), request.prompt, pages=pages)
+    runner.allocate(engine.scheduler.pool_size)
+    runner.encode_images(span := Span(row, 0, len(row.tokens) - 1))
+    runner.launch(Work([row], [span], Rounds([row], 1, engine.plan, rounds) if rounds else None))
+    if engine.plan.defers:
+        runner.decode(Rounds([row], 1, engine.plan, 0))
+    state = Batch(np.array([0]), jnp.array([pages])).rows_of(runner.state)
+    return state, state.tokens[0, : state.length[0]].tolist()
 
 
 @contextlib.contextmanager
@@ -155,7 +183,7 @@ def compilations():
 
 def blinded(llm):
     """Return `llm` with a head that gets zeros for its features."""
-    return llm._with(Chosen(_Blind(llm._models.drafter), "blind"))
+    return variant(llm, chosen=Chosen(_Blind(engine_of(llm).models.drafter), "blind"))
 
 
 def processors(prompt, params, end_tokens=()):
@@ -207,17 +235,29 @@ def exact_law(reference, prompt, params):
 
 def sample_outputs(llm, prompt, params, rows, batches=1, spare=0):
     """Run one prompt under many seeds. Return counts of the outputs, and of accepted drafts."""
-    request = llm._request(prompt, params)
-    batch = Batch(llm._models, 1, request.limit + spare)
-    batch.admit(0, prompt, request.settings)
+    request, models = engine_of(llm).requests.build(prompt, params), engine_of(llm).models
+    capacity, shared = request.limit + spare, (len(prompt) - 2) // PAGE_SIZE
 
     @jax.jit  # A new function each time, so that it sees any fault that a test has injected.
-    def run(models, row, seeds):
-        state = jax.tree.map(lambda x: jnp.repeat(x, rows, axis=0), row)
-        state = state._replace(settings=state.settings._replace(seed=seeds))
+    def run(models, seeds):
+        state = empty_state(models, rows, capacity)
+        settings = jax.tree.map(lambda x: jnp.repeat(x, rows, axis=0), request.settings)
+        state = state._replace(
+            settings=settings._replace(seed=seeds),
+            tokens=state.tokens.at[:, : len(prompt)].set(jnp.array(prompt)),
+            length=state.length * len(prompt),
+            page_tables=state.page_tables.at[:, :shared].set(state.page_tables[0, :shared]),
+        )
+        if shared > 0:  # As in the engine, the rows reuse the full pages of the prompt.
+            first = take_rows(state, jnp.array([0]))
+            first, _ = prefill_chunk(models, first, jnp.array([0]), None, shared * PAGE_SIZE)
+            state = put_rows(state, jnp.array([0]), first)
+        start = max(shared, 0) * PAGE_SIZE
+        size = max(len(prompt) - 1 - start, 1)
+        state, _ = prefill_chunk(models, state, jnp.full(rows, start), None, size)
 
         def step(loop):
-            after, emitted = run_round(models, loop[0], llm._plan)
+            after, emitted = run_round(models, loop[0], engine_of(llm).plan)
             new = jnp.arange(emitted.tokens.shape[1]) < (after.length - loop[0].length)[:, None]
             return after, loop[1] + (new & (emitted.origins == ACCEPTED)).sum()
 
@@ -227,7 +267,7 @@ def sample_outputs(llm, prompt, params, rows, batches=1, spare=0):
     counts, accepted = collections.Counter(), 0
     for first in range(0, rows * batches, rows):
         seeds = np.array([request_seed(first + row) for row in range(rows)])
-        tokens, lengths, kept = jax.device_get(run(llm._models, batch.state, seeds))
+        tokens, lengths, kept = jax.device_get(run(models, seeds))
         outputs = zip(tokens.tolist(), lengths, strict=True)
         counts.update(tuple(row[len(prompt) : length]) for row, length in outputs)
         accepted += int(kept)

@@ -36,6 +36,7 @@ def rollouts(llm):
     from safetensors.numpy import load_file
 
     from jspec import SamplingParams, functional
+    from jspec.engine.llm import engine_of
 
     def sample(weights):
         state = functional.make_state(
@@ -49,9 +50,23 @@ def rollouts(llm):
         ).token_ids
 
     with jax.set_mesh(None):
-        arrays = load_file(llm._checkpoint.source.folder / "model.safetensors")
+        arrays = load_file(engine_of(llm).setup.checkpoint.source.folder / "model.safetensors")
         weights = functional.update_weights(functional.get_weights(llm), arrays)
         return process_allgather(jax.jit(sample)(weights), tiled=True).tolist()
+
+
+def after_an_update(llm):
+    """Return greedy ids, once each weight that can be updated has changed in a way of its own."""
+    import numpy as np
+
+    from jspec import SamplingParams
+    from jspec.engine.llm import engine_of
+
+    rng, locations = np.random.default_rng(0), engine_of(llm).setup.locations
+    shapes = {name: x.shape for name, x in sorted(locations.items()) if x.arrange}
+    llm.update_weights({name: rng.normal(0, 0.5, shape) for name, shape in shapes.items()})
+    params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    return [[x.token_ids, x.stats.num_accepted_tokens] for x in llm.generate(PROMPTS, params)]
 
 
 def launch(processes=1, **job):
@@ -93,7 +108,7 @@ def main(address, processes, index, mesh=None, image=None, warm=False, **options
             coordinator_bind_address=address,
         )
     from jspec import LLM, SamplingParams
-    from jspec.decoding.batch import Batch
+    from jspec.engine.llm import engine_of
 
     if mesh:  # with the explicit axes that `make_mesh` gives, and set for the program's own work
         options["mesh"] = jax.make_mesh(tuple(mesh.values()), tuple(mesh))
@@ -112,9 +127,10 @@ def main(address, processes, index, mesh=None, image=None, warm=False, **options
         "outputs": outputs(llm, image),
         "unseeded": llm.generate([1, 2], SamplingParams(max_tokens=12))[0].token_ids,
         "rollouts": rollouts(llm) if warm else None,
-        "weights": share(llm._models.verifier),
-        "cache": share(Batch(llm._models, 4, 256).state.cache),
-        "bytes": sum(x.nbytes for x in jax.tree.leaves(llm._models.verifier)),
+        "weights": share(engine_of(llm).models.verifier),
+        "cache": share(engine_of(llm).runner.state.cache),
+        "bytes": sum(x.nbytes for x in jax.tree.leaves(engine_of(llm).models.verifier)),
+        "updated": after_an_update(llm),
     }
     print(json.dumps(report))
 

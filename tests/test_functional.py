@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jspec import LLM, JspecError, SamplingParams, functional
+from jspec.engine.llm import engine_of
 from tests import tiny
 from tests.helpers import compilations, draft_logits, transformers_model
 
@@ -75,8 +76,8 @@ def test_new_weights_compile_nothing_and_score_as_transformers_does(weights, oth
 def test_the_drafter_borrows_from_the_new_weights(weights, other, trained_head):
     new = functional.update_weights(weights, load_file(other / "model.safetensors"))
     ids = np.arange(12)[None]
-    expected = draft_logits(LLM(other, drafter=trained_head)._models, ids, 10)
-    models = new._layout.structure.unflatten(new._leaves)
+    expected = draft_logits(engine_of(LLM(other, drafter=trained_head)).models, ids, 10)
+    models = new._model.structure.unflatten(new._leaves)
     np.testing.assert_array_equal(draft_logits(models, ids, 10), expected)
 
 

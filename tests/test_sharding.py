@@ -11,16 +11,17 @@ from jspec.cli.main import run
 from tests import quantizers, quarot, tiny, tiny_vision
 from tests.helpers import tiered
 from tests.models.test_decoder import save_with_transformers
-from tests.sharded import launch, outputs, rollouts
+from tests.sharded import after_an_update, launch, outputs, rollouts
 
 OVER_8 = {"tensor_parallel_size": 8}
 
 
 def compare(how, processes=1, image=None, **options):
     options = {"dtype": "float32", "max_num_seqs": 4, "num_draft_tokens": 3, **options}
-    expected = outputs(LLM(**options), image and str(image))
+    expected, updated = outputs(llm := LLM(**options), image and str(image)), after_an_update(llm)
     reports = launch(processes, image=image, **how, **options)
     assert all(report["outputs"] == expected for report in reports)
+    assert all(report["updated"] == updated for report in reports)
     return reports
 
 

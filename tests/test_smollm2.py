@@ -13,9 +13,10 @@ import pytest
 from jspec import LLM, SamplingParams
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli.main import run
-from jspec.engine.bench import BUILT_IN_PROMPTS
 from jspec.engine.drafter_choice import BUNDLED_HEAD
+from jspec.engine.llm import engine_of
 from jspec.engine.outputs import total
+from jspec.tools.bench import BUILT_IN_PROMPTS
 from tests import quantizers, quarot, tiny
 from tests.helpers import (
     SMOLLM2,
@@ -87,7 +88,7 @@ def test_bfloat16_logits_match_transformers(greedy_answers):
 @pytest.mark.sweep
 def test_sampled_output_follows_transformers_joint_law(in_float32, reference):
     llm = in_float32("bundled")
-    prompt = llm._encode("The best way to learn is")
+    prompt = engine_of(llm).requests.encode("The best way to learn is")
     params = SamplingParams(temperature=0.9, top_k=4, top_p=0.9, max_tokens=3, ignore_eos=True)
     counts, accepted = sample_outputs(llm, prompt, params, rows=128, batches=5)
     assert accepted > 200
@@ -134,7 +135,7 @@ def test_the_bundled_head_holds_a_floor_that_needs_its_features():
 @pytest.mark.filterwarnings("ignore:The (drafter's first token|head in)")
 def test_the_bundled_head_serves_a_quarot_build_only_when_corrected(on_the_same_text, tmp_path):
     plain = with_head(SMOLLM2)
-    slim = quarot.write(plain._checkpoint.source.folder, tmp_path / "slim")
+    slim = quarot.write(engine_of(plain).setup.checkpoint.source.folder, tmp_path / "slim")
     before, corrected = on_the_same_text(plain), on_the_same_text(with_head(slim))
     tiny.edit_config(slim, quarot.DESCRIPTION, optional=None)
     uncorrected = on_the_same_text(with_head(slim, BUNDLED_HEAD))
@@ -172,7 +173,9 @@ def test_doctor_recovers_a_spoiled_copy_of_the_bundled_head(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_bundled_head_serves_a_fine_tune_with_a_warning(in_float32, tmp_path):
-    tuned = shutil.copytree(in_float32(None)._checkpoint.source.folder, tmp_path / "tuned")
+    tuned = shutil.copytree(
+        engine_of(in_float32(None)).setup.checkpoint.source.folder, tmp_path / "tuned"
+    )
     tiny.edit_tensors(tuned, lambda tensors: tensors["model.norm.weight"].__imul__(2))
     with pytest.warns(UserWarning, match="trained for another model"):
         assert "EAGLE-3 head (bundled)" in repr(LLM(tuned, drafter="bundled"))

@@ -1,16 +1,20 @@
 """Building layers from tensors, which go to their devices one matrix at a time."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
 
+from jspec.checkpoints.locations import Location, Locations
 from jspec.checkpoints.quantization.scheme import Scheme
 from jspec.checkpoints.shards import (
     Picks,
@@ -25,7 +29,7 @@ from jspec.checkpoints.tensors import Tensors
 from jspec.models.attention import Attention, HeadNorms, WholeNorms
 from jspec.models.config import DecoderConfig
 from jspec.models.layers import FeedForward, Linear, Mlp, RMSNorm
-from jspec.models.matrices import ROTATION_BLOCK, Matrix, Quantized, Weight
+from jspec.models.matrices import ROTATION_BLOCK, Dense, Matrix, Quantized, Weight
 from jspec.models.parallel import RowSharded
 
 
@@ -43,6 +47,7 @@ class Builder:
         self.dtype = jnp.dtype(dtype)
         self.scheme = scheme or Scheme()
         self.shards = shards or Shards()
+        self.locations: Locations = {}
 
     def building(self, label: str) -> AbstractContextManager[None]:
         """Show progress, and raise at the end if a tensor was left over."""
@@ -57,21 +62,31 @@ class Builder:
         queries, keys = self.shards.heads(config.num_heads, config.num_kv_heads)
         return replace(config, num_heads=queries.shape[1], num_kv_heads=keys.shape[1])
 
-    def read(self, name: str, outputs: int, inputs: int, unit: int | None = None) -> Weight:
-        """Return a weight on the host. Its columns may later be cut into runs of `unit`."""
-        matrix = self.scheme.read(self.tensors, name, outputs, inputs, self.dtype)
-        return self.scheme.finish(matrix, unit or inputs)
-
     def table(self, name: str, rows: int, width: int, multiplied: bool = True) -> Matrix:
         """Read a row for each token. A table that is only looked up is not quantized at load."""
-        matrix = self.scheme.read(self.tensors, name, rows, width, self.dtype)
-        matrix = self.scheme.finish(matrix, width) if multiplied else matrix
+        cut = partial(take_rows, picks=self.shards.even(rows))
+        matrix, location = self._matrix(name, rows, width, width if multiplied else None, cut)
         self.scheme.drop_unused_bias(self.tensors, name, rows)
-        placed = self.shards.place(take_rows(matrix, self.shards.even(rows)), axis=0)
+        placed = self.shards.place(matrix, axis=0)
+        self.locations[f"{name}.weight"] = location._replace(target=placed)
         return placed if self.shards.count == 1 else RowSharded(placed, rows)
 
     def norm(self, name: str, size: int, eps: float) -> RMSNorm:
-        return RMSNorm(self.shards.place(self._vector(f"{name}.weight", size)), eps)
+        return RMSNorm(self.vectors({f"{name}.weight": size}), eps)
+
+    def vectors(self, sizes: Mapping[str, int], picks: Sequence[Picks] | None = None) -> Array:
+        """Join the named vectors, in float32. With `picks`, each shard gets those entries."""
+        axis, count = (0, self.shards.count) if picks else (None, 1)
+        picks = picks or [Shards().even(size) for size in sizes.values()]
+        arrangers = [partial(_vector, picks=own) for own in picks]
+        parts = [
+            f(self.tensors.read(x, n)) for f, (x, n) in zip(arrangers, sizes.items(), strict=True)
+        ]
+        placed, first = self.shards.place(side_by_side(parts, count), axis, rank=1), 0
+        for (name, size), arrange, own in zip(sizes.items(), arrangers, picks, strict=True):
+            self.locations[name] = Location((size,), arrange, placed, first, count)
+            first += own.shape[1]
+        return placed
 
     def linear(
         self,
@@ -86,27 +101,42 @@ class Builder:
         """
         axis, count = (0, self.shards.count) if picks else (None, 1)
         rows = picks or {name: Shards().even(size) for name, size in outputs.items()}
-        parts = (take_rows(self.read(name, n, inputs), rows[name]) for name, n in outputs.items())
-        matrices = [
-            self.shards.place(jax.tree.map(lambda *x: side_by_side(x, count), *run), axis)
-            for _, run in groupby(parts, _storage)
-        ]
-        biases = [self._bias(name, size, bias) for name, size in outputs.items()]
-        if not bias:
-            return Linear(matrices)
-        joined = side_by_side(list(map(take, biases, rows.values())), count)
-        return Linear(matrices, self.shards.place(joined, axis, rank=1))
+        parts = (
+            (name, *self._matrix(name, size, inputs, inputs, partial(take_rows, picks=rows[name])))
+            for name, size in outputs.items()
+        )
+        matrices = []
+        for _, run in groupby(parts, lambda part: _storage(part[1])):
+            names, pieces, locations = zip(*run, strict=True)
+            joined = jax.tree.map(lambda *x: side_by_side(x, count), *pieces)
+            matrices.append(placed := self.shards.place(joined, axis))
+            first = 0
+            for name, own in zip(names, locations, strict=True):
+                self.locations[f"{name}.weight"] = Location(
+                    own.shape, own.arrange, placed, first, count
+                )
+                first += rows[name].shape[1]
+        return Linear(matrices, self._bias(outputs, bias, picks and list(picks.values())))
 
-    def closing(
+    def row_parallel(
         self, name: str, outputs: int, inputs: int, bias: bool, picks: Picks, unit: int
     ) -> Linear:
         """Read a projection whose inputs lie on the shards that `picks` says, in runs of `unit`."""
         # Quantizing at load sees the same runs on any mesh, so that it gives the same weights.
-        matrix = self.read(name, outputs, inputs, unit)
         longest = unit if (np.diff(picks) != 1).any() else picks.shape[1]
-        placed = self.shards.place(take_columns(matrix, picks, longest), axis=1)
-        offsets = self.shards.place(self._bias(name, outputs, bias))
-        return Linear([placed], offsets, summed=self.shards.count > 1)
+        cut = partial(take_columns, picks=picks, unit=longest)
+        matrix, location = self._matrix(name, outputs, inputs, unit, cut)
+        placed = self.shards.place(matrix, axis=1)
+        self.locations[f"{name}.weight"] = location._replace(target=placed)
+        return Linear([placed], self._bias({name: outputs}, bias), summed=self.shards.count > 1)
+
+    def router(self, name: str, experts: int, inputs: int) -> Weight:
+        """Rounding decides which experts run, so a router keeps all the precision it was given."""
+        exact = Builder(self.tensors, jnp.float32, self.scheme)
+        matrix, location = exact._matrix(name, experts, inputs, None, lambda matrix: matrix)
+        placed = self.shards.place(matrix)
+        self.locations[f"{name}.weight"] = location._replace(target=placed)
+        return placed
 
     def attention(self, layer: str, config: DecoderConfig, inputs: int) -> Attention:
         name, dim = f"{layer}.self_attn", config.head_dim
@@ -118,7 +148,9 @@ class Builder:
         return Attention(
             self.local(config),
             self.linear(sizes, inputs, config.qkv_bias, picks),
-            self.closing(f"{name}.o_proj", config.hidden_size, width, config.out_bias, of_q, dim),
+            self.row_parallel(
+                f"{name}.o_proj", config.hidden_size, width, config.out_bias, of_q, dim
+            ),
             self._qk_norms(name, config, of_q, of_k),
         )
 
@@ -132,7 +164,7 @@ class Builder:
                 HeadNorms(*(self.norm(x, config.head_dim, eps) for x in names)) if wanted else None
             )
         scales = [
-            self.shards.place(take(self._vector(f"{x}.weight", own.max() + 1), own), 0, rank=1)
+            self.vectors({f"{x}.weight": int(own.max()) + 1}, [own])
             for x, own in zip(names, picks, strict=True)
         ]
         counted = tuple(int((own >= 0).sum()) for own in picks)
@@ -143,7 +175,9 @@ class Builder:
         picks = self.shards.even(inner, math.lcm(unit, 2))
         sizes = {f"{name}.{x}_proj": inner for x in ("gate", "up")}
         gate_up = self.linear(sizes, hidden, bias, dict.fromkeys(sizes, picks))
-        return Mlp(gate_up, self.closing(f"{name}.down_proj", hidden, inner, bias, picks, unit))
+        return Mlp(
+            gate_up, self.row_parallel(f"{name}.down_proj", hidden, inner, bias, picks, unit)
+        )
 
     def feed_forward(self, layer: str, config: DecoderConfig) -> FeedForward:
         hidden = config.hidden_size
@@ -152,13 +186,32 @@ class Builder:
             self.mlp(f"{layer}.mlp", hidden, config.intermediate_size, config.mlp_bias),
         )
 
-    def _vector(self, name: str, size: int) -> np.ndarray:
-        return self.tensors.read(name, int(size)).astype(np.float32)
+    def _matrix(
+        self, name: str, outputs: int, inputs: int, unit: int | None, cut: Callable[[Any], Weight]
+    ) -> tuple[Weight, Location]:
+        """Return a weight on the host, cut into its shards, and how to do that on a device.
 
-    def _bias(self, name: str, size: int, wanted: bool) -> np.ndarray | None:
-        if not wanted:
+        With a `unit` it is quantized at load if that was asked, in runs of that many columns.
+        """
+        scheme, dtype = self.scheme if unit else Scheme(), self.dtype
+        matrix = self.scheme.read(self.tensors, name, outputs, inputs, dtype)
+
+        def arrange(array: Array) -> Weight:
+            return cut(scheme.quantize(Dense(array.astype(dtype)), unit or inputs))
+
+        location = Location((outputs, inputs), arrange if isinstance(matrix, Dense) else None, None)
+        return cut(scheme.finish(matrix, unit or inputs)), location
+
+    def _bias(self, outputs: Mapping[str, int], wanted: bool, picks: Any = None) -> Array | None:
+        if wanted:
+            return self.vectors({f"{name}.bias": size for name, size in outputs.items()}, picks)
+        for name, size in outputs.items():
             self.scheme.drop_unused_bias(self.tensors, name, size)
-        return self._vector(f"{name}.bias", size) if wanted else None
+        return None
+
+
+def _vector(array: Any, picks: Picks) -> Any:
+    return take(array.astype(np.float32), picks)
 
 
 def _storage(matrix: Weight) -> object:

@@ -1,10 +1,12 @@
 """Building a decoder, and its layers with or without experts."""
 
+from itertools import product
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.locations import Locations, by_leaf
 from jspec.checkpoints.shards import Shards, check_alike
 from jspec.errors import JspecError
 from jspec.models.config import DecoderConfig, ExpertsConfig
@@ -55,19 +57,31 @@ def _experts(layer: str, config: DecoderConfig, own: ExpertsConfig, builder: Bui
     )
     if own.count % shards.count:
         raise JspecError(f"{own.count} experts cannot be shared evenly by {shards.count} devices.")
-    on_host = Builder(tensors, builder.dtype, builder.scheme, _OnHost())
+    # Of one expert's tensors, by the end of their names. All experts are stored alike.
+    inside: Locations = {}
+
+    def read_one(number: int) -> Mlp:
+        on_host, prefix = (
+            Builder(tensors, builder.dtype, builder.scheme, _OnHost()),
+            f"{name}.experts.{number}",
+        )
+        expert = on_host.mlp(prefix, hidden, own.width, False)
+        inside.update(
+            {k.removeprefix(prefix): x for k, x in by_leaf(on_host.locations, expert).items()}
+        )
+        return expert
 
     def read(numbers: range) -> Mlp:
-        each = [on_host.mlp(f"{name}.experts.{i}", hidden, own.width, False) for i in numbers]
-        return jax.tree.map(lambda *x: np.stack(x), *check_alike(each))
+        return jax.tree.map(lambda *x: np.stack(x), *check_alike(list(map(read_one, numbers))))
 
-    # Rounding decides which experts run, so the router is never given less than it was stored with.
-    router = builder.scheme.read(tensors, f"{name}.gate", own.count, hidden, jnp.dtype("float32"))
-    bias = None
-    if own.sigmoid:
-        bias = tensors.read(f"{name}.e_score_correction_bias", own.count).astype(np.float32)
-    stacked = shards.stack(own.count, read)
+    router = builder.router(f"{name}.gate", own.count, hidden)
+    bias = builder.vectors({f"{name}.e_score_correction_bias": own.count}) if own.sigmoid else None
+    stacks = jax.tree.leaves(stacked := shards.stack(own.count, read))
+    for number, (ending, location) in product(range(own.count), inside.items()):
+        builder.locations[f"{name}.experts.{number}{ending}"] = location._replace(
+            target=[stacks[index] for index in location.target], expert=number
+        )
     if jax.process_count() > 1:  # Other processes read the rest.
         tensors.discard(*(x for x in tensors if x.startswith(f"{name}.experts.")))
     norm = builder.norm(f"{layer}.post_attention_layernorm", hidden, config.norm_eps)
-    return Experts(own, norm, shards.place(router), shards.place(bias), stacked, shards.count > 1)
+    return Experts(own, norm, router, bias, stacked, shards.count > 1)

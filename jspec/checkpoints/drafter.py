@@ -10,7 +10,7 @@ from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.config import model_config
 from jspec.checkpoints.decoder import build_decoder
 from jspec.checkpoints.heads import layouts
-from jspec.checkpoints.heads.build import borrows, build_drafter
+from jspec.checkpoints.heads.build import borrows, build_drafter, draft_rows
 from jspec.checkpoints.heads.config import head_config
 from jspec.checkpoints.heads.overrides import check_overrides
 from jspec.checkpoints.hub import Source, locate, read_json
@@ -20,11 +20,13 @@ from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Tensors
 from jspec.drafters.base import Drafter
 from jspec.drafters.draft_model import ModelDrafter
+from jspec.drafters.eagle import EagleDrafter
 from jspec.errors import located
 from jspec.models.config import DecoderConfig, HeadConfig
 from jspec.models.decoder import Decoder
+from jspec.models.matrices import Unrotated
 
-BORROWABLE = {"embed_tokens": "embedding", "lm_head": "output rows"}
+BORROWABLE = {"embed_tokens": "embedding", "lm_head": "lm_head"}
 
 
 class DrafterCheckpoint:
@@ -53,15 +55,14 @@ class DrafterCheckpoint:
         self.assumed: list[str] = []
         self.made_for = raw.get("jspec_verifier_digest")
         with located(where):
-            if self.layout is layouts.Layout.MODEL:
+            if self.layout is layouts.HeadLayout.MODEL:
                 self.config = model_config(raw)
                 return
             tensors.rename(layouts.common_name)
             config, self.assumed = head_config(raw, self.layout, verifier, tensors, overrides)
         self.config, builder = config, Builder(tensors, "float32")
-        for module, what in BORROWABLE.items():
-            if borrows(config, builder, module):
-                self.assumed.append(f"{module} is absent: the model's {what}")
+        self._borrowed = [module for module in BORROWABLE if borrows(config, builder, module)]
+        self.assumed += [f"{x} is absent: the model's {BORROWABLE[x]}" for x in self._borrowed]
 
     def load(self, verifier: Decoder) -> Drafter:
         builder = partial(
@@ -78,6 +79,14 @@ class DrafterCheckpoint:
         tensors.rename(layouts.common_name)
         with (own := builder(tensors)).building("Loading the drafter"):
             return build_drafter(self.config, own, verifier, unrotate)
+
+    def refresh_lm_head(self, head: EagleDrafter, verifier: Decoder) -> None:
+        """Copy its rows again, if the head has a copy of some rows of the verifier's `lm_head`."""
+        if "lm_head" in self._borrowed and len(head.token_ids) < head.vocab_size:
+            table = verifier.lm_head
+            if head.rotation is not None:
+                table = Unrotated(verifier.embedding, head.rotation)
+            head.lm_head = draft_rows(table, head.token_ids[...], self.scheme)
 
     def needs_unrotating(self, verifier_digest: str, rotated: bool) -> bool:
         """Return whether QuaRot must be undone for this head. Warn if it is for other weights."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
@@ -100,6 +101,9 @@ def channels(heads: Picks, dim: int) -> Picks:
 def take(array: Any, picks: Picks, axis: int = 0) -> Any:
     if len(picks) == 1:
         return array
+    if isinstance(array, jax.Array):
+        past_the_end = np.where(picks < 0, array.shape[axis], picks).ravel()
+        return jnp.take(array, past_the_end, axis, mode="fill", fill_value=0)
     taken = np.take(array, picks.ravel(), axis)
     np.moveaxis(taken, axis, 0)[picks.ravel() < 0] = 0
     return taken

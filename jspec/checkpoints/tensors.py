@@ -42,9 +42,11 @@ class Given(NamedTuple):
     def part(self, index: int, rows: range) -> "Given":
         return self._replace(selection=(index, slice(rows.start, rows.stop)))
 
+    def view(self) -> Any:
+        return self.array[self.selection] if self.selection else self.array
+
     def read(self) -> np.ndarray:
-        # A copy, since a CPU device may go on using this memory.
-        return np.array(self.array[self.selection])
+        return np.array(self.view())  # A copy, since a CPU device may go on using this memory.
 
 
 class Tensors:
@@ -115,6 +117,10 @@ class Tensors:
         return max(floats, key=lambda x: math.prod(x.shape)).dtype if floats else None
 
     def read(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> np.ndarray:
+        return self.take(name, *shape, types=types).read()
+
+    def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Stored | Given:
+        """Check a tensor, and count it as read."""
         if (found := self.shape(name)) != shape:
             raise JspecError(
                 f"{self.describe(name)} has shape {found}, but the config needs {shape}."
@@ -122,16 +128,20 @@ class Tensors:
         if (dtype := self.dtype(name)) not in types:
             raise JspecError(f"{self.describe(name)} is {dtype}, not {' or '.join(types)}.")
         self._advance(math.prod(shape))
-        return self._unread.pop(name).read()
+        return self._unread.pop(name)
 
     def discard(self, *names: str) -> None:
         for name in names:
             self._unread.pop(name, None)
 
+    def discard_derived(self) -> None:
+        """Pass over the buffers that follow from the config."""
+        self.discard(*(name for name in self if name.endswith("rotary_emb.inv_freq")))
+
     @contextmanager
     def reading(self, label: str) -> Iterator[None]:
         """Show progress, and raise at the end if a tensor was never read."""
-        self.discard(*(name for name in self if name.endswith("rotary_emb.inv_freq")))
+        self.discard_derived()
         total = sum(math.prod(tensor.shape) for tensor in self._unread.values())
         with tqdm(desc=label, total=total, **BAR) as bar:
             self._advance = bar.update

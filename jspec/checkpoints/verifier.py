@@ -10,6 +10,7 @@ from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.config import model_config
 from jspec.checkpoints.decoder import build_decoder
 from jspec.checkpoints.hub import Source, locate, read_json
+from jspec.checkpoints.locations import Locations, by_leaf
 from jspec.checkpoints.names import with_common_names
 from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.quantization.modelslim import read_rotation
@@ -20,7 +21,6 @@ from jspec.checkpoints.vision import build_tower, vision_config
 from jspec.errors import check_choice, check_int, located
 from jspec.models.config import DecoderConfig, VisionConfig
 from jspec.models.decoder import Decoder
-from jspec.models.fused import choose_fused
 
 DTYPES = ("auto", "bfloat16", "float32")
 DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -64,6 +64,11 @@ class Checkpoint:
 
     def load(self, mesh: Mesh | None = None, tensors: Tensors | None = None) -> Decoder:
         """Read the files, or else `tensors` that are named as in them."""
+        return self.load_with_locations(mesh, tensors)[0]
+
+    def load_with_locations(
+        self, mesh: Mesh | None = None, tensors: Tensors | None = None
+    ) -> tuple[Decoder, Locations]:
         tensors = with_common_names(tensors or Tensors.of(self.source), self.config)
         builder = Builder(tensors, self.dtype, self.scheme, Shards(mesh))
         rotation = read_rotation(self.source, self.config.hidden_size)
@@ -73,8 +78,7 @@ class Checkpoint:
                 builder.scheme = Scheme() if isinstance(self.scheme, Int8AtLoad) else self.scheme
                 decoder.vision = build_tower(self.vision, self.config.hidden_size, builder)
         decoder.mesh, decoder.rotation = mesh, builder.shards.place(rotation)
-        decoder.fused = choose_fused(self.config, builder.dtype) if mesh is None else None
-        return decoder
+        return decoder, by_leaf(builder.locations, decoder)
 
 
 def _end_token_ids(source: Source, vocab: int) -> frozenset[int]:

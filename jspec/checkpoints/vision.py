@@ -1,10 +1,10 @@
 """Reading the vision tower of Qwen2.5-VL."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.locations import Location
 from jspec.checkpoints.rope import DEFAULT_THETA, rope_settings
 from jspec.errors import JspecError, check_choice, check_int, check_number, check_object, located
 from jspec.models.config import DecoderConfig, VisionConfig
@@ -76,8 +76,17 @@ def build_tower(config: VisionConfig, width: int, builder: Builder) -> VisionTow
         return VisionBlock(first, qkv, out, FeedForward(second, mlp))
 
     # A convolution whose stride is its size is a product.
-    kernel = builder.tensors.read(f"{PREFIX}.patch_embed.proj.weight", hidden, *config.patch_shape)
-    flat = kernel.reshape(hidden, math.prod(config.patch_shape)).astype(builder.dtype)
+    name, shape, dtype = (
+        f"{PREFIX}.patch_embed.proj.weight",
+        (hidden, *config.patch_shape),
+        builder.dtype,
+    )
+
+    def flat(kernel: Any) -> Any:
+        return kernel.reshape(hidden, -1).astype(dtype)
+
+    embed = builder.shards.place(flat(builder.tensors.read(name, *shape)))
+    builder.locations[name] = Location(shape, flat, embed)
     merger = PatchMerger(
         builder.norm(f"{PREFIX}.merger.ln_q", hidden, EPS),
         linear("merger.mlp.0", merged * hidden, merged * hidden),
@@ -85,4 +94,4 @@ def build_tower(config: VisionConfig, width: int, builder: Builder) -> VisionTow
         merged,
     )
     blocks = [block(f"blocks.{index}") for index in range(config.depth)]
-    return VisionTower(config, Linear([Dense(builder.shards.place(flat))]), blocks, merger)
+    return VisionTower(config, Linear([Dense(embed)]), blocks, merger)

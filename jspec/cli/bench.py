@@ -8,14 +8,21 @@ from typer import Context, Option
 
 from jspec.cli import options
 from jspec.cli.terminal import printable, say
-from jspec.engine.bench import BUILT_IN_PROMPTS, DRAFT_LENGTHS, benchmark
 from jspec.engine.outputs import sizes_in_words
-from jspec.engine.plot import draw_report, new_figure, save
 from jspec.text.prompt_files import read_prompts
+from jspec.tools.bench import BUILT_IN_PROMPTS, DRAFT_LENGTHS, benchmark
+from jspec.tools.plot import draw_report, new_figure, save
 
 
 @options.with_shared(
-    ("logit_bias", "stop", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens"),
+    (
+        "logit_bias",
+        "stop",
+        "stop_token_ids",
+        "include_stop_str_in_output",
+        "skip_special_tokens",
+        *options.CACHE,
+    ),
     temperature=0.0,
     max_tokens=128,
     seed=0,
@@ -35,10 +42,10 @@ def bench(
     params, chat = options.sampling_params(context), options.chat_options(context)
     chosen = BUILT_IN_PROMPTS if prompts is None else read_prompts(prompts)
     figure = plot and new_figure(plot)
-    llm = options.load(context)
-    report = benchmark(llm, chosen, params, DRAFT_LENGTHS if plot else (), chat)
-    if llm._suggestion:  # The report's own setup says what was loaded.
-        say(llm._suggestion)
+    engine = options.load(context)
+    report = benchmark(engine, chosen, params, DRAFT_LENGTHS if plot else (), chat)
+    if engine.setup.suggestion:  # The report's own setup says what was loaded.
+        say(engine.setup.suggestion)
     print(json.dumps(report, indent=2) if as_json else _table(report))
     if plot:
         draw_report(figure, report)

@@ -4,33 +4,35 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from jspec import LLM, Completion, JspecError, diagnosis
+from jspec import Completion, JspecError
 from jspec.cli.terminal import printable
 from jspec.engine.collapse import FLOOR
+from jspec.engine.engine import Engine
 from jspec.engine.outputs import total
 from jspec.models.config import HeadConfig
+from jspec.tools import diagnosis
 
 
-def diagnose(llm: LLM) -> None:
-    if not llm._plan.shape.nodes:
+def diagnose(engine: Engine) -> None:
+    if not engine.plan.shape.nodes:
         raise JspecError("There is no drafting to check; give a drafter, and some draft tokens.")
-    checkpoint = llm._chosen.checkpoint
-    _show("Loaded", llm._description)
-    if llm._suggestion:
-        _show("", llm._suggestion)
+    checkpoint = engine.setup.chosen.checkpoint
+    _show("Loaded", engine.setup.description)
+    if engine.setup.suggestion:
+        _show("", engine.setup.suggestion)
     if checkpoint is not None:
         _show("Layout", checkpoint.layout.value)
         for index, assumption in enumerate(checkpoint.assumed or ["nothing"]):
             _show("" if index else "Assumed", assumption)
-    answers = diagnosis.answer(llm)
+    answers = diagnosis.answer(engine)
     print(f"\nOn {len(answers)} prompts, greedy: {_acceptance(answers)}", flush=True)
     if checkpoint is None or not isinstance(checkpoint.config, HeadConfig):
         return
 
     print("\nOverlap of the head's distribution with the model's, on those answers:", flush=True)
-    best = diagnosis.Search(llm, answers, _show_trial).best()
+    best = diagnosis.Search(engine, answers, _show_trial).best()
     if best is not checkpoint:
-        print(f"\nThis helps: {_acceptance(diagnosis.answer(llm, best))}")
+        print(f"\nThis helps: {_acceptance(diagnosis.answer(engine, best))}")
         print(f"  --drafter-overrides {shlex.quote(json.dumps(best.overrides))}")
         print(f"  drafter_overrides={best.overrides!r}")
     elif total(x.stats for x in answers).acceptance_by_position[0] < FLOOR:

@@ -2,6 +2,7 @@
 
 import platform
 from importlib.metadata import PackageNotFoundError, version
+from itertools import chain
 from typing import Annotated
 
 import jax
@@ -11,17 +12,22 @@ from jspec import JspecError
 from jspec.cli import options
 from jspec.cli.diagnose import diagnose
 from jspec.cli.terminal import printable
-from jspec.engine.bench import BUILT_IN_PROMPTS
 from jspec.engine.choices import CPU_DRAFTS
-from jspec.engine.kernel_checks import Check, check_ops
 from jspec.errors import check_int
+from jspec.tools.bench import BUILT_IN_PROMPTS
+from jspec.tools.kernel_checks import Check, check_model_ops, check_ops
 from pallas_kernels import backends, verdicts
 from pallas_kernels.distribution import MAX_VOCAB
 
 PACKAGES = ("jspec", "jax", "jaxlib", "flax", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
+LOADING = (
+    *("dtype", "kernels", "quantization", "drafter_quantization", "drafter_overrides"),
+    *("tensor_parallel_size", "revision", "drafter_revision"),
+)
 ON_CHIP, INTERPRETED = (8, 151_936), (4, 4_099)  # rows and vocabulary
 
 
+@options.with_shared((), LOADING, dtype=None, kernels=None)
 def doctor(
     context: Context,
     batch_size: Annotated[
@@ -35,14 +41,6 @@ def doctor(
     num_draft_tokens: Annotated[
         str | None, Option(help="As for generate, but 2 by default.")
     ] = None,
-    dtype: Annotated[str | None, Option(help="As for generate.")] = None,
-    kernels: Annotated[str | None, Option(help="As for generate.")] = None,
-    quantization: options.Quantization = None,
-    drafter_quantization: options.DrafterQuantization = None,
-    drafter_overrides: options.DrafterOverrides = None,
-    tensor_parallel_size: options.TensorParallelSize = None,
-    revision: options.Revision = None,
-    drafter_revision: options.DrafterRevision = None,
 ) -> None:
     """Check and time each kernel on this device or, given a model or drafter, check the drafter."""
     sizes = ("batch_size", "vocab_size")
@@ -58,7 +56,8 @@ def doctor(
     print(f"Device    {len(devices)} x {devices[0].device_kind} ({devices[0].platform})")
     print(f"Versions  Python {platform.python_version()}, {', '.join(_versions())}")
     if native != "xla" and not loading:
-        verdicts.check_again(native)
+        for group in verdicts.GROUPS:
+            verdicts.check_again(native, group)
     print(f"Back end  {backends.resolve('auto')}", flush=True)
     if loading:
         # A chain, since the engine would stop asking a head that is miswired.
@@ -74,7 +73,8 @@ def _check_kernels(native: str, interpret: bool, rows: int, vocab: int) -> None:
     for kernels in ("tpu", "gpu") if interpret else (native,):
         print(f"\n{_title(kernels, interpret)}\nBatch {rows}, vocabulary {vocab:,}")
         print(f"{'Op':<34}{'Time, us':>12}{'XLA, us':>10}  Result", flush=True)
-        for check in check_ops(kernels, interpret, rows, vocab):
+        of_models = (check_model_ops(kernels, interpret, group) for group in verdicts.GROUPS[1:])
+        for check in chain(check_ops(kernels, interpret, rows, vocab), *of_models):
             print(_line(check, kernels), flush=True)
             failed |= check.problem is not None
     if failed:

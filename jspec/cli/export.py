@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from jspec import JspecError
 from jspec.checkpoints.drafter import DrafterCheckpoint
@@ -12,27 +12,25 @@ from jspec.checkpoints.hub import locate
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli import options
 from jspec.cli.terminal import printable
-from jspec.engine.drafter_choice import BUNDLED_MODEL, bundled_head_for, check_drafter_name
+from jspec.engine.drafter_choice import bundled_head_for, check_drafter_name
 
 
+@options.with_shared(only=("model", "drafter_overrides", "revision", "drafter_revision"))
 def export(
+    context: Context,
     out: Annotated[Path, Option(help="The folder to write.")],
-    model: options.Model = BUNDLED_MODEL,
     drafter: Annotated[str, Option(help="bundled, or the hub id or folder of a head.")] = "bundled",
-    drafter_overrides: options.DrafterOverrides = None,
-    revision: options.Revision = None,
-    drafter_revision: options.DrafterRevision = None,
 ) -> None:
     """Write a head with its embedding and lm_head, as speculators and vLLM need it."""
-    name = options.drafter_name(drafter)
+    given, name = context.params, options.drafter_name(drafter)
     if name is None or name == "ngram":
         raise JspecError(f"--drafter {drafter} has no weights to export; give a head.")
-    check_drafter_name(name, drafter_revision)
-    checkpoint = Checkpoint.open(model, revision=revision)
+    check_drafter_name(name, given["drafter_revision"])
+    checkpoint = Checkpoint.open(given["model"], revision=given["revision"])
     folder = bundled_head_for(checkpoint.config) if name in ("auto", "bundled") else name
     source, overrides = (
-        locate(folder, "drafter", drafter_revision),
-        options.overrides(drafter_overrides),
+        locate(folder, "drafter", given["drafter_revision"]),
+        options.overrides(given["drafter_overrides"]),
     )
     head = DrafterCheckpoint(source, checkpoint.config, overrides=overrides)
     added = " and ".join(export_head(checkpoint, head, out)) or "nothing"

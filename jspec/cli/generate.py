@@ -10,8 +10,9 @@ from jspec import JspecError, SamplingParams
 from jspec.cli import options
 from jspec.cli.generate_file import generate_file
 from jspec.cli.terminal import printable, say
-from jspec.engine.choices import DEFAULT_SLOTS
 from jspec.engine.display import LOOKS, in_colour
+from jspec.engine.limits import DEFAULT_SLOTS
+from jspec.engine.llm import llm_over
 from jspec.engine.outputs import summary
 from jspec.text.conversations import EMPTY_PROMPT, check_conversation, user_turn
 from jspec.text.images import open_image
@@ -75,9 +76,12 @@ def _stream(context: Context, prompt: str, params: SamplingParams, chat: ChatOpt
     for path in image:  # before the model loads
         open_image(path)
     request = prompt if raw else check_conversation(user_turn(prompt, image))
-    llm = options.load(context)
-    chunks = llm.stream(request, params, **{k: x for k, x in vars(chat).items() if k != "trusted"})
-    options.report(llm)
+    engine, keywords = (
+        options.load(context),
+        {k: x for k, x in vars(chat).items() if k != "trusted"},
+    )
+    chunks = llm_over(engine).stream(request, params, **keywords)
+    engine.report(say)  # after the input is checked, so that an error stands alone
     if show_drafts:
         print(" ".join(in_colour(origin, origin) for origin in LOOKS), file=sys.stderr)
     for chunk in chunks:

@@ -14,7 +14,7 @@ from jspec import JspecError, SamplingParams
 from jspec.cli import options
 from jspec.cli.results_file import Results, open_results
 from jspec.cli.terminal import say
-from jspec.engine.choices import DEFAULT_SLOTS
+from jspec.engine.limits import DEFAULT_SLOTS
 from jspec.text.prompt_files import FilePrompt, read_prompts
 from jspec.text.templates import ChatOptions
 
@@ -53,14 +53,16 @@ def _answer_the_rest(
     results: Results,
 ) -> None:
     slots = context.params["max_num_seqs"]
-    llm = options.load(context, DEFAULT_SLOTS if slots is None else slots)
+    engine = options.load(context, DEFAULT_SLOTS if slots is None else slots)
     indices = [i for i in range(len(prompts)) if i not in results.finish_reasons]
     # Check them all before any runs.
-    requests = [llm._file_request(prompts[i], params, chat, context.params["raw"]) for i in indices]
-    options.report(llm)
+    requests = [
+        engine.requests.from_file(prompts[i], params, chat, context.params["raw"]) for i in indices
+    ]
+    engine.report(say)
     done = len(prompts) - len(indices)
     bar = tqdm(desc="Generating", total=len(prompts), initial=done, unit="prompt")
-    with bar, closing(llm._as_they_end(requests)) as ended:
+    with bar, closing(engine.complete(requests)) as ended:
         for place, completion in ended:
             results.add(indices[place], completion)
             bar.update()

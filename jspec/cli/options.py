@@ -11,8 +11,9 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.cli.terminal import say
 from jspec.engine.drafter_choice import BUNDLED_MODEL, KEYWORDS
+from jspec.engine.engine import Engine
+from jspec.engine.llm import engine_of
 from jspec.errors import check_object
 from jspec.text.templates import ChatOptions
 
@@ -35,6 +36,8 @@ DrafterOverrides = Annotated[
 TensorParallelSize = Annotated[int | None, Option(help="Shard the model over this many devices.")]
 Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the hub.")]
 DrafterRevision = Annotated[str | None, Option(help="The same for the drafter.")]
+PrefixCaching = Annotated[bool, Option(help="Reuse the cache of a prefix that was read before.")]
+CacheBytes = Annotated[int | None, Option(help="The size of the cache on each device.")]
 ChatTemplate = Annotated[
     str | None, Option(metavar="FILE", help="A Jinja template to use for the model's, or its text.")
 ]
@@ -102,6 +105,8 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "tensor_parallel_size": (TensorParallelSize, None),
     "revision": (Revision, None),
     "drafter_revision": (DrafterRevision, None),
+    "enable_prefix_caching": (PrefixCaching, True),
+    "kv_cache_memory_bytes": (CacheBytes, None),
     "chat_template": (ChatTemplate, None),
     "chat_template_kwargs": (ChatTemplateKwargs, None),
     "temperature": (Temperature, 1.0),
@@ -121,10 +126,13 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "include_stop_str_in_output": (IncludeStop, False),
     "skip_special_tokens": (SkipSpecialTokens, True),
 }
+CACHE = ("enable_prefix_caching", "kv_cache_memory_bytes")
 Command = Callable[..., None]
 
 
-def with_shared(without: Collection[str] = (), **defaults: Any) -> Callable[[Command], Command]:
+def with_shared(
+    without: Collection[str] = (), only: Collection[str] = SHARED, **defaults: Any
+) -> Callable[[Command], Command]:
     """Add the loading and sampling options to a command, which reads them from its context."""
 
     def decorate(command: Command) -> Command:
@@ -137,7 +145,7 @@ def with_shared(without: Collection[str] = (), **defaults: Any) -> Callable[[Com
                 annotation=kind,
             )
             for name, (kind, usual) in SHARED.items()
-            if name not in without
+            if name in only and name not in without
         ]
 
         @functools.wraps(command)
@@ -168,12 +176,12 @@ def _parse_bias(text: str) -> tuple[int, float]:
         raise JspecError(f"--logit-bias takes ID=BIAS, such as 42=-5, not {text!r}.") from None
 
 
-def load(context: Context, slots: int = 1) -> LLM:
-    """Return the `LLM` that a command's options describe."""
+def load(context: Context, slots: int = 1) -> Engine:
+    """Return the engine that a command's options describe."""
     given = {name: value for name, value in context.params.items() if value is not None}
     drafts = given.get("num_draft_tokens", "auto")
     words = ("dtype", "verification", "kernels", "quantization", "drafter_quantization")
-    return LLM(
+    llm = LLM(
         given.get("model", BUNDLED_MODEL),
         drafter=drafter_name(given.get("drafter", "auto")),
         num_draft_tokens=int(drafts) if drafts.removeprefix("-").isdecimal() else drafts.lower(),
@@ -184,7 +192,9 @@ def load(context: Context, slots: int = 1) -> LLM:
         revision=given.get("revision"),
         drafter_revision=given.get("drafter_revision"),
         **{name: given[name].lower() for name in words if name in given},
+        **{name: given[name] for name in CACHE if name in given},
     )
+    return engine_of(llm)
 
 
 def overrides(text: str | None) -> Mapping[str, Any]:
@@ -194,11 +204,6 @@ def overrides(text: str | None) -> Mapping[str, Any]:
 
 def drafter_name(text: str) -> str | None:
     return None if text.lower() == "none" else text.lower() if text.lower() in KEYWORDS else text
-
-
-def report(llm: LLM) -> None:
-    """Say what was loaded. Commands check their input first, so that an error stands alone."""
-    llm._report(say)
 
 
 def chat_options(context: Context) -> ChatOptions:

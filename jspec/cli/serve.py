@@ -7,7 +7,7 @@ from typer import Context, Option
 from jspec import JspecError
 from jspec.cli import options
 from jspec.cli.terminal import say
-from jspec.engine.choices import DEFAULT_SLOTS
+from jspec.engine.limits import DEFAULT_SLOTS
 from jspec.errors import check_int, needs_extra
 from jspec.text.conversations import user_turn
 from jspec.text.templates import NO_OPTIONS
@@ -32,14 +32,14 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise JspecError("--api-key is empty; give a key, or leave it out.")
     with listen.reserve(host, check_int("--port", port, 0, 65535)) as listener:
-        llm = options.load(context, max_num_seqs)
-        llm._request([0], defaults)
+        engine = options.load(context, max_num_seqs)
+        engine.requests.build([0], defaults)
         if chat != NO_OPTIONS:  # A template that cannot work is found now, not by the first client.
-            llm._reader.chat(user_turn("Hello"), chat)
-        options.report(llm)
-        engine = worker.Worker(llm, max_queue)
+            engine.setup.reader.chat(user_turn("Hello"), chat)
+        engine.report(say)
+        stepper = worker.Worker(engine, max_queue)
         routes = app.create_app(
-            engine, context.params["model"], defaults, chat, api_key and api_key.strip()
+            stepper, context.params["model"], defaults, chat, api_key and api_key.strip()
         )
         say(f"Serving on {listen.url_of(listener)}")
-        listen.serve_on(listener, routes, engine)
+        listen.serve_on(listener, routes, stepper)

@@ -9,20 +9,16 @@ from typer import Context, Option
 from jspec.cli import options
 from jspec.cli.terminal import printable
 from jspec.engine.compilation import use_persistent_cache
-from jspec.engine.drafter_choice import BUNDLED_HEAD, BUNDLED_MODEL
+from jspec.engine.drafter_choice import BUNDLED_HEAD
 from jspec.text.prompt_files import read_prompts
 from jspec.training.recipe import DRAFT_VOCAB_SIZE, Recipe
 
 
+@options.with_shared(only=("model", "revision", "chat_template", "chat_template_kwargs", "dtype"))
 def train(
     context: Context,
     prompts: Annotated[Path, Option(help="A text, JSON, JSONL, CSV or TSV file of prompts.")],
     out: Annotated[Path, Option(help="The folder for the head, and for the run's state.")],
-    model: options.Model = BUNDLED_MODEL,
-    revision: options.Revision = None,
-    chat_template: options.ChatTemplate = None,
-    chat_template_kwargs: options.ChatTemplateKwargs = None,
-    dtype: options.Dtype = "auto",
     method: Annotated[str, Option(help="The kind of head: eagle3 or eagle1.")] = Recipe.method,
     init: Annotated[
         str | None, Option(help="Start from this head: bundled, or one that jspec train made.")
@@ -69,6 +65,7 @@ def train(
     use_persistent_cache()
     start = BUNDLED_HEAD if init and init.lower() == "bundled" else init
     chat = options.chat_options(context)
+    model, dtype, revision = (context.params[x] for x in ("model", "dtype", "revision"))
     length = trainer.train(
         model, read_prompts(prompts), out, recipe, dtype.lower(), start, revision, chat
     )

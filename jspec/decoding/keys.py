@@ -38,14 +38,19 @@ class Randomness(NamedTuple):
 def request_seed(seed: int | Array | None, choice: int = 0) -> UInt32[np.ndarray, " 3"]:
     """Return key data from a 64-bit integer, a JAX key or fresh entropy, and then `choice`."""
     if isinstance(seed, Array):
-        return np.array([*np.asarray(row_seeds(seed, 1))[0, :2], choice], np.uint32)
+        return np.array([*np.asarray(_key_bits(seed)), choice], np.uint32)
     number = secrets.randbits(64) if seed is None else seed % 2**64
     return np.array([*divmod(number, 2**32), choice], np.uint32)
 
 
+@jax.jit
+def _key_bits(key: Array) -> UInt32[Array, " 2"]:
+    return jax.random.bits(key, (2,), "uint32")
+
+
 def row_seeds(key: Array, rows: int) -> UInt32[Array, "B 3"]:
     """Return `request_seed` for the first `rows` choices, from a key that may be traced."""
-    data = jnp.tile(jax.random.bits(key, (2,), "uint32"), (rows, 1))
+    data = jnp.tile(_key_bits(key), (rows, 1))
     return jnp.column_stack([data, jnp.arange(rows, dtype=jnp.uint32)])
 
 

@@ -1,6 +1,8 @@
 """The compiled functions. Over a mesh, each runs whole inside one `shard_map`.
 
 So the Pallas kernels see plain arrays, and the only collectives are those that the models call.
+Each shard of the axis "data" has slots and pages of its own. What the host gives or gets has a
+leading axis over those D shards.
 """
 
 from collections.abc import Callable
@@ -15,16 +17,30 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Bool, Int
 
 from jspec.decoding.logits import Logprobs
-from jspec.decoding.prefill import Visual, catch_up, prefill_chunk
-from jspec.decoding.round import Emitted, run_rounds
-from jspec.decoding.state import FAILED, STOPPED, Models, Plan, State, empty_state, is_cache
+from jspec.decoding.prefill import catch_up, prefill_chunk
+from jspec.decoding.round import Emitted, run_rounds, when
+from jspec.decoding.state import (
+    BACKLOG,
+    FAILED,
+    STOPPED,
+    Models,
+    Plan,
+    State,
+    cleared,
+    empty_state,
+    is_cache,
+    put_rows,
+    take_rows,
+)
+from jspec.decoding.visual import Visual
 from jspec.models.parallel import DATA, MODEL
 
-EVERYWHERE = PartitionSpec()
+REPLICATED = PartitionSpec()
+Weights = tuple[Array, ...]
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelDef:
     """The models without their arrays. Flattening them for each call would cost milliseconds."""
 
     structure: Any
@@ -32,30 +48,28 @@ class Layout:
     specs: tuple[PartitionSpec, ...]
 
     @classmethod
-    def of(cls, models: Models) -> tuple["Layout", tuple[Array, ...]]:
+    def of(cls, models: Models) -> tuple["ModelDef", Weights]:
         leaves, structure = jax.tree.flatten(models)
         shardings = [x.sharding if isinstance(x.sharding, NamedSharding) else None for x in leaves]
-        specs = tuple(x.spec if x else EVERYWHERE for x in shardings)
+        specs = tuple(x.spec if x else REPLICATED for x in shardings)
         return cls(structure, models.verifier.mesh, specs), tuple(leaves)
 
     @property
     def data_shards(self) -> int:
         return 1 if self.mesh is None else self.mesh.shape[DATA]
 
-    def state_specs(self, state: Any, batch: bool) -> Any:
-        """Caches are split by heads. A batch's rows are split too, but a lone row is copied."""
-        rows = DATA if batch and self.data_shards > 1 else None
+    def state_specs(self, state: Any) -> Any:
+        """Rows and pages are split along "data", and the heads of a cache along "model"."""
+        rows = DATA if self.data_shards > 1 else None
         return jax.tree.map(
-            lambda x: PartitionSpec(rows, MODEL) if is_cache(x) else PartitionSpec(rows),
+            lambda x: PartitionSpec(rows, None, MODEL) if is_cache(x) else PartitionSpec(rows),
             state,
             is_leaf=is_cache,
         )
 
-    def shard(self) -> Int[Array, ""]:
-        """Slot `s` is row `s // data_shards` of shard `s % data_shards`."""
-        return lax.axis_index(DATA) if self.data_shards > 1 else jnp.int32(0)
-
-    def spread(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    def sharded(
+        self, function: Callable[..., Any], inputs: Any, outputs: Any
+    ) -> Callable[..., Any]:
         if self.mesh is None:
             return function
         # `jit` keeps constants inside. As an input of `shard_map`, an empty one crashes jax 0.11.2.
@@ -64,121 +78,133 @@ class Layout:
         )
 
     def update(
-        self,
-        step: Callable[..., tuple[State, Any]],
-        batch: bool,
-        leaves: Any,
-        state: State,
-        *rest: Any,
-    ) -> tuple[State, Any]:
-        """Run `step(models, state, *rest)`, whose second result is the same on every device."""
-        specs = self.state_specs(state, batch)
-        return self.spread(
-            lambda leaves, *others: step(self.structure.unflatten(leaves), *others),
-            (self.specs, specs, *[EVERYWHERE] * len(rest)),
-            (specs, EVERYWHERE),
-        )(leaves, state, *rest)
+        self, step: Callable[..., tuple[Any, Any]], weights: Any, state: Any, *inputs: Any
+    ) -> tuple[Any, Any]:
+        """Run `step(models, state, *inputs)` on each data shard, with that shard's inputs.
+
+        Every device gets the second results of all the shards.
+        """
+        several, specs = self.data_shards > 1, self.state_specs(state)
+
+        def on_shard(weights: Weights, state: Any, inputs: Any) -> tuple[Any, Any]:
+            own = jax.tree.map(lambda x: x[lax.axis_index(DATA) if several else 0], inputs)
+            state, results = step(self.structure.unflatten(weights), state, *own)
+            gather = partial(lax.all_gather, axis_name=DATA) if several else lambda x: x[None]
+            return state, jax.tree.map(gather, results)
+
+        run = self.sharded(on_shard, (self.specs, specs, REPLICATED), (specs, REPLICATED))
+        return run(weights, state, inputs)
+
+
+class Batch(NamedTuple):
+    """The R rows of a call. A row that only pads it has a slot past the last, and no pages."""
+
+    slots: Int[Array, "*D R"]
+    page_tables: Int[Array, "*D R W"]
+
+    def rows_of(self, state: State) -> State:
+        rows = take_rows(state, self.slots)
+        status = jnp.where(self.slots < len(state.length), rows.status, STOPPED)
+        return rows._replace(page_tables=self.page_tables, status=status)
 
 
 class Progress(NamedTuple):
-    """What some rounds did, by slot."""
+    """What some rounds did, by row."""
 
-    added: Int[Array, " B"]
-    status: Int[Array, " B"]
-    active: Bool[Array, " B"]
-    drafter_gave_nan: Bool[Array, " B"]
+    added: Int[Array, "*B"]
+    status: Int[Array, "*B"]
+    active: Bool[Array, "*B"]
+    backlog: Int[Array, "*B"]  # tokens that the drafter has yet to see
+    drafter_gave_nan: Bool[Array, "*B"]
     emitted: Emitted
 
 
-@partial(jax.jit, static_argnames=("layout", "rows", "capacity"))
-def empty(layout: Layout, leaves: tuple[Array, ...], rows: int, capacity: int) -> State:
-    """Return one row, or a batch that the data shards divide."""
-    models = layout.structure.unflatten(leaves)
-    make = partial(empty_state, models, max(rows // layout.data_shards, 1), capacity)
-    return layout.spread(make, (), layout.state_specs(jax.eval_shape(make), rows > 1))()
+@partial(jax.jit, static_argnames=("model", "rows", "capacity", "pages"), keep_unused=True)
+def empty(
+    model: ModelDef, weights: Weights, rows: int, capacity: int, pages: int | None = None
+) -> State:
+    """Give each data shard `rows` and `pages`, as `empty_state` does."""
+    make = partial(empty_state, model.structure.unflatten(weights), rows, capacity, pages)
+    return model.sharded(make, (), model.state_specs(jax.eval_shape(make)))()
 
 
-@partial(jax.jit, static_argnames="layout", donate_argnames="row", keep_unused=True)
-def begin(layout: Layout, row: State, fields: dict[str, Any]) -> State:
-    """Clear a row in its own memory, and give it a request's fields."""
+@partial(jax.jit, static_argnames="model", donate_argnames="state")
+def admit(
+    model: ModelDef, weights: Weights, state: State, slot: Int[Array, "D 1"], fields: dict[str, Any]
+) -> State:
+    """Clear a slot, and give it a request's fields. Other shards get a slot past the last."""
 
-    def clear(row: State, fields: dict[str, Any]) -> State:
-        return jax.tree.map(jnp.zeros_like, row)._replace(**fields)
+    def step(_: Models, state: State, slot: Array, fields: dict[str, Any]) -> tuple[State, None]:
+        return put_rows(state, slot, cleared(take_rows(state, slot))._replace(**fields)), None
 
-    specs = layout.state_specs(row, False)
-    return layout.spread(clear, (specs, EVERYWHERE), specs)(row, fields)
+    copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(slot), *x.shape)), fields)
+    return model.update(step, weights, state, slot, copies)[0]
 
 
-@partial(jax.jit, static_argnames=("layout", "size"), donate_argnames="row")
+@partial(jax.jit, static_argnames=("model", "size"), donate_argnames="state")
 def prefill(
-    layout: Layout,
-    leaves: tuple[Array, ...],
-    row: State,
-    start: Array,
+    model: ModelDef,
+    weights: Weights,
+    state: State,
+    segments: Batch,
+    starts: Int[Array, "D R"],
     visual: Visual | None,
     size: int,
 ) -> tuple[State, Logprobs]:
-    return layout.update(partial(prefill_chunk, size=size), False, leaves, row, start, visual)
+    """Run R segments of `size` tokens. Those of one prompt must be neighbours, and in order."""
+
+    def step(models: Models, state: State, segments: Batch, *inputs: Any) -> tuple[State, Logprobs]:
+        after, scores = prefill_chunk(models, segments.rows_of(state), *inputs, size=size)  # type: ignore[misc]
+        slots, nowhere = segments.slots, len(state.length)
+        last = jnp.where(slots == jnp.append(slots[1:], nowhere), nowhere, slots)
+        drafter = put_rows(state.drafter, last, after.drafter)
+        return state._replace(cache=after.cache, drafter=drafter), scores
+
+    return model.update(step, weights, state, segments, starts, visual)
 
 
-@partial(jax.jit, static_argnames=("layout", "plan"), donate_argnames="state")
+@partial(jax.jit, static_argnames=("model", "plan"), donate_argnames="state")
 def rounds(
-    layout: Layout,
-    leaves: tuple[Array, ...],
+    model: ModelDef,
+    weights: Weights,
     state: State,
-    wanted: Bool[Array, " R"],
-    count: Array,
+    batch: Batch,
+    count: Int[Array, " D"],
     plan: Plan,
-) -> tuple[State, tuple[Progress, Array]]:
-    """Advance those of the first R slots that are `wanted`. Also return how many rounds ran."""
-    shards = layout.data_shards
+) -> tuple[State, tuple[Progress, Int[Array, " D"]]]:
+    """Run up to `count` rounds, and also return how many ran.
 
-    def by_slot(own: Array) -> Array:
-        return lax.collapse(lax.all_gather(own, DATA, axis=1), 0, 2) if shards > 1 else own
+    Under a plan that defers the drafter, a `count` of 0 makes it catch up. It also does so when the
+    backlog is full, and when a row ends, so that all of that row's pages can be reused.
+    """
 
-    def step(models: Models, state: State, wanted: Array, count: Array) -> tuple[State, Any]:
-        before = state.first(len(wanted) // shards)
-        wanted = wanted.reshape(-1, shards)[:, layout.shard()]
-        before = before._replace(status=jnp.where(wanted, before.status, STOPPED))
+    def step(models: Models, state: State, batch: Batch, count: Array) -> tuple[State, Any]:
+        before = batch.rows_of(state)
         after, emitted, done = run_rounds(models, before, count, plan)
+        if plan.defers:
+            due = (after.backlog.size == BACKLOG) | (after.active != before.active)
+            after = when(due.any() | (count == 0), partial(catch_up, models), after)
         # The model's own NaN reaches the drafter too, and is not its fault.
         nan = (after.status != FAILED) & models.drafter.gave_nan(after.drafter)
-        progress = Progress(after.length - before.length, after.status, after.active, nan, emitted)
-        return state.with_first(after), (jax.tree.map(by_slot, progress), by_slot(done[None]).max())
+        added = after.length - before.length
+        progress = Progress(added, after.status, after.active, after.backlog.size, nan, emitted)
+        new = put_rows(state, batch.slots, after)
+        return new._replace(settings=state.settings, page_tables=state.page_tables), (
+            progress,
+            done,
+        )
 
-    return layout.update(step, True, leaves, state, wanted, count)
-
-
-@partial(jax.jit, static_argnames=("layout", "rows"), donate_argnames="state")
-def caught_up(layout: Layout, leaves: tuple[Array, ...], state: State, rows: int) -> State:
-    def step(models: Models, state: State) -> tuple[State, None]:
-        return state.with_first(catch_up(models, state.first(rows // layout.data_shards))), None
-
-    return layout.update(step, True, leaves, state)[0]
+    return model.update(step, weights, state, batch, count)
 
 
-@partial(jax.jit, static_argnames="layout", donate_argnames="state")
-def insert(layout: Layout, state: State, row: State | None, slot: Array, source: Array) -> State:
-    """Fill a slot from `row`, or else from the slot `source` of the same shard."""
-    shards = layout.data_shards
-
-    def put(state: State, row: State | None, slot: Array, source: Array) -> State:
-        index = jnp.where(slot % shards == layout.shard(), slot // shards, len(state.length))
-        new = jax.tree.map(lambda x: x[source // shards], state if row is None else row)
-        return jax.tree.map(lambda old, x: old.at[index].set(x, mode="drop"), state, new)
-
-    specs = layout.state_specs(state, True)
-    inputs = (specs, layout.state_specs(row, False), EVERYWHERE, EVERYWHERE)
-    return layout.spread(put, inputs, specs)(state, row, slot, source)
-
-
-@partial(jax.jit, static_argnames=("layout", "function"))
-def call(
-    layout: Layout, leaves: tuple[Array, ...], function: Callable[..., Any], *rest: Any
-) -> Any:
+@partial(jax.jit, static_argnames=("model", "function"))
+def call(model: ModelDef, weights: Weights, function: Callable[..., Any], *rest: Any) -> Any:
     """Return `function(models, *rest)`, which must be the same on every device."""
-    return layout.spread(
-        lambda leaves, *others: function(layout.structure.unflatten(leaves), *others),
-        (layout.specs, *[EVERYWHERE] * len(rest)),
-        EVERYWHERE,
-    )(leaves, *rest)
+
+    def on_shard(weights: Weights, *others: Any) -> Any:
+        models = model.structure.unflatten(weights)
+        with models.verifier.kernels.in_use():
+            return function(models, *others)
+
+    inputs = (model.specs, *[REPLICATED] * len(rest))
+    return model.sharded(on_shard, inputs, REPLICATED)(weights, *rest)

@@ -1,22 +1,25 @@
 """The round: draft, verify, accept, commit. Plain decoding is the same round with no drafts."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.rules import Coupled, Rejection
-from jspec.decoding.state import FAILED, RUNNING, STOPPED, Models, Plan, State
+from jspec.decoding.state import BACKLOG, FAILED, STOPPED, Models, Plan, State
 from jspec.drafters.base import Drafter, Verified
 from jspec.drafters.tree import Tree, lineage
 from jspec.models import buffers
-from jspec.models.cache import Placement
+from jspec.models.cache import NULL_PAGE, PageTables, Placement
 
 PLAIN, ACCEPTED, RESAMPLED, BONUS = range(4)
-WINDOW = 128  # the most tokens that one call of `run_rounds` gives a row
+WINDOW = 64  # the most tokens that one call of `run_rounds` gives a row
+
+Value = TypeVar("Value")
 
 
 class Emitted(NamedTuple):
@@ -30,26 +33,27 @@ class Emitted(NamedTuple):
 
 def run_round(models: Models, state: State, plan: Plan) -> tuple[State, Emitted]:
     """Add between 1 and `plan.shape.depth + 1` tokens to every active row."""
-    verifier, drafter = models
-    # An idle row stands at the start, so that its length costs the others nothing.
-    view = state._replace(
-        length=jnp.where(state.active, state.length, 1),
-        status=jnp.where(state.active, RUNNING, STOPPED),
-    )
-    rule = (Coupled if plan.verification == "coupled" else Rejection)(view, plan)
-    start = view.length - 1
+    with models.verifier.kernels.in_use():
+        return _round(models, state, plan)
 
-    # Draft. A chain is cut to the request, so that a seed gives one text in a cache of any size.
+
+def _round(models: Models, state: State, plan: Plan) -> tuple[State, Emitted]:
+    verifier, drafter = models
+    # An idle row gets no pages, so it writes nothing and attention skips it.
+    tables = jnp.where(state.active[:, None], state.page_tables, NULL_PAGE)
+    rules = Coupled if plan.verification == "coupled" else Rejection
+    rule, start = rules(state._replace(page_tables=tables), plan), state.length - 1
+
+    # Draft. A chain stops at the request's limit, so that a seed's text is the same in any cache.
     drafting = drafter if plan.shape.nodes else Drafter(drafter.vocab_size)
     draft, drafter_state = rule.draft(drafting)
     room = state.capacity if plan.shape.branches else state.settings.limit[:, None]
-    fits = buffers.span(view.length, plan.shape.nodes) < room
+    fits = buffers.span(state.length, plan.shape.nodes) < room
     draft = draft._replace(tokens=jnp.where(fits, draft.tokens, -1))
 
     # Verify the last token and the drafts in one pass.
     block = jnp.concatenate([buffers.read(state.tokens, start[:, None]), draft.tokens], axis=1)
-    parents = jnp.pad(draft.parents + 1, ((0, 0), (1, 0)), constant_values=-1)
-    at = Placement.tree(start, lineage(parents), state.capacity).shifted(state.shift)
+    at = _place(draft, tables, start, plan).shifted(state.shift)
     output = verifier(verifier.embed(block), at, state.cache, drafter.taps)
     logits = verifier.logits(output.hidden)
 
@@ -61,13 +65,13 @@ def run_round(models: Models, state: State, plan: Plan) -> tuple[State, Emitted]
     # Commit. Whatever lies past a row's new length is masked, and later overwritten.
     indices, cache, backlog = buffers.span(start, tokens.shape[1]), output.cache, state.backlog
     if plan.shape.branches:
-        cache = tuple(layer.moved(start[:, None] + path, indices) for layer in cache)
+        cache = cache.moved(tables, start[:, None] + path, indices)
     features = [buffers.read(x, path) for x in output.features]
     if plan.defers:
         backlog = backlog.added(features, count)
     else:
         inputs, positions = buffers.read(block, path), indices + 1 + state.shift[:, None]
-        verified = Verified(start, count, features, inputs, tokens, positions)
+        verified = Verified(tables, start, count, features, inputs, tokens, positions)
         drafter_state = drafter.observe(drafter_state, verified)
     new = jnp.arange(tokens.shape[1]) < count[:, None]
     return state._replace(
@@ -79,6 +83,14 @@ def run_round(models: Models, state: State, plan: Plan) -> tuple[State, Emitted]
         drafter=drafter_state,
         backlog=backlog,
     ), emitted
+
+
+def _place(draft: Tree, tables: PageTables, start: Int[Array, " B"], plan: Plan) -> Placement:
+    """A chain needs no mask, and so suits more attention kernels than a tree does."""
+    if not plan.shape.branches:
+        return Placement.chain(tables, start, 1 + plan.shape.nodes)
+    parents = jnp.pad(draft.parents + 1, ((0, 0), (1, 0)), constant_values=-1)
+    return Placement.tree(tables, start, lineage(parents))
 
 
 def _cut(
@@ -110,7 +122,7 @@ def _origins(
 def run_rounds(
     models: Models, state: State, rounds: Int[Array, ""], plan: Plan
 ) -> tuple[State, Emitted, Int[Array, ""]]:
-    """Run `rounds` rounds on the device, or fewer if a row ends or fills its window.
+    """Run `rounds` rounds on the device, or fewer if a row ends, or fills its window or backlog.
 
     Return all that they emitted, and how many ran.
     """
@@ -118,6 +130,7 @@ def run_rounds(
     def goes_on(loop: tuple[State, Emitted, Array]) -> Array:
         now, _, done = loop
         room = (now.length - state.length).max() + plan.shape.depth < WINDOW
+        room &= (now.backlog.size < BACKLOG).all(where=now.active)
         return (done < rounds) & room & now.active.any() & (now.active == state.active).all()
 
     def step(loop: tuple[State, Emitted, Array]) -> tuple[State, Emitted, Array]:
@@ -130,3 +143,10 @@ def run_rounds(
     zeros = jnp.zeros((len(state.length), WINDOW), jnp.int32)
     nothing = Emitted(zeros, zeros, zeros, Logprobs.zeros(zeros.shape))
     return lax.while_loop(goes_on, step, (state, nothing, jnp.int32(0)))
+
+
+def when(needed: Bool[Array, ""], step: Callable[[Value], Value], value: Value) -> Value:
+    """Apply `step` only if it is needed. `lax.cond` would copy the caches; a loop does not."""
+    return lax.while_loop(
+        lambda loop: loop[0], lambda loop: (jnp.array(False), step(loop[1])), (needed, value)
+    )[1]

@@ -1,7 +1,7 @@
 """The two ways to draft and accept. Each gives the verifier's own distribution.
 
-They must never take turns within a request. The size of a tree, and so where a round ends, depends
-on noise that only the coupled rule goes on to use.
+A request must keep one rule throughout. A tree is shaped by the coupled rule's noise for later
+positions, so switching to the other rule after such a round would bias the output.
 """
 
 from collections.abc import Sequence
@@ -56,9 +56,7 @@ class Rejection:
             q = jax.tree.map(lambda x: x[:, 0], q)
             return plan.backend.draw(q, self._random.draw(len(earlier))), plan.backend.write(q)
 
-        draft, after = drafter.propose(
-            state.drafter, state.tokens, state.length, plan.shape.nodes, sample
-        )
+        draft, after = drafter.propose(state.drafter, state.context, plan.shape.nodes, sample)
         self._q = draft.probs
         return Tree.chain(draft.tokens), after
 
@@ -90,7 +88,7 @@ class Coupled:
 
     def draft(self, drafter: Drafter) -> tuple[Tree, Any]:
         state, shape = self._state, self._plan.shape
-        return drafter.grow(state.drafter, state.tokens, state.length, shape, self._rank)
+        return drafter.grow(state.drafter, state.context, shape, self._rank)
 
     def accept(self, tree: Tree, logits: Float[Array, "B N V"]) -> Outcome:
         state, plan = self._state, self._plan

@@ -1,8 +1,8 @@
-"""The values that decoding works on. Each array has a row for every slot of the batch."""
+"""The values that decoding works on. Each array but the caches has a row for every request."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,10 @@ from jaxtyping import Bool, Float, Int
 
 from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
-from jspec.drafters.base import Drafter
+from jspec.drafters.base import Context, Drafter
 from jspec.drafters.tree import Shape
 from jspec.models import buffers
-from jspec.models.cache import KVCache
+from jspec.models.cache import KVCache, PageTables, consecutive_pages
 from jspec.models.decoder import Decoder
 from pallas_kernels.backends import Backend
 
@@ -23,6 +23,7 @@ BACKLOG = 32  # rounds that can go by without the drafter
 RUNNING, STOPPED, FAILED = range(3)
 
 Verification = Literal["block", "token", "coupled"]
+Rows = TypeVar("Rows")
 
 
 class Models(NamedTuple):
@@ -35,7 +36,7 @@ class Plan:
     """The static choices that a round is compiled for."""
 
     shape: Shape
-    kernels: str
+    kernels: str  # that sample and reject
     verification: Verification = "block"
     interpret: bool = False
     defers: bool = False  # The drafter does not run, and catches up later from the backlog.
@@ -68,7 +69,8 @@ class State(NamedTuple):
     shift: Int[Array, " B"]  # rotary position less cache index, after the prompt's images
     status: Int[Array, " B"]
     counts: Int[Array, "B V"]  # of each token in the output so far
-    cache: tuple[KVCache, ...]
+    page_tables: PageTables  # for the verifier's cache and the drafter's alike
+    cache: KVCache
     drafter: Any
     backlog: Backlog
 
@@ -80,36 +82,60 @@ class State(NamedTuple):
     def capacity(self) -> int:
         return self.tokens.shape[1]
 
-    def first(self, rows: int) -> "State":
-        """Return the first rows. Caches stay whole, since a pass uses only their first rows."""
-        return jax.tree.map(lambda x: x if is_cache(x) else x[:rows], self, is_leaf=is_cache)
-
-    def with_first(self, part: "State") -> "State":
-        def put(old: Any, new: Any) -> Any:
-            whole = is_cache(old) or len(old) == len(new)
-            return new if whole else old.at[: len(new)].set(new)
-
-        changing = (state._replace(settings=None) for state in (self, part))  # type: ignore[arg-type]
-        return jax.tree.map(put, *changing, is_leaf=is_cache)._replace(settings=self.settings)
+    @property
+    def context(self) -> Context:
+        return Context(self.tokens, self.length, self.page_tables)
 
 
 def is_cache(node: object) -> bool:
     return isinstance(node, KVCache)
 
 
-def empty_state(models: Models, rows: int, capacity: int) -> State:
-    """Return a batch of idle rows with room for `capacity` tokens each."""
-    config = models.verifier.config
+def take_rows(tree: Rows, slots: Int[Array, " R"]) -> Rows:
+    """Return these rows, with the caches whole. A slot past the end reads the last row."""
+    return jax.tree.map(
+        lambda x: x if is_cache(x) else jnp.take(x, slots, axis=0, mode="clip"),
+        tree,
+        is_leaf=is_cache,
+    )
+
+
+def put_rows(tree: Rows, slots: Int[Array, " R"], rows: Rows) -> Rows:
+    """Undo `take_rows`. A slot past the end is dropped."""
+    return jax.tree.map(
+        lambda old, new: new if is_cache(old) else old.at[slots].set(new, mode="drop"),
+        tree,
+        rows,
+        is_leaf=is_cache,
+    )
+
+
+def empty_state(models: Models, rows: int, capacity: int, pages: int | None = None) -> State:
+    """Return idle rows of up to `capacity` tokens.
+
+    They share a pool of `pages`, for which the caller makes page tables. By default each row gets
+    all the pages that it can fill.
+    """
+    verifier, drafter = models
+    config, (tables, enough) = verifier.config, consecutive_pages(rows, capacity)
     idle = Settings.of_row(config.vocab_size, seed=request_seed(0), limit=0, temperature=0.0)
     zeros, unseen = jnp.zeros(rows, jnp.int32), (rows, BACKLOG, config.hidden_size)
-    return State(
-        settings=Settings(*(jnp.repeat(value, rows, axis=0) for value in idle)),
-        tokens=jnp.zeros((rows, capacity), jnp.int32),
-        length=zeros + 1,
-        shift=zeros,
-        status=zeros + RUNNING,
-        counts=jnp.zeros((rows, config.vocab_size), jnp.int32),
-        cache=models.verifier.empty_cache(rows, capacity),
-        drafter=models.drafter.empty_state(rows, capacity),
-        backlog=Backlog(zeros, tuple(jnp.zeros(unseen, jnp.float32) for _ in models.drafter.taps)),
-    )
+    with verifier.kernels.in_use():
+        return State(
+            settings=Settings(*(jnp.repeat(value, rows, axis=0) for value in idle)),
+            tokens=jnp.zeros((rows, capacity), jnp.int32),
+            length=zeros + 1,
+            shift=zeros,
+            status=zeros + RUNNING,
+            counts=jnp.zeros((rows, config.vocab_size), jnp.int32),
+            page_tables=tables if pages is None else jnp.zeros_like(tables),
+            cache=verifier.empty_cache(pages or enough),
+            drafter=drafter.empty_state(rows, pages or enough),
+            backlog=Backlog(zeros, tuple(jnp.zeros(unseen, jnp.float32) for _ in drafter.taps)),
+        )
+
+
+def cleared(state: State) -> State:
+    """Return zeros in the place of all that a request leaves in its row. The pages stay."""
+    zeros = jax.tree.map(lambda x: x if is_cache(x) else jnp.zeros_like(x), state, is_leaf=is_cache)
+    return zeros._replace(page_tables=state.page_tables)

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from jspec.drafters.tree import Shape, Tree
 from jspec.models.attention import Positions
+from jspec.models.cache import PageTables
 
 # (logits [B, V], the earlier drafts, each [B]) -> ids [B], and what [B, V] they were drawn from.
 Sample = Callable[[Array, Sequence[Array]], tuple[Array, Array]]
@@ -25,9 +26,18 @@ class Draft(NamedTuple):
     probs: Float[Array, "B K V"]  # what each token was really drawn from
 
 
+class Context(NamedTuple):
+    """The text that each row's draft will follow."""
+
+    tokens: Int[Array, "B S"]
+    length: Int[Array, " B"]
+    page_tables: PageTables
+
+
 class Verified(NamedTuple):
     """A block that the verifier has run, of which each row's first `final` positions will stay."""
 
+    page_tables: PageTables
     start: Int[Array, " B"]
     final: Int[Array, " B"]
     features: Sequence[Float[Array, "B T H"]]  # one for each of the drafter's taps
@@ -48,8 +58,12 @@ class Drafter(nnx.Module):
         """The size of the weights that each step of a draft reads."""
         return 0
 
-    def empty_state(self, rows: int, capacity: int) -> Any:
-        """Return a pytree whose arrays all have `rows` as their first axis."""
+    def empty_state(self, rows: int, pages: int) -> Any:
+        """Return a pytree of arrays with a first axis of `rows`, and of `KVCache`s of `pages`.
+
+        Requests share pages, so entry `t` of a cache may depend only on tokens up to `t + 1`. After
+        one `observe`, the arrays of a row must not depend on what they held before.
+        """
         return ()
 
     def gave_nan(self, state: Any) -> Bool[Array, " B"] | bool:
@@ -63,23 +77,21 @@ class Drafter(nnx.Module):
     def propose(
         self,
         state: Any,
-        tokens: Int[Array, "B S"],
-        length: Int[Array, " B"],
+        context: Context,
         count: int,
         sample: Sample,
     ) -> tuple[Draft, Any]:
-        """Draw up to `count` tokens to follow each row's first `length`, for a `p / q` test."""
-        shape = (len(tokens), count)
+        """Draw up to `count` tokens to follow each row's context, for a `p / q` test."""
+        shape = (len(context.tokens), count)
         probs = jnp.zeros((*shape, self.vocab_size), jnp.float32)
         return Draft(jnp.full(shape, -1, jnp.int32), probs), state
 
     def grow(
         self,
         state: Any,
-        tokens: Int[Array, "B S"],
-        length: Int[Array, " B"],
+        context: Context,
         shape: Shape,
         rank: Rank,
     ) -> tuple[Tree, Any]:
         """Choose up to `shape.nodes` tokens by rank, for the coupled rule."""
-        return Tree.empty(len(tokens), shape.nodes), state
+        return Tree.empty(len(context.tokens), shape.nodes), state

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
-from jspec.drafters.base import Draft, Drafter, Rank, Sample, Verified
+from jspec.drafters.base import Context, Draft, Drafter, Rank, Sample, Verified
 from jspec.drafters.ngram import NgramDrafter
 from jspec.drafters.tree import Shape, Tree
 
@@ -29,8 +29,8 @@ class CopyFirstDrafter(Drafter):
     def step_bytes(self) -> int:
         return self.other.step_bytes
 
-    def empty_state(self, rows: int, capacity: int) -> Any:
-        return self.other.empty_state(rows, capacity)
+    def empty_state(self, rows: int, pages: int) -> Any:
+        return self.other.empty_state(rows, pages)
 
     def gave_nan(self, state: Any) -> Bool[Array, " B"] | bool:
         return self.other.gave_nan(state)
@@ -41,16 +41,15 @@ class CopyFirstDrafter(Drafter):
     def propose(
         self,
         state: Any,
-        tokens: Int[Array, "B S"],
-        length: Int[Array, " B"],
+        context: Context,
         count: int,
         sample: Sample,
     ) -> tuple[Draft, Any]:
-        copy, _ = self.copier.propose((), tokens, length, count, sample)
+        copy, _ = self.copier.propose((), context, count, sample)
         copying = copy.tokens[:, :1] >= 0
 
         def mix(state: Any) -> tuple[Draft, Any]:
-            draft, state = self.other.propose(state, tokens, length, count, sample)
+            draft, state = self.other.propose(state, context, count, sample)
             drafts = jnp.where(copying, copy.tokens, draft.tokens)
             return Draft(drafts, jnp.where(copying[..., None], copy.probs, draft.probs)), state
 
@@ -59,13 +58,12 @@ class CopyFirstDrafter(Drafter):
     def grow(
         self,
         state: Any,
-        tokens: Int[Array, "B S"],
-        length: Int[Array, " B"],
+        context: Context,
         shape: Shape,
         rank: Rank,
     ) -> tuple[Tree, Any]:
-        copy, _ = self.copier.grow((), tokens, length, shape, rank)
-        tree, state = self.other.grow(state, tokens, length, shape, rank)
+        copy, _ = self.copier.grow((), context, shape, rank)
+        tree, state = self.other.grow(state, context, shape, rank)
         if shape.branches:
             return tree.merged(copy).best(shape.nodes), state
         return jax.tree.map(lambda *x: jnp.where(copy.tokens[:, :1] >= 0, *x), copy, tree), state

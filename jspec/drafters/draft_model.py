@@ -20,13 +20,13 @@ class ModelDrafter(StepwiseDrafter):
     def step_bytes(self) -> int:
         return self.model.step_bytes
 
-    def empty_state(self, rows: int, capacity: int) -> StepState:
-        return StepState.empty(self.model.config, rows, capacity, self.model.dtype)
+    def empty_state(self, rows: int, pages: int) -> StepState:
+        return StepState.empty(self.model.empty_cache(pages), rows, self.model.config.hidden_size)
 
     def observe(self, state: StepState, block: Verified) -> StepState:
         # It runs one token ahead of the verifier, so this pass also gives the first draft.
         tokens = jnp.concatenate([block.tokens[:, :1], block.next_tokens], axis=1)
-        at = Placement.chain(block.start, tokens.shape[1], state.cache[0].capacity)
+        at = Placement.chain(block.page_tables, block.start, tokens.shape[1])
         new = self.step(state, tokens, at)
         return state.after(block, new._replace(output=at_slot(new.output, block.final)))
 

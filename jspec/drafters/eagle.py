@@ -26,7 +26,7 @@ class EagleDrafter(StepwiseDrafter):
         self,
         head: Head,
         embedding: Matrix,
-        output_rows: Matrix,
+        lm_head: Matrix,
         token_ids: Int[np.ndarray, " W"],
         rotation: Float[Array, "F F"] | None = None,
     ):
@@ -35,7 +35,7 @@ class EagleDrafter(StepwiseDrafter):
         self.head = head
         self.rotation = nnx.data(rotation)
         self.embedding = nnx.data(embedding)
-        self.output_rows = nnx.data(output_rows)
+        self.lm_head = nnx.data(lm_head)
         self.token_ids = nnx.Variable(jnp.asarray(token_ids, jnp.int32))
         draft_ids = np.full(self.vocab_size, len(token_ids), np.int32)
         draft_ids[token_ids] = np.arange(len(token_ids))
@@ -43,10 +43,12 @@ class EagleDrafter(StepwiseDrafter):
 
     @property
     def step_bytes(self) -> int:
-        return size_in_bytes((self.head, self.output_rows))
+        return size_in_bytes((self.head, self.lm_head))
 
-    def empty_state(self, rows: int, capacity: int) -> StepState:
-        return StepState.empty(self.head.config.layer, rows, capacity, self.embedding.dtype)
+    def empty_state(self, rows: int, pages: int) -> StepState:
+        config, dtype = self.head.config.layer, self.embedding.dtype
+        caches = tuple(KVCache.empty(config, 1, pages, dtype) for _ in range(config.num_layers))
+        return StepState.empty(caches, rows, config.hidden_size)
 
     def _fuse(self, features: Sequence[Float[Array, "B T F"]]) -> Float[Array, "B T H"]:
         if self.rotation is not None:
@@ -55,7 +57,7 @@ class EagleDrafter(StepwiseDrafter):
 
     def observe(self, state: StepState, block: Verified) -> StepState:
         # This also overwrites the slots of accepted drafts, which came from the head's own states.
-        at = Placement.chain(block.start, block.next_tokens.shape[1], state.cache[0].capacity)
+        at = Placement.chain(block.page_tables, block.start, block.next_tokens.shape[1])
         last, shift = jnp.maximum(block.final - 1, 0), state.shift
         if self.head.config.layer.rope_sections:  # Other heads were trained on plain indices.
             at = at._replace(positions=block.next_positions - 1)
@@ -70,7 +72,7 @@ class EagleDrafter(StepwiseDrafter):
 
     def logits(self, output: Float[Array, "B H"]) -> Float[Array, "B V"]:
         """Tokens outside the draft vocabulary read the padding, and so are never drawn."""
-        logits = self.output_rows.project(self.head.readout(output))
+        logits = self.lm_head.project(self.head.readout(output))
         if logits.shape[1] == self.vocab_size:
             return logits
         padded = jnp.pad(logits, ((0, 0), (0, 1)), constant_values=-jnp.inf)
@@ -79,7 +81,7 @@ class EagleDrafter(StepwiseDrafter):
     def candidates(
         self, output: Float[Array, "M H"]
     ) -> tuple[Float[Array, "M C"], Int[Array, "M C"]]:
-        logits, rows = best_of(self.output_rows.project(self.head.readout(output)), CANDIDATES)
+        logits, rows = best_of(self.lm_head.project(self.head.readout(output)), CANDIDATES)
         return logits, jnp.take(self.token_ids[...], rows, mode="clip")
 
     def _run(
@@ -90,5 +92,5 @@ class EagleDrafter(StepwiseDrafter):
         at: Placement,
     ) -> tuple[Float[Array, "B T H"], tuple[KVCache, ...]]:
         layers = zip(caches, self.head.config.layer.windows, strict=True)
-        attends = [partial(cache.attend, at.within(window)) for cache, window in layers]
+        attends = [partial(cache.attend, 0, at, window) for cache, window in layers]
         return self.head(states, self.embedding.rows(tokens), at.positions, attends)

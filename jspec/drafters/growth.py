@@ -1,6 +1,6 @@
 """Growing a tree with a network: expand each level's likeliest nodes, and keep the best of all.
 
-This is EAGLE-2 (Li et al. 2024, arXiv 2406.16858), with a depth that follows the drafter's doubt.
+This is EAGLE-2 (Li et al. 2024, arXiv 2406.16858), which here stops early where the head is unsure.
 """
 
 from collections.abc import Callable
@@ -42,6 +42,11 @@ class _Growth(NamedTuple):
     newest: Tree  # their children
     pool: Tree  # every level so far, each as wide as `newest`
     expanded: Int[Array, "B E"]  # the parent of each expanded node, among those
+
+
+def lookahead(shape: Shape) -> int:
+    """Return the most cache entries that a round writes past a row's length, in either model."""
+    return max(shape.nodes, (min(shape.depth, MOST_LEVELS) - 1) * shape.width) + 1
 
 
 def grow(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-from jspec.drafters.base import Draft, Drafter, Rank, Sample
+from jspec.drafters.base import Context, Draft, Drafter, Rank, Sample
 from jspec.drafters.tree import Shape, Tree
 from jspec.models import buffers
 
@@ -26,24 +26,25 @@ class NgramDrafter(Drafter):
     def propose(
         self,
         state: Any,
-        tokens: Int[Array, "B S"],
-        length: Int[Array, " B"],
+        context: Context,
         count: int,
         sample: Sample,
     ) -> tuple[Draft, Any]:
-        drafts, _ = copy(tokens, length, count, self.shortest_match)
+        drafts, _ = copy(context.tokens, context.length, count, self.shortest_match)
         return Draft(drafts, jax.nn.one_hot(drafts, self.vocab_size, dtype=jnp.float32)), state
 
     def grow(
         self,
         state: Any,
-        tokens: Int[Array, "B S"],
-        length: Int[Array, " B"],
+        context: Context,
         shape: Shape,
         rank: Rank,
     ) -> tuple[Tree, Any]:
         drafts, matched = copy(
-            tokens, length, shape.nodes, 1 if shape.branches else self.shortest_match
+            context.tokens,
+            context.length,
+            shape.nodes,
+            1 if shape.branches else self.shortest_match,
         )
         matches = buffers.span(matched, shape.nodes).astype(jnp.float32)
         drafts = jnp.where(jnp.arange(shape.nodes) < shape.depth, drafts, -1)

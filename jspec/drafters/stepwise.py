@@ -7,29 +7,25 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, Shaped
 
 from jspec.drafters import growth
-from jspec.drafters.base import Draft, Drafter, Rank, Sample, Verified
+from jspec.drafters.base import Context, Draft, Drafter, Rank, Sample, Verified
 from jspec.drafters.tree import Shape, Tree
 from jspec.models import buffers
-from jspec.models.cache import KVCache, Placement
-from jspec.models.config import DecoderConfig
+from jspec.models.cache import Placement
 from pallas_kernels.xla import best_of
 
 CANDIDATES = 32  # tokens that are ranked at each node of a tree
 
 
 class StepState(NamedTuple):
-    cache: tuple[KVCache, ...]
+    cache: Any  # a `KVCache`, or one for each layer
     output: Float[Array, "B 1 H"]  # of the last final slot, which gives the first draft
     shift: Int[Array, " B"]  # rotary position less cache index, from that slot on
     gave_nan: Bool[Array, " B"]
 
     @classmethod
-    def empty(
-        cls, config: DecoderConfig, rows: int, capacity: int, dtype: jnp.dtype
-    ) -> "StepState":
-        cache = (KVCache.empty(config, rows, capacity, dtype) for _ in range(config.num_layers))
-        output = jnp.zeros((rows, 1, config.hidden_size), jnp.float32)
-        return cls(tuple(cache), output, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool))
+    def empty(cls, cache: Any, rows: int, width: int) -> "StepState":
+        output = jnp.zeros((rows, 1, width), jnp.float32)
+        return cls(cache, output, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool))
 
     def after(self, block: Verified, new: "StepState") -> "StepState":
         """Take `new`, but for the output of a row that had nothing in the block."""
@@ -69,8 +65,7 @@ class StepwiseDrafter(Drafter):
     def propose(
         self,
         state: StepState,
-        tokens: Int[Array, "B S"],
-        length: Int[Array, " B"],
+        context: Context,
         count: int,
         sample: Sample,
     ) -> tuple[Draft, StepState]:
@@ -83,7 +78,7 @@ class StepwiseDrafter(Drafter):
             drafts.append(ids)
             distributions.append(probs)
             if slot + 1 < count:
-                at = Placement.chain(length - self.lag + slot, 1, tokens.shape[1])
+                at = Placement.chain(context.page_tables, context.length - self.lag + slot, 1)
                 ahead = self.step(ahead, ids[:, None], at.shifted(state.shift))
         draft = Draft(jnp.stack(drafts, axis=1), jnp.stack(distributions, axis=1))
         return draft, state._replace(cache=ahead.cache)
@@ -91,8 +86,7 @@ class StepwiseDrafter(Drafter):
     def grow(
         self,
         state: StepState,
-        tokens: Int[Array, "B S"],
-        length: Int[Array, " B"],
+        context: Context,
         shape: Shape,
         rank: Rank,
     ) -> tuple[Tree, StepState]:
@@ -102,7 +96,7 @@ class StepwiseDrafter(Drafter):
             return growth.Guesses(ids, logits, rank(logits, ids, level))
 
         def expand(cache: Any, outputs: Array, ids: Array, lineage: Array, first: Array) -> Any:
-            at = Placement.tree(length - self.lag, lineage, tokens.shape[1])
+            at = Placement.tree(context.page_tables, context.length - self.lag, lineage)
             at = at.part(first, shape.width).shifted(state.shift)
             ahead = self.step(state._replace(cache=cache, output=outputs), ids, at)
             return ahead.output, ahead.cache

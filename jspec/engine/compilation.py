@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import jax
@@ -21,6 +22,8 @@ compile_logger = logging.getLogger("jspec.compilation")
 COMPILE_EVENTS = "/jax/core/compile/"
 NOTICEABLE_SECONDS = 0.5
 CLOCK_MARGIN = 2.0  # seconds, for file systems with coarse times
+
+_announcing = ContextVar("announcing", default=False)
 
 
 def use_persistent_cache() -> None:
@@ -80,7 +83,10 @@ def announce(message: str, log: logging.Logger = logger) -> None:
 @contextmanager
 def announcing_compilation(what: str) -> Iterator[None]:
     """Say so if the code inside keeps the user waiting while JAX traces and compiles."""
-    thread, timers = threading.get_ident(), list[threading.Timer]()
+    if _announcing.get():  # An outer call speaks for this one.
+        yield
+        return
+    thread, timers, token = threading.get_ident(), list[threading.Timer](), _announcing.set(True)
 
     def note(event: str, value: float, **_: str | int) -> None:
         if event.startswith(COMPILE_EVENTS) and threading.get_ident() == thread and not timers:
@@ -92,6 +98,7 @@ def announcing_compilation(what: str) -> Iterator[None]:
     try:
         yield
     finally:
+        _announcing.reset(token)
         jax.monitoring.unregister_scalar_listener(note)
         for timer in timers:
             timer.cancel()

@@ -11,9 +11,10 @@ from jaxtyping import Float
 
 from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan
-from jspec.meshes import agreed, under
 from jspec.models.buffers import size_in_bytes
-from jspec.models.pages import PAGE
+from jspec.models.cache import PAGE_SIZE
+from jspec.models.meshes import broadcast, use_mesh
+from pallas_kernels.attention.xla import KEYS_AT_ONCE
 
 FEW, MANY = 2, 64  # tokens in the two timed products
 USUAL_LEVELS = 3  # that a network adds to a tree before it stops
@@ -31,16 +32,16 @@ class Costs(NamedTuple):
     @classmethod
     def of(cls, models: Models) -> "Costs":
         verifier, config = models.verifier, models.verifier.config
-        cache = jax.eval_shape(lambda: verifier.empty_cache(1, 1))
+        cache = jax.eval_shape(lambda: verifier.empty_cache(1))
         shards = 1 if verifier.mesh is None else verifier.mesh.shape["model"]
-        cached = CACHE_READS * shards * size_in_bytes(cache) / verifier.step_bytes
+        cached = CACHE_READS * shards * size_in_bytes(cache) / PAGE_SIZE / verifier.step_bytes
         drafting = models.drafter.step_bytes / verifier.step_bytes
         return cls(_free_tokens(models), drafting, cached, config.num_heads // config.num_kv_heads)
 
     def of_round(self, plan: Plan, rows: int, length: int) -> float:
         shape, free = plan.shape, self.free_tokens
         tokens, steps = shape.nodes + 1, min(shape.depth, USUAL_LEVELS)
-        attention = rows * (length + -length % PAGE) * self.cached_token
+        attention = rows * (length + -length % KEYS_AT_ONCE) * self.cached_token
         return (
             (1 + rows * tokens / free)
             + attention * (1 + self.group * tokens / free)
@@ -49,22 +50,22 @@ class Costs(NamedTuple):
 
 
 def _best_logit(models: Models, hidden: Float[Array, "M H"]) -> Float[Array, ""]:
-    return models.verifier.output_rows.project(hidden).max()
+    return models.verifier.lm_head.project(hidden).max()
 
 
 def _free_tokens(models: Models) -> float:
     """Time the model's largest product. Only 8, 32, 128 or 512 come out, so that runs agree."""
-    layout, leaves = programs.Layout.of(models)
+    model, weights = programs.ModelDef.of(models)
 
     def seconds(tokens: int) -> float:
         hidden = np.ones((tokens, models.verifier.config.hidden_size), np.float32)
         started = time.perf_counter()
-        with under(layout.mesh):
-            programs.call(layout, leaves, _best_logit, hidden).block_until_ready()
+        with use_mesh(model.mesh):
+            programs.call(model, weights, _best_logit, hidden).block_until_ready()
         return time.perf_counter() - started
 
-    few, many = agreed(
-        np.min([[seconds(FEW), seconds(MANY)] for _ in range(6)], axis=0), layout.mesh
+    few, many = broadcast(
+        np.min([[seconds(FEW), seconds(MANY)] for _ in range(6)], axis=0), model.mesh
     )
     free = (MANY * few - FEW * many) / max(many - few, 1e-9)
     return 2.0 * 4 ** round(math.log(np.clip(free, 8, 512) / 2, 4))

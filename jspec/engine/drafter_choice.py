@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,13 +33,15 @@ class Chosen(NamedTuple):
     description: str
     checkpoint: DrafterCheckpoint | None = None
 
-    def for_weights(self, verifier: Decoder) -> Drafter:
-        """Return the same drafter, with what it borrows taken from another verifier."""
-        if self.checkpoint is None or not isinstance(self.checkpoint.config, HeadConfig):
-            return self.drafter
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of other weights
-            head = self.checkpoint.load(verifier)
-        return CopyFirstDrafter(head) if isinstance(self.drafter, CopyFirstDrafter) else head
+    def refreshed(self, old: Decoder, new: Decoder) -> "Chosen":
+        """Return the same drafter, with what it borrows from `old` taken from `new`."""
+        pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
+        replaced = {id(before): after for before, after in pairs}
+        drafter = jax.tree.map(lambda x: replaced.get(id(x), x), self.drafter)
+        head = drafter.other if isinstance(drafter, CopyFirstDrafter) else drafter
+        if self.checkpoint is not None and isinstance(head, EagleDrafter):
+            self.checkpoint.refresh_lm_head(head, new)
+        return self._replace(drafter=drafter)
 
 
 class DrafterChoice:
@@ -53,7 +54,7 @@ class DrafterChoice:
         overrides: Mapping[str, Any] | None = None,
         revision: str | None = None,
     ):
-        self._name, self._revision = name, revision
+        self.name, self._revision = name, revision
         self._quantization = check_quantization("drafter_quantization", quantization)
         self._overrides = check_object("drafter_overrides", overrides)
         self._checkpoint: DrafterCheckpoint | None = None
@@ -62,14 +63,14 @@ class DrafterChoice:
             self._refuse_options()
 
     def check(self, verifier: DecoderConfig, tokenizer: Tokenizer) -> None:
-        if self._name == "bundled":
+        if self.name == "bundled":
             self._checkpoint = self._open(bundled_head_for(verifier), verifier)
-        elif self._name is not None and self._name not in KEYWORDS:
-            self._checkpoint = self._open(locate(self._name, "drafter", self._revision), verifier)
+        elif self.name is not None and self.name not in KEYWORDS:
+            self._checkpoint = self._open(locate(self.name, "drafter", self._revision), verifier)
             _check_tokenizer(self._checkpoint, tokenizer, verifier.vocab_size)
 
     def load(self, verifier: Decoder) -> Chosen:
-        name, checkpoint, vocab = self._name, self._checkpoint, verifier.config.vocab_size
+        name, checkpoint, vocab = self.name, self._checkpoint, verifier.config.vocab_size
         if name == "auto" and _is_bundled_model(verifier):
             # A CPU reads the head at every level of a tree, and int8 halves that.
             if jax.default_backend() == "cpu" and verifier.dtype == "bfloat16":

@@ -7,14 +7,13 @@ from itertools import groupby
 
 import numpy as np
 
-from jspec.decoding.batch import RowProgress
 from jspec.decoding.logits import Logprobs
+from jspec.decoding.programs import Progress
 from jspec.decoding.round import ACCEPTED
 from jspec.decoding.state import FAILED, STOPPED
 from jspec.drafters.tree import Shape
-from jspec.engine.compilation import Stopwatch
 from jspec.engine.outputs import ORIGINS, Chunk, Completion, FinishReason, Logprob, Origin, Stats
-from jspec.engine.request import Request
+from jspec.engine.requests import Request
 from jspec.text.stream import TextStream
 from jspec.text.tokenizer import Tokenizer
 
@@ -34,7 +33,10 @@ class Job:
         self.deliver: Callable[[Chunk], object] = lambda _: None
         self.over = False
         self.length = len(request.prompt)
-        self.prefill, self._decode_seconds = Stopwatch(), 0.0
+        self.prefill_seconds = self._decode_seconds = 0.0
+        self.cached_tokens: int | None = None  # of the prompt, once the request has been admitted
+        self.keeps_drafter_entries = False  # Training sets this, and then reads `drafter_entries`.
+        self.drafter_entries: np.ndarray | None = None
         self._tokenizer = tokenizer
         self._text = text_stream(tokenizer, request, request.params.stop or ())
         self.drafter_gave_nan = False
@@ -44,7 +46,7 @@ class Job:
         self._by_position, self._by_size = [0] * depth, Counter[int]()
 
     def cancel(self) -> None:
-        """Any thread may call this. The slot is free from the scheduler's next step."""
+        """Any thread may call this. Its slot and pages are free from the engine's next step."""
         self.over = True
 
     def fail(self, message: str) -> None:
@@ -61,10 +63,10 @@ class Job:
             else:
                 self._send("", [], [], [], "length", None)
 
-    def read(self, row: RowProgress, shape: Shape, seconds: float) -> None:
+    def read(self, row: Progress, shape: Shape, seconds: float) -> None:
         params, emitted = self.request.params, row.emitted
         self._decode_seconds += seconds
-        self.drafter_gave_nan |= row.drafter_gave_nan
+        self.drafter_gave_nan |= bool(row.drafter_gave_nan)
         tokens, origins, text = [], [], ""
         for token, origin, drafted in zip(*(x.tolist() for x in emitted[:3]), strict=True):
             tokens.append(token)
@@ -91,7 +93,7 @@ class Job:
         if self._run:
             self._by_position[self._run - 1] += 1
 
-    def _finish_reason(self, row: RowProgress) -> FinishReason | None:
+    def _finish_reason(self, row: Progress) -> FinishReason | None:
         if self._text.stopped or row.status == STOPPED:
             return "stop"
         if row.status == FAILED:
@@ -148,7 +150,8 @@ class Job:
             num_draft_tokens=self._draft_tokens,
             num_accepted_by_position=self._by_position,
             num_rounds_by_draft_size=dict(sorted(self._by_size.items())),
-            prefill_seconds=self.prefill.seconds,
+            num_cached_tokens=self.cached_tokens or 0,
+            prefill_seconds=self.prefill_seconds,
             decode_seconds=self._decode_seconds,
         )
 

@@ -48,6 +48,7 @@ class Stats:
     num_draft_tokens: int
     num_accepted_by_position: list[int]
     num_rounds_by_draft_size: dict[int, int]  # the sizes that the engine chose, 0 included
+    num_cached_tokens: int = 0  # of the prompt, that an earlier request had already read
     prefill_seconds: float
     decode_seconds: float
 
@@ -103,6 +104,7 @@ def total(stats: Iterable[Stats]) -> Stats:
         num_draft_tokens=sum(part.num_draft_tokens for part in parts),
         num_accepted_by_position=[sum(counts) for counts in by_position],
         num_rounds_by_draft_size=dict(sorted(by_size.items())),
+        num_cached_tokens=sum(part.num_cached_tokens for part in parts),
         prefill_seconds=sum(part.prefill_seconds for part in parts),
         decode_seconds=sum(part.decode_seconds for part in parts),
     )

@@ -11,25 +11,34 @@ from jspec.engine.costs import Costs
 
 logger = logging.getLogger("jspec")
 
-# A drafter's skill is its accepted tokens over `_reach`. Evidence about it fades with every round,
-# so a drafter that was switched off is tried again now and then.
+# A round is expected to accept `skill * _reach(plan)` drafts. The skill is a running estimate that
+# decays towards USUAL_SKILL, so a drafter that was switched off is tried again now and then.
 USUAL_SKILL, USUAL_WEIGHT = 2.0, 1.5
 MEMORY = 256  # rounds
 TIMINGS = 5  # that are kept for each shape
-# Another shape rounds differently, so noise in the timings must not be enough to change it.
+# Changing the shape changes bfloat16's rounding, so it takes a gain larger than timing noise.
 LEAST_GAIN = 1.1
+MOST_PROGRAMS = 7  # Each adds to the time that a server takes to start.
 CALL_SECONDS = 0.1  # how long the device runs alone, and so how long Ctrl-C can take to arrive
 
 
 def _reach(plan: Plan) -> float:
-    """Fitted to the bundled head: each further node adds less."""
+    """Return the accepted drafts for a skill of 1. This curve was fitted to the bundled head."""
     return plan.shape.nodes / (plan.shape.nodes + 3)
 
 
 class Pacer:
-    def __init__(self, plans: Sequence[Plan], costs: Costs | None):
-        """`plans` go from small to large. A single one needs no costs."""
+    def __init__(self, plans: Sequence[Plan], costs: Costs | None, batch_sizes: Sequence[int] = ()):
+        """`plans` go from small to large. A single one needs no costs.
+
+        The rounds of all `batch_sizes` together take at most `MOST_PROGRAMS` programs.
+        """
         self.plans, self._costs = tuple(plans), costs
+        drafting, count = MOST_PROGRAMS - len(batch_sizes), len(batch_sizes)
+        # Smaller batches get more shapes of draft, since they gain the most from drafting.
+        self._shapes = {
+            x: drafting // count + (i < drafting % count) for i, x in enumerate(batch_sizes)
+        }
         # Both hold seconds for each unit of `Costs`, by plan and rows.
         self._calibrated: dict[tuple[Plan, int], float] = {}
         self._recent: dict[tuple[Plan, int], deque[float]] = {}
@@ -37,9 +46,14 @@ class Pacer:
         self._last: Plan | None = None
 
     def plans_for(self, rows: int) -> Sequence[Plan]:
-        """Leave out the drafts that are too large ever to pay in such a batch."""
+        """Return the smallest plan, and the drafts that are likeliest to pay in such a batch."""
         most = 2 * self._costs.free_tokens if self._costs else math.inf
-        return [*self.plans[:2], *(x for x in self.plans[2:] if rows * (x.shape.nodes + 1) <= most)]
+        drafts = [
+            *self.plans[1:2],
+            *(x for x in self.plans[2:] if rows * (x.shape.nodes + 1) <= most),
+        ]
+        best = sorted(drafts, key=lambda x: -self._speed(x, rows, 1, USUAL_SKILL))
+        return [self.plans[0], *(x for x in drafts if x in best[: self._shapes.get(rows)])]
 
     def usual(self, rows: int, length: int) -> Plan:
         """Return the best plan for a typical drafter, whatever has been seen so far."""

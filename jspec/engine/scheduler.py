@@ -1,163 +1,203 @@
-"""Continuous batching: requests wait in a queue, and take slots as these come free."""
+"""Continuous batching: which requests run in each step, and which pages they hold.
 
-import threading
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from functools import partial
+Requests start in the order of their arrival. When pages run out, the latest is paused: it returns
+its pages and waits, and later prefills its prompt and its output so far. Nothing here touches the
+device.
+"""
 
-import numpy as np
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 
-from jspec.decoding.batch import Batch, bucket
-from jspec.decoding.logits import Logprobs
-from jspec.decoding.round import ACCEPTED
-from jspec.decoding.state import Models
-from jspec.engine.compilation import Stopwatch, announcing_compilation
+from jspec.decoding.round import WINDOW
+from jspec.drafters.growth import lookahead
 from jspec.engine.job import Job
-from jspec.engine.outputs import Chunk
+from jspec.engine.limits import Limits
 from jspec.engine.pacer import Pacer
-from jspec.errors import JspecError, first_line
-from jspec.meshes import agreed
-
-CHUNKS_PER_STEP = 2  # of prompts, so that a long one does not hold up the streams beside it
-FEW_ROWS = 4  # cost little more than one. The batch sizes that are compiled double from here.
+from jspec.engine.page_pool import PagePool, extend_keys
+from jspec.engine.work import Rounds, Row, Span, Work
+from jspec.models.cache import PAGE_SIZE, pages_for
 
 
 class Scheduler:
-    def __init__(self, models: Models, pacer: Pacer, slots: int, capacity: int, shrinks: bool):
-        """If it `shrinks`, a round runs only the slots in use, which takes more programs."""
-        self.pacer = pacer
-        self._new_batch = partial(Batch, models, slots, capacity)
-        self._batch: Batch | None = None
-        self._mesh, self._shrinks = models.verifier.mesh, shrinks
-        self._lock = threading.Lock()
-        self._arrived: deque[Job] = deque()
-        self._waiting: deque[Job] = deque()
-        self._entering: tuple[Job, Iterator[None]] | None = None  # with its prompt partly read
-        self.running: dict[int, Job] = {}
-
-    @property
-    def batch(self) -> Batch:
-        self._batch = self._batch or self._new_batch()
-        return self._batch
+    def __init__(
+        self,
+        limits: Limits,
+        pacer: Pacer,
+        prefix_caching: bool,
+        prepare: Callable[[Span], bool] = lambda _: True,
+    ):
+        """`prepare` is asked about each span before it is scheduled. False drops its request."""
+        self._limits, self._pacer = limits, pacer
+        self._prefix_caching, self._prepare = prefix_caching, prepare
+        self._lookahead = max(lookahead(plan.shape) for plan in pacer.plans)
+        self.waiting: deque[Row] = deque()
+        self.running: list[Row] = []  # oldest first
+        self.pools: list[PagePool] = []  # one for each data shard
+        self.shrinks = False  # whether a smaller batch is worth a program that may have to compile
+        self._largest_batch = 0  # since the scheduler was last idle
+        self.reset(limits.first_pages)
 
     @property
     def busy(self) -> bool:
-        return bool(self._arrived or self._waiting or self._entering or self.running)
-
-    def rows_for(self, slots: int) -> int:
-        """Return the size of the round that covers the first `slots`."""
-        shards = self.batch.shards
-        rows = shards if slots <= shards else bucket(slots, FEW_ROWS * shards)
-        return min(rows, self.batch.slots) if self._shrinks else self.batch.slots
-
-    def submit(self, jobs: Sequence[Job]) -> None:
-        """Any thread may call this."""
-        self._arrived.extend(jobs)
-
-    def run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Chunk], None, None]:
-        """Yield (index into `jobs`, chunk). Whichever caller needs a chunk advances every job."""
-        ready: deque[tuple[int, Chunk]] = deque()
-        for index, job in enumerate(jobs):
-            job.deliver = partial(lambda index, chunk: ready.append((index, chunk)), index)
-        try:
-            # The longest go first, so that none is left to run alone at the end.
-            self.submit(sorted(jobs, key=lambda job: -job.request.limit))
-            unfinished = len(jobs)
-            while unfinished:
-                if ready:
-                    unfinished -= ready[0][1].finish_reason is not None
-                    yield ready.popleft()
-                    continue
-                with self._lock:
-                    if not ready:
-                        self.step()
-        finally:
-            for job in jobs:
-                job.cancel()
-
-    def step(self) -> None:
-        """Drop what was cancelled, read some prompts, and run a round or a few."""
-        try:
-            self._sweep()
-            for _ in range(CHUNKS_PER_STEP):
-                if self._can_admit:
-                    self._admit_some()
-            # Unless someone is watching, a full batch comes first.
-            watched = any(job.streaming for job in self.running.values())
-            if self.running and (watched or not self._can_admit):
-                self._decode()
-        except BaseException as error:  # The device may have consumed the state.
-            started = [*self.running.values(), *(self._entering or ())[:1]]
-            self._batch, self._entering, self.running = None, None, {}
-            for job in started:
-                job.fail(f"Generation was cut short ({first_line(error)}).")
-            raise
-
-    def _sweep(self) -> None:
-        while self._arrived:
-            self._waiting.append(self._arrived.popleft())
-        self._waiting = deque(job for job in self._waiting if not job.over)
-        self.running = {slot: job for slot, job in self.running.items() if not job.over}
-        if self._entering and self._entering[0].over:
-            self._entering = None
+        return bool(self.waiting or self.running)
 
     @property
-    def _can_admit(self) -> bool:
-        # This must not allocate the batch: if that fails, there has to be a job to fail.
-        free = not self.running or len(self.running) < self.batch.slots
-        return bool(self._entering or (self._waiting and free))
+    def pool_size(self) -> int:
+        return self.pools[0].size
 
-    def _admit_some(self) -> None:
-        if self._entering is None:
-            self._entering = (self._waiting[0], self._admit(self._waiting[0]))
-            self._waiting.popleft()
-        job, chunks = self._entering
-        try:
-            with job.prefill.running(), announcing_compilation("prefill"):
-                try:
-                    return next(chunks)
-                except StopIteration as end:
-                    scores = end.value
-            job.begin(scores)
-            self._entering = None
-        except JspecError as error:  # Its image is no longer what it was.
-            self._entering = None
-            job.fail(str(error))
+    def add(self, jobs: Iterable[Job]) -> None:
+        if not self.busy:
+            self._largest_batch = 0
+        self.waiting.extend(Row(job, list(job.request.prompt)) for job in jobs)
 
-    def _admit(self, job: Job) -> Generator[None, None, Logprobs | None]:
-        request = job.request
-        scores = yield from self.batch.prefill(request.prompt, request.settings, request.pictures)
-        if request.params.max_tokens != 0:
-            slot = min(set(range(self.batch.slots)) - self.running.keys())
-            self.batch.insert(slot)
-            self.running[slot] = job
-        return scores
+    def reset(self, pool_size: int) -> None:
+        """Pause every row, and forget all that the cache holds."""
+        for row in self.running[::-1]:
+            self.pause(row)
+        self.pools = [PagePool(pool_size) for _ in range(self._limits.shards)]
 
-    def _compact(self) -> None:
-        """Move rows to free slots below them, if that makes the round smaller."""
-        rows, shards = self.rows_for(len(self.running)), self.batch.shards
-        for source in [slot for slot in self.running if slot >= rows]:
-            if free := set(range(source % shards, rows, shards)) - self.running.keys():
-                self.batch.move(source, min(free))
-                self.running[min(free)] = self.running.pop(source)
+    def drop_ended(self) -> None:
+        """Drop the requests that were cancelled, or that a stop string has ended."""
+        self.waiting = deque(row for row in self.waiting if not row.job.over)
+        for row in [row for row in self.running if row.job.over]:
+            self.release(row)
 
-    def _decode(self) -> None:
-        if not self._can_admit:
-            self._compact()
-        jobs, pacer, watch = self.running.values(), self.pacer, Stopwatch()
-        rows, length = self.rows_for(max(self.running) + 1), max(job.length for job in jobs)
-        plan = pacer.choose(rows, length, any(job.request.params.seed is not None for job in jobs))
+    def demand(self) -> int:
+        """Return the most pages that a shard could need in the next step."""
+        vacant = self._limits.max_num_seqs - len(self.running)
+        rows = [*self.running, *(row for row, _ in zip(self.waiting, range(vacant), strict=False))]
+        needs = sorted(self._needed(row, WINDOW) + 1 for row in rows)
+        return 1 + sum(needs[-self._limits.slots :])
+
+    def schedule(self) -> Work:
+        self._make_room()
+        admitted, spans, prompts_remain = self._prefill()
+        rows = [x for x in self.running if x.decoding and x.job.request.params.max_tokens != 0]
+        # Unless a stream is waiting for tokens, a full batch comes first.
+        if not rows or (prompts_remain and not any(row.job.streaming for row in rows)):
+            return Work(admitted, spans, None)
+        return Work(admitted, spans, self._rounds(rows))
+
+    def advance(self, row: Row, tokens: list[int], backlog: int) -> None:
+        """Note what a row's rounds added."""
+        row.tokens += tokens
+        row.backlog = backlog
+        self._publish(row, len(row.tokens) - 1 - backlog)
+
+    def release(self, row: Row) -> None:
+        self.running.remove(row)
+        self.pools[row.shard].release(row.pages)
+        row.pages, row.images = [], None
+
+    def pause(self, row: Row) -> None:
+        self.release(row)
+        self.waiting.appendleft(row)
+
+    def _needed(self, row: Row, new_tokens: int = 0) -> int:
+        """Return the pages that a row must hold for a round after `new_tokens` more tokens."""
+        length = min(len(row.tokens) + new_tokens, row.job.request.limit)
+        return pages_for(min(length + self._lookahead, self._limits.max_model_len))
+
+    def _grow(self, row: Row, count: int) -> None:
+        row.pages += self.pools[row.shard].allocate(max(count - len(row.pages), 0))
+
+    def _make_room(self) -> None:
+        """Give each row the pages for its next round, pausing later rows if there are too few."""
+        for row in list(self.running):
+            pool = self.pools[row.shard]
+            while row.pages and self._needed(row) - len(row.pages) > len(pool.free):
+                self.pause(next(x for x in self.running[::-1] if x.shard == row.shard))
+            if row.pages:
+                self._grow(row, self._needed(row))
+
+    def _prefill(self) -> tuple[list[Row], list[Span], bool]:
+        """Fill one long chunk on each shard. Also return whether more could be read at once.
+
+        A request is admitted only when the prompts before it are scheduled to their ends. The
+        device works in order, so it can reuse their pages although they are still to be written.
+        """
+        shape, admitted, spans = self._limits.chunks[1], list[Row](), list[Span]()
+        room = dict.fromkeys(range(self._limits.shards), shape.segments)
+
+        def read(row: Row) -> None:
+            last = len(row.tokens) - 1
+            span = Span(row, row.prefilled, min(last, row.prefilled + room[row.shard] * shape.size))
+            if not self._prepare(span):
+                return self.release(row)
+            spans.append(span)
+            room[row.shard] -= shape.count(span.end - span.start)
+            row.prefilled, row.decoding = span.end, span.end == last
+            self._publish(row, span.end)
+
+        for row in [row for row in self.running if not row.decoding]:
+            read(row)
+        while self.waiting and (place := self._place(self.waiting[0])):
+            if not room[place[0]]:
+                return [row for row in admitted if row.pages], spans, True
+            admitted.append(row := self._admit(*place))
+            read(row)
+        unread = any(not row.decoding for row in self.running)
+        return [row for row in admitted if row.pages], spans, unread
+
+    def _place(self, row: Row) -> tuple[int, list[int]] | None:
+        """Return the least busy shard that has room for a row, and the pages to reuse there."""
+        keys = []
+        if self._prefix_caching and not row.scores_prompt:
+            extend_keys(row.keys, row.tokens, row.job.request.pictures)
+            # One token is always left to prefill, which starts the drafter's state.
+            keys = row.keys[: max(len(row.tokens) - 2, 0) // PAGE_SIZE]
+        load, places = Counter(x.shard for x in self.running), []
+        for shard, pool in enumerate(self.pools):
+            if load[shard] < self._limits.slots:
+                reused = pool.lookup(keys)
+                # A page is left for each running row, or the newcomer would soon be paused.
+                if self._needed(row) - len(reused) + load[shard] <= pool.free_beside(reused):
+                    places.append((shard, reused))
+        return min(places, key=lambda x: (load[x[0]], -len(x[1])), default=None)
+
+    def _admit(self, shard: int, reused: list[int]) -> Row:
+        row = self.waiting.popleft()
+        taken = {other.slot for other in self.running if other.shard == shard}
+        row.shard, row.slot = shard, min(set(range(len(taken) + 1)) - taken)
+        row.pages, row.published, row.prefilled = reused, len(reused), len(reused) * PAGE_SIZE
+        row.decoding, row.backlog, row.prompt_scores = False, 0, []
+        if row.job.cached_tokens is None:
+            row.job.cached_tokens = row.prefilled
+        self.pools[shard].hold(reused)
+        self._grow(row, self._needed(row))
+        self.running.append(row)
+        return row
+
+    def _publish(self, row: Row, cached: int) -> None:
+        """Offer the full pages among the first `cached` tokens, which both caches cover."""
+        if self._prefix_caching:
+            extend_keys(row.keys, row.tokens, row.job.request.pictures)
+            for number in range(row.published, cached // PAGE_SIZE):
+                self.pools[row.shard].publish(row.keys[number], row.pages[number])
+                row.published = number + 1
+
+    def _rounds(self, rows: list[Row]) -> Rounds:
+        pacer, most = self._pacer, max(Counter(row.shard for row in rows).values())
+        self._largest_batch = max(self._largest_batch, most)
+        most = most if self.shrinks else self._largest_batch
+        size = next(size for size in self._limits.batch_sizes if size >= most)
+        length, params = max(len(x.tokens) for x in rows), [x.job.request.params for x in rows]
+        plan = pacer.choose(size, length, seeded=any(x.seed is not None for x in params))
         # Only the host can see a stop string.
-        watched = any(job.streaming or job.request.params.stop for job in jobs)
-        rounds = 1 if watched else pacer.rounds_per_call(plan, rows, length)
-        with watch.running(), announcing_compilation(f"a round of {plan.shape.nodes} drafts"):
-            progress, rounds = self.batch.advance(plan, rounds, self.running, rows)
-        # Every process must go on to choose the same plan.
-        seconds = float(agreed(np.array(watch.seconds, np.float32), self._mesh))
-        accepted = [(progress[slot].emitted.origins == ACCEPTED).sum() for slot in self.running]
-        pacer.note_time(plan, rows, length, rounds, seconds)
-        pacer.note_acceptance(plan, rounds, float(np.mean(accepted)))
-        for slot, job in list(self.running.items()):
-            job.read(progress[slot], plan.shape, watch.seconds)
-            if job.over:
-                del self.running[slot]
+        watched = any(row.job.streaming for row in rows) or any(x.stop for x in params)
+        count = 1 if watched else pacer.rounds_per_call(plan, size, length)
+        if not self._reserve(rows, min((count - 1) * (plan.shape.depth + 1), WINDOW)):
+            count = 1
+        behind = not plan.defers and any(row.backlog for row in rows)
+        return Rounds(rows, size, plan, count, pacer.plans[0] if behind else None)
+
+    def _reserve(self, rows: list[Row], new_tokens: int) -> bool:
+        """Take the pages for several rounds, so that they run without the host, if all are free."""
+        lacking = Counter[int]()
+        for row in rows:
+            lacking[row.shard] += max(self._needed(row, new_tokens) - len(row.pages), 0)
+        if any(count > len(self.pools[shard].free) for shard, count in lacking.items()):
+            return False
+        for row in rows:
+            self._grow(row, self._needed(row, new_tokens))
+        return True

@@ -1,52 +1,59 @@
-"""Running every program that a scheduler can call, so that no request waits for the compiler."""
+"""Running every program that an engine can call, so that no request waits for the compiler."""
+
+import math
+from collections.abc import Callable
+from itertools import product
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
 from jspec.checkpoints.tensors import BAR
-from jspec.decoding.batch import LONG_CHUNK, SHORT_CHUNK
-from jspec.decoding.keys import request_seed
-from jspec.decoding.prefill import Visual
-from jspec.decoding.settings import Settings
-from jspec.decoding.state import Plan
-from jspec.engine.compilation import Stopwatch, announcing_compilation
-from jspec.engine.scheduler import Scheduler
-from jspec.meshes import agreed
-from jspec.models.decoder import Decoder
+from jspec.decoding.state import Models, Plan
+from jspec.decoding.visual import Images
+from jspec.engine.compilation import announcing_compilation
+from jspec.engine.limits import Limits
+from jspec.engine.pacer import Pacer
+from jspec.engine.params import SamplingParams
+from jspec.engine.runner import Runner
+from jspec.engine.work import Rounds, Row, Span
+from jspec.models.meshes import use_mesh
 
 TURNS = 5  # that each round is timed for
 
 
 @announcing_compilation("every program that requests can need")
-def warm_up(scheduler: Scheduler, verifier: Decoder) -> None:
-    batch, pacer, config = scheduler.batch, scheduler.pacer, verifier.config
-    seed = request_seed(jax.random.key(0))
-    settings = Settings.of_row(config.vocab_size, seed=seed, limit=batch.capacity, temperature=0)
-    batch.admit(0, [0], settings)
-    for size in (SHORT_CHUNK, LONG_CHUNK):
-        batch.run_chunk(0, size, None)
-        if verifier.vision is not None:
-            embeddings = np.zeros((1, size, config.hidden_size), np.float32)
-            positions = np.zeros((1, size + 1, 3), np.int32)
-            batch.run_chunk(0, size, Visual(embeddings, np.zeros((1, size), bool), positions))
-    sizes = sorted({scheduler.rows_for(count + 1) for count in range(batch.slots)})
-    if len(sizes) > 1:
-        batch.move(0, 0)
+def warm_up(
+    runner: Runner,
+    pacer: Pacer,
+    limits: Limits,
+    models: Models,
+    new_row: Callable[[SamplingParams], Row],
+) -> None:
+    """No request may be running, and no page may hold a prefix."""
+    key = jax.random.wrap_key_data(jax.device_put(np.zeros(2, np.uint32)), impl="threefry2x32")
+    row, verifier = new_row(SamplingParams(temperature=0, seed=key)), models.verifier
+    row.pages, images = [1], list[Images | None]([None])
+    if (tower := verifier.vision) is not None:
+        patches = np.zeros((tower.config.merge**2, math.prod(tower.config.patch_shape)), np.float32)
+        with use_mesh(verifier.mesh), verifier.kernels.in_use():
+            tower.encode(patches, 1, 1)
+        images.append(Images(tower, ()))
+    runner.admit(row)
+    for shape, row.images in product(limits.chunks, images):
+        runner.prefill([Span(row, 0, 0)], shape)
 
-    def timed(plan: Plan, rows: int) -> float:
-        batch.admit(0, [0], settings)
-        with (watch := Stopwatch()).running():
-            _, rounds = batch.advance(plan, 1, [0], rows)
-        batch.catch_up()
-        seconds = float(agreed(np.array(watch.seconds, np.float32), verifier.mesh))
-        pacer.note_time(plan, rows, 1, rounds, seconds)
+    def timed(plan: Plan, size: int) -> float:
+        runner.admit(row)
+        runner.decode(Rounds([row], size, plan, 1))
+        seconds = runner.wait()[-1].seconds
+        pacer.note_time(plan, size, 1, 1, seconds)
         return seconds
 
-    shapes = [(plan, rows) for rows in sizes for plan in pacer.plans_for(rows)]
-    for plan, rows in tqdm(shapes, "Warming up", **BAR):
-        timed(plan, rows)
-    for rows in sizes:
-        plans = pacer.plans_for(rows)
-        turns = [[timed(plan, rows) for plan in plans] for _ in range(TURNS)]
-        pacer.calibrate(rows, 1, dict(zip(plans, np.median(turns, axis=0), strict=True)))
+    shapes = [(plan, size) for size in limits.batch_sizes for plan in pacer.plans_for(size)]
+    for plan, size in tqdm(shapes, "Warming up", **BAR):
+        timed(plan, size)
+    for size in limits.batch_sizes:
+        plans = pacer.plans_for(size)
+        turns = [[timed(plan, size) for plan in plans] for _ in range(TURNS)]
+        pacer.calibrate(size, 1, dict(zip(plans, np.median(turns, axis=0), strict=True)))

@@ -2,26 +2,24 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Int, Shaped
 
+from jspec.models import kernels
 
-def to_bits(values: Array) -> Array:
-    """View bfloat16 as uint16, and leave other types alone.
 
-    XLA on CPU converts a whole bfloat16 buffer to float32 to read or write any part of it.
+def stored_type(dtype: DTypeLike) -> jnp.dtype:
+    """On a CPU, a large bfloat16 buffer holds the bits of its values as uint16.
+
+    XLA there converts a whole bfloat16 buffer to float32 to read or write any part of it.
     """
-    return lax.bitcast_convert_type(values, jnp.uint16) if values.dtype == jnp.bfloat16 else values
+    as_bits = dtype == jnp.bfloat16 and kernels.current().platform == "cpu"
+    return jnp.dtype(jnp.uint16 if as_bits else dtype)
 
 
-def from_bits(bits: Array) -> Array:
-    return lax.bitcast_convert_type(bits, jnp.bfloat16) if bits.dtype == jnp.uint16 else bits
-
-
-def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Return zeros as `to_bits` stores them."""
-    return jnp.zeros(shape, jnp.uint16 if dtype == jnp.bfloat16 else dtype)
+def value_type(stored: DTypeLike) -> jnp.dtype:
+    return jnp.dtype(jnp.bfloat16 if stored == jnp.uint16 else stored)
 
 
 def size_in_bytes(tree: object) -> int:
@@ -34,13 +32,13 @@ def span(start: Int[Array, " B"], count: int) -> Int[Array, "B T"]:
 
 
 def read(buffer: Shaped[Array, "B S ..."], indices: Int[Array, "B T"]) -> Shaped[Array, "B T ..."]:
-    """Return `indices` of the first rows. Those past the end read the last entry."""
+    """Return `indices` of each row. Those past the end read the last entry."""
     return buffer.at[jnp.arange(len(indices))[:, None], indices].get(mode="clip")
 
 
 def write(
     buffer: Shaped[Array, "B S ..."], indices: Int[Array, "B T"], values: Shaped[Array, "B T ..."]
 ) -> Shaped[Array, "B S ..."]:
-    """Set `indices` of the first rows. Those past the end are dropped, not moved onto live ones."""
+    """Set `indices` of each row. Those past the end are dropped, not moved onto live ones."""
     rows = jnp.arange(len(indices))[:, None]
-    return buffer.at[rows, indices].set(to_bits(values), mode="drop", unique_indices=True)
+    return buffer.at[rows, indices].set(values, mode="drop", unique_indices=True)

@@ -1,6 +1,7 @@
-"""The cache of keys and values, and attention over it."""
+"""The paged cache of keys and values, and attention over it."""
 
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,26 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int, Shaped
 
-from jspec.models import buffers, pages
+from jspec.models import buffers, kernels
 from jspec.models.attention import Positions
 from jspec.models.config import DecoderConfig
-from jspec.models.pages import PAGE
+from pallas_kernels.attention import Visibility, paged_attention
 
-Fused = Literal["cudnn", "xla"] | None  # an implementation of `jax.nn.dot_product_attention`
+PAGE_SIZE = 16  # tokens
+NULL_PAGE = 0  # No row owns it. It takes the writes of padding and of idle rows.
 BROKEN_VALUE, LARGEST_OUTPUT = 1e38, 1e10  # See `_safe_to_mask`.
+
+PageTables = Int[Array, "B W"]  # each row's pages in order, and then `NULL_PAGE`
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def consecutive_pages(rows: int, capacity: int) -> tuple[PageTables, int]:
+    """Give each row pages for `capacity` tokens. Also return how many the cache then needs."""
+    count = 1 + rows * pages_for(capacity)
+    return jnp.arange(1, count, dtype=jnp.int32).reshape(rows, -1), count
 
 
 class Placement(NamedTuple):
@@ -22,96 +36,123 @@ class Placement(NamedTuple):
 
     positions: Positions
     cache_indices: Int[Array, "B T"]
-    mask: Bool[Array, "B T S"]
-    places: Int[Array, "B S"]  # in the text, of each cache index; they differ only in a tree
-    first: Int[Array, " B"]  # No token sees an index below this.
+    visible: Visibility
+    block_positions: Int[Array, "B M"] | None = None  # in the text, of every node of a tree
 
     @classmethod
-    def chain(cls, start: Int[Array, " B"], count: int, capacity: int) -> "Placement":
+    def chain(cls, tables: PageTables, start: Int[Array, " B"], count: int) -> "Placement":
         """Place `count` consecutive text tokens after each row's first `start`."""
-        indices, places = buffers.span(start, count), buffers.span(0 * start, capacity)
-        return cls(indices, indices, indices[:, :, None] >= places[:, None], places, 0 * start)
+        indices = buffers.span(start.astype(jnp.int32), count)
+        lengths = jnp.where(tables[:, 0] == NULL_PAGE, -1, start).astype(jnp.int32)
+        return cls(indices, indices, Visibility(tables, lengths, indices))
 
     @classmethod
     def tree(
-        cls, start: Int[Array, " B"], lineage: Bool[Array, "B N N"], capacity: int
+        cls, tables: PageTables, start: Int[Array, " B"], lineage: Bool[Array, "B N N"]
     ) -> "Placement":
         """Place N nodes there. Each sees the text, and its lineage: itself and its ancestors."""
-        rows, count, _ = lineage.shape
-        indices, places = buffers.span(start, count), buffers.span(0 * start, capacity)
-        text = jnp.broadcast_to((places < start[:, None])[:, None], (rows, count, capacity))
-        mask = buffers.write(
-            lax.collapse(text, 0, 2),
-            jnp.repeat(indices, count, axis=0),
-            lax.collapse(lineage, 0, 2),
-        )
-        positions = start[:, None] + lineage.sum(axis=2, dtype=start.dtype) - 1
-        places = buffers.write(places, indices, positions)
-        return cls(positions, indices, mask.reshape(text.shape), places, 0 * start)
+        _, indices, visible, _ = cls.chain(tables, start, lineage.shape[1])
+        positions = indices[:, :1] + lineage.sum(axis=2, dtype=jnp.int32) - 1
+        visible = visible._replace(positions=positions, mask=lineage)
+        return cls(positions, indices, visible, positions)
 
     def part(self, start: Int[Array, ""], count: int) -> "Placement":
-        """Keep `count` of the tokens. The others must be in the cache, or be seen by none."""
-        cut = (lax.dynamic_slice_in_dim(x, start, count, axis=1) for x in self[:3])
-        return Placement(*cut, self.places, self.first)  # type: ignore[call-arg]
+        """Keep `count` nodes of a tree. The others must be in the cache, or be seen by none."""
+
+        def cut(x: Array) -> Array:
+            return lax.dynamic_slice_in_dim(x, start, count, axis=1)
+
+        tables, lengths, positions, mask = self.visible
+        assert mask is not None
+        visible = Visibility(tables, lengths, cut(positions), cut(mask))
+        return self._replace(
+            positions=cut(self.positions), cache_indices=cut(self.cache_indices), visible=visible
+        )
 
     def shifted(self, shift: Int[Array, " B"]) -> "Placement":
         """Move each row's rotary positions, as the images before them do."""
         return self._replace(positions=self.positions + shift[:, None])
 
-    def within(self, window: int | None) -> "Placement":
-        """Let each token see only the last `window` tokens, itself included."""
-        if window is None:
-            return self
-        earliest = buffers.read(self.places, self.cache_indices) - window + 1
-        mask = self.mask & (self.places[:, None] >= earliest[:, :, None])
-        return self._replace(mask=mask, first=jnp.maximum(earliest.min(axis=1), 0))
+    def within(self, window: int | None) -> Visibility:
+        """The attention op applies a window to the context. This applies it inside a tree."""
+        visible = self.visible
+        if window is None or visible.mask is None or self.block_positions is None:
+            return visible
+        near = self.block_positions[:, None] > visible.positions[..., None] - window
+        return visible._replace(mask=visible.mask & near)
 
 
-class KVCache(NamedTuple):
-    """One layer's keys and values, as `buffers.to_bits` stores them.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KVCache:
+    """The keys and values of P pages of S tokens, in each of L layers.
 
-    A pass uses the first rows, so a batch that is partly idle need not be copied to run.
+    Page `p` of layer `l` is at `p * L + l`. Head `2 * n` holds keys, and the next one their values.
     """
 
-    keys: Shaped[Array, "R N S D"]
-    values: Shaped[Array, "R N S D"]
+    pages: Shaped[Array, "P*L S 2*N D"]  # of `buffers.stored_type`
+    layers: int = field(metadata={"static": True})
 
     @classmethod
-    def empty(cls, config: DecoderConfig, rows: int, capacity: int, dtype: DTypeLike) -> "KVCache":
-        shape = (rows, config.num_kv_heads, capacity, config.head_dim)
-        return cls(buffers.empty(shape, dtype), buffers.empty(shape, dtype))
-
-    @property
-    def capacity(self) -> int:
-        return self.keys.shape[2]
+    def empty(cls, config: DecoderConfig, layers: int, count: int, dtype: DTypeLike) -> "KVCache":
+        shape = (count * layers, PAGE_SIZE, 2 * config.num_kv_heads, config.head_dim)
+        return cls(jnp.zeros(shape, buffers.stored_type(dtype)), layers)
 
     def attend(
-        self, at: Placement, q: Array, k: Array, v: Array, fused: Fused = None
+        self, layer: Array | int, at: Placement, window: int | None, q: Array, k: Array, v: Array
     ) -> tuple[Array, "KVCache"]:
-        """Store a block's keys and values, then attend over the cache. Shapes: see `Attend`."""
-        dtype = buffers.from_bits(self.keys).dtype
-        at_once = bool(fused) and self.capacity % PAGE == 0
-        entries = _safe_to_mask(k.astype(dtype), v.astype(dtype), additive_mask=at_once)
-        cache = self._written(at.cache_indices, *(lax.collapse(x, 0, 2) for x in entries))
-        if at_once:
-            return _at_once(cache, at, q, fused), cache
-        ends = (x.astype(jnp.int32) for x in (at.first, at.cache_indices.max(axis=1)))
-        return pages.attend(pages.Stored(*cache), pages.Queries(q, at.mask, *ends)), cache
+        """Store a block's keys and values, then attend over the cache. Shapes: see `Attend`.
 
-    def moved(self, sources: Int[Array, "B T"], targets: Int[Array, "B T"]) -> "KVCache":
-        """Copy entries within each row, as committing a path of a tree needs."""
-        indices = jnp.repeat(sources, self.keys.shape[1], axis=0)
-        return self._written(targets, *(buffers.read(lax.collapse(x, 0, 2), indices) for x in self))
-
-    def _written(self, indices: Int[Array, "B T"], *new: Shaped[Array, "B*N T D"]) -> "KVCache":
-        indices = jnp.repeat(indices, self.keys.shape[1], axis=0)
-        pairs = zip(self, new, strict=True)
-        return KVCache(
-            *(
-                buffers.write(lax.collapse(old, 0, 2), indices, x).reshape(old.shape)
-                for old, x in pairs
-            )
+        Every row is stored before any is read, so rows may be consecutive parts of one prompt.
+        """
+        chosen, dtype = kernels.current(), buffers.value_type(self.pages.dtype)
+        additive_mask = chosen.attention == "tpu"
+        entries = _safe_to_mask(k.astype(dtype), v.astype(dtype), additive_mask)
+        new = lax.collapse(jnp.stack(entries, axis=2), 1, 3).swapaxes(1, 2)
+        cache = self.written(layer, at.visible.page_tables, at.cache_indices, new)
+        visible = at.within(window)
+        mixed = paged_attention(
+            q,
+            cache.pages,
+            visible._replace(page_tables=self._of_layer(visible.page_tables, layer)),
+            window=window,
+            implementation=chosen.attention,
+            interpret=chosen.interpret,
         )
+        if additive_mask:
+            mixed = jnp.where(jnp.abs(mixed) < LARGEST_OUTPUT, mixed, jnp.nan)
+        return mixed, cache
+
+    def moved(
+        self, tables: PageTables, sources: Int[Array, "B T"], targets: Int[Array, "B T"]
+    ) -> "KVCache":
+        """Copy entries within each row, as committing a path of a tree needs."""
+        layers, (page, offset) = jnp.arange(self.layers)[:, None, None], _locate(tables, sources)
+        entries = self.pages.at[self._of_layer(page, layers), offset].get(mode="promise_in_bounds")
+        return self.written(layers, tables, targets, entries)
+
+    def written(
+        self,
+        layer: Array | int,
+        tables: PageTables,
+        indices: Int[Array, "B T"],
+        entries: Shaped[Array, "*layers B T 2*N D"],
+    ) -> "KVCache":
+        page, offset = _locate(tables, indices)
+        bits = lax.bitcast_convert_type(entries, self.pages.dtype)
+        places = self.pages.at[self._of_layer(page, layer), offset]
+        return replace(self, pages=places.set(bits, mode="promise_in_bounds"))
+
+    def _of_layer(self, page: Array, layer: Array | int) -> Array:
+        return (page * self.layers + layer).astype(jnp.int32)
+
+
+def _locate(
+    tables: PageTables, indices: Int[Array, "B T"]
+) -> tuple[Int[Array, "B T"], Int[Array, "B T"]]:
+    """Return the page of each row's tokens, and their offsets in it."""
+    number, offset = jnp.divmod(indices, PAGE_SIZE)
+    return jnp.take_along_axis(tables, number, axis=1, mode="fill", fill_value=NULL_PAGE), offset
 
 
 def _safe_to_mask(
@@ -121,34 +162,8 @@ def _safe_to_mask(
 
     A masked entry still has its value multiplied by 0, so no stored value may be NaN. The NaN moves
     to the key instead, whose score the mask replaces. An additive mask would let that through too,
-    so there the entry gets a huge finite value, which `_at_once` turns back into NaN.
+    so there the entry gets a huge finite value, which `attend` turns back into NaN.
     """
     sound = (jnp.isfinite(k) & jnp.isfinite(v)).all(axis=-1, keepdims=True)
     key, value = (0, BROKEN_VALUE) if additive_mask else (jnp.nan, 0)
     return jnp.where(sound, k, key), jnp.where(sound, v, value)
-
-
-def _at_once(
-    cache: KVCache, at: Placement, q: Float[Array, "B N G T D"], fused: Fused
-) -> Float[Array, "B N G T D"]:
-    """Each key head becomes a row of its own, which gives JAX's layout without a copy."""
-    rows, heads, _, count, _ = q.shape
-    keys, values = (lax.collapse(buffers.from_bits(x), 0, 2)[:, :, None] for x in cache)
-
-    def for_all_rows(x: Array, fill: int) -> Array:
-        padding = [(0, len(keys) - len(x), 0), *[(0, 0, 0)] * (x.ndim - 1)]
-        return lax.pad(x, jnp.asarray(fill, x.dtype), padding)
-
-    lengths = jnp.minimum(at.cache_indices.max(axis=1) + 1, cache.capacity).astype(jnp.int32)
-    mixed = jax.nn.dot_product_attention(
-        for_all_rows(lax.collapse(q, 0, 2).swapaxes(1, 2).astype(keys.dtype), 0),
-        keys,
-        values,
-        mask=for_all_rows(jnp.repeat(at.mask, heads, axis=0), 1)[:, None],
-        scale=1.0,
-        query_seq_lengths=jnp.full(len(keys), count, jnp.int32),
-        key_value_seq_lengths=for_all_rows(jnp.repeat(lengths, heads), 1),
-        implementation=fused,
-    )
-    mixed = mixed[: rows * heads].swapaxes(1, 2).reshape(q.shape).astype(jnp.float32)
-    return jnp.where(jnp.abs(mixed) < LARGEST_OUTPUT, mixed, jnp.nan)

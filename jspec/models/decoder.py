@@ -1,23 +1,26 @@
 """The decoder of every model family, which a config drives."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
+from jspec.models import kernels, layer_loop
 from jspec.models.attention import Attend, Attention, Memory, Rotary
 from jspec.models.buffers import size_in_bytes
-from jspec.models.cache import Fused, KVCache, Placement
+from jspec.models.cache import KVCache, Placement
 from jspec.models.config import DecoderConfig
 from jspec.models.experts import Experts
+from jspec.models.kernels import Kernels
 from jspec.models.layers import FeedForward, RMSNorm
 from jspec.models.matrices import Matrix
 from jspec.models.vision import VisionTower
@@ -35,17 +38,25 @@ class DecoderLayer(nnx.Module):
         mixed, memory = self.attention(self.norm(x), rotary, attend)
         return self.feed_forward(x + mixed), memory
 
-    @partial(jax.jit, static_argnames="fused")  # All layers then share one trace.
     def cached(
-        self, x: Float[Array, "B T H"], rotary: Rotary, at: Placement, cache: KVCache, fused: Fused
+        self,
+        x: Float[Array, "B T H"],
+        rotary: Rotary,
+        at: Placement,
+        cache: KVCache,
+        index: Int[Array, ""] | int,
+        window: int | None,
     ) -> tuple[Float[Array, "B T H"], KVCache]:
-        return self(x, rotary, partial(cache.attend, at, fused=fused))
+        return self(x, rotary, partial(cache.attend, index, at, window))
+
+
+_shared_trace = jax.jit(DecoderLayer.cached, static_argnames="window")
 
 
 class DecoderOutput(NamedTuple):
     hidden: Float[Array, "B T H"]  # before the final norm
     features: tuple[Float[Array, "B T H"], ...]  # one for each tap
-    cache: tuple[KVCache, ...]
+    cache: KVCache
 
 
 class Decoder(nnx.Module):
@@ -62,10 +73,10 @@ class Decoder(nnx.Module):
         self.layers = nnx.List(layers)
         self.norm = norm
         self.head = nnx.data(head)
-        self.fused: Fused = None
+        self.kernels = Kernels(jax.default_backend())
         self.mesh: Mesh | None = None
         self.vision: VisionTower | None = nnx.data(None)
-        # QuaRot's, if the residual stream is that of the plain model times this.
+        # For a QuaRot model: its residual stream is the original model's times this matrix.
         self.rotation: Float[Array, "H H"] | None = nnx.data(None)
 
     @property
@@ -74,25 +85,25 @@ class Decoder(nnx.Module):
         return self.embedding.dtype
 
     @property
-    def output_rows(self) -> Matrix:
+    def lm_head(self) -> Matrix:
         return self.embedding if self.head is None else self.head
 
     @property
     def step_bytes(self) -> int:
         """The size of the weights that a pass reads."""
-        return size_in_bytes((self.layers, self.output_rows))
+        return size_in_bytes((self.layers, self.lm_head))
 
     def digest(self) -> str:
         return model_digest(self.norm)
 
     def weights_digest(self) -> str:
-        """Hash a few rows, which also tells apart fine-tunes that froze the norms."""
+        """Hash a few rows of attention, to tell apart fine-tunes that did not train the norms."""
         ends = (self.layers[0].attention, self.layers[-1].attention)
         linears = [x for attention in ends for x in (attention.qkv, attention.out)]
         return digest(linear.matrices[0].rows(jnp.zeros(1, int)) for linear in linears)
 
-    def empty_cache(self, rows: int, capacity: int) -> tuple[KVCache, ...]:
-        return tuple(KVCache.empty(self.config, rows, capacity, self.dtype) for _ in self.layers)
+    def empty_cache(self, pages: int) -> KVCache:
+        return KVCache.empty(self.config, len(self.layers), pages, self.dtype)
 
     def embed(self, ids: Int[Array, "B T"]) -> Float[Array, "B T H"]:
         return self.embedding.rows(ids)
@@ -101,26 +112,56 @@ class Decoder(nnx.Module):
         self,
         embeddings: Float[Array, "B T H"],
         at: Placement,
-        cache: Sequence[KVCache],
+        cache: KVCache,
         taps: Sequence[int],
     ) -> DecoderOutput:
         """Run a block of tokens. Tap `b` is the residual stream that enters layer `b`, from 0."""
         rotary = Rotary.at(at.positions, self.config)
-        stream, updated = [embeddings], []
-        for layer, window, layer_cache in zip(self.layers, self.config.windows, cache, strict=True):
-            x, layer_cache = layer.cached(
-                stream[-1], rotary, at.within(window), layer_cache, self.fused
-            )
-            stream.append(x)
-            updated.append(layer_cache)
-        return DecoderOutput(stream[-1], tuple(stream[tap] for tap in taps), tuple(updated))
+        output = DecoderOutput(embeddings, (embeddings,) * len(taps), cache)
+        for indices in self._loops():
+            output = self._run(indices, rotary, at, taps, output)
+        return output
+
+    def _loops(self) -> list[list[int]]:
+        """Group the layers that run as one loop.
+
+        A GPU would wait for the host at every branch of such a loop, so accelerators take none.
+        """
+        indices = range(len(self.layers))
+        if kernels.current().platform != "cpu":
+            return [[index] for index in indices]
+        windows, structures = self.config.windows, list(map(layer_loop.structure, self.layers))
+        return [list(run) for _, run in groupby(indices, lambda i: (windows[i], structures[i]))]
+
+    def _run(
+        self,
+        indices: Sequence[int],
+        rotary: Rotary,
+        at: Placement,
+        taps: Sequence[int],
+        inputs: DecoderOutput,
+    ) -> DecoderOutput:
+        first, window = indices[0], self.config.windows[indices[0]]
+
+        def step(layer: Callable[..., Any], index: Any, before: DecoderOutput) -> DecoderOutput:
+            x, cache = layer(before.hidden, rotary, at, before.cache, index, window)
+            pairs = zip(taps, before.features, strict=True)
+            features = tuple(jnp.where(index + 1 == tap, x, old) for tap, old in pairs)
+            return DecoderOutput(x, features, cache)
+
+        if len(indices) == 1:
+            return step(partial(_shared_trace, self.layers[first]), first, inputs)
+        layer = layer_loop.by_index([self.layers[index] for index in indices])
+        return lax.fori_loop(
+            first, first + len(indices), lambda i, x: step(layer(i - first).cached, i, x), inputs
+        )
 
     def logits(self, hidden: Float[Array, "B T H"]) -> Float[Array, "B T V"]:
-        return self.output_rows.project(self.norm(hidden))
+        return self.lm_head.project(self.norm(hidden))
 
 
 def model_digest(final_norm: RMSNorm) -> str:
-    """The final norm names a model in any dtype, and quantized or not."""
+    """Identify a model by hashing its final norm, which neither dtype nor quantization changes."""
     return digest([final_norm.scale[...]])
 
 

@@ -1,4 +1,4 @@
-"""EAGLE heads, without their embedding and output rows.
+"""EAGLE heads, without their embedding and `lm_head`.
 
 EAGLE-1 is from Li et al. 2024 (arXiv 2401.15077), and EAGLE-3 from Li et al. 2025 (2503.01840).
 """
@@ -42,7 +42,7 @@ class Head(nnx.Module):
         raise NotImplementedError
 
     def readout(self, output: States) -> States:
-        """Return what the output rows read."""
+        """Return what `lm_head` reads."""
         return output
 
     def feedback(self, output: States) -> States:

@@ -43,4 +43,8 @@ class RowSharded:
     def select(self, ids: Int[np.ndarray, " W"]) -> Matrix:
         """Give every device a copy of these rows. This runs outside `shard_map`."""
         everywhere = NamedSharding(jax.tree.leaves(self.part)[0].sharding.mesh, PartitionSpec())
-        return jax.jit(lambda part: part.select(ids), out_shardings=everywhere)(self.part)
+        return jax.jit(_select, out_shardings=everywhere)(self.part, ids)
+
+
+def _select(matrix: Weight, ids: Int[np.ndarray, " W"]) -> Weight:
+    return matrix.select(ids)

@@ -32,7 +32,7 @@ def create_app(
     """Serve the model as `name`. `defaults` and `chat` hold for what a request leaves out."""
     app = FastAPI(openapi_url=None)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jspec"}
-    card["max_model_len"] = worker.llm._max_model_len
+    card["max_model_len"] = worker.engine.setup.limits.max_model_len
     watchers: set[asyncio.Task[None]] = set()
 
     async def authorise(request: Request) -> None:
@@ -53,7 +53,7 @@ def create_app(
         check_model(body.model)
         params = body.params(defaults)
         worker.check_room(params.n * (len(body.prompts()) if isinstance(body, TextBody) else 1))
-        reply = await run_in_threadpool(prepare, worker.llm, name, body, params, chat)
+        reply = await run_in_threadpool(prepare, worker.engine, name, body, params, chat)
         order = worker.submit(reply.requests)
         watchers.add(watcher := asyncio.create_task(_close_when_over(request, order)))
         watcher.add_done_callback(watchers.discard)

@@ -27,8 +27,9 @@ class Metrics:
             registry=self.registry,
         )
         self.requests = counter("requests", "Choices that have ended.", "outcome")
-        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that were read.")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts, reused or not.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self._cached = counter("cached_prompt_tokens", "Tokens of the prompts that were reused.")
         self._rounds = counter("rounds", "Rounds, by the size of draft that was chosen.", "size")
         self._drafts = counter("drafts", "Rounds that drafted.")
         self._draft_tokens = counter("draft_tokens", "Tokens proposed.")
@@ -42,6 +43,7 @@ class Metrics:
             self.requests.labels(outcome)
 
     def note(self, stats: Stats) -> None:
+        self._cached.inc(stats.num_cached_tokens)
         self._drafts.inc(stats.num_drafts)
         self._draft_tokens.inc(stats.num_draft_tokens)
         self._accepted.inc(stats.num_accepted_tokens)

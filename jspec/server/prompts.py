@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from jspec.engine.llm import LLM
+from jspec.engine.engine import Engine
 from jspec.engine.params import SamplingParams
 from jspec.errors import JspecError, PromptTooLong
 from jspec.server.bodies import Body, ChatBody, ImagePart, TextBody
@@ -22,30 +22,32 @@ FIELDS = (
 )
 
 
-def prepare(llm: LLM, name: str, body: Body, params: SamplingParams, chat: ChatOptions) -> Reply:
+def prepare(
+    engine: Engine, name: str, body: Body, params: SamplingParams, chat: ChatOptions
+) -> Reply:
     """This tokenizes, and decodes images, so it belongs on a thread."""
     try:
         if isinstance(body, ChatBody):
-            _check_counts(llm, body)
-            encode = partial(llm._reader.chat, options=body.chat_options(chat))
-            return ChatReply(name, llm._requests([body.conversation()], encode, params))
+            _check_counts(engine, body)
+            encode = partial(engine.setup.reader.chat, options=body.chat_options(chat))
+            return ChatReply(name, engine.requests.build_all([body.conversation()], encode, params))
         assert isinstance(body, TextBody)
         prompts = body.prompts()
-        requests = llm._requests(prompts, llm._encode, params)
+        requests = engine.requests.build_all(prompts, engine.requests.encode, params)
     except JspecError as error:
         named = (x for x in FIELDS if x in str(error) and x in body.model_fields_set)
         field = next(named, "messages" if isinstance(body, ChatBody) else "prompt")
         code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
         raise Refusal(400, str(error), field, code) from None
-    echoes = None
+    echoes, tokenizer = None, engine.setup.reader.tokenizer
     if body.echo:
-        echoes = [x if isinstance(x, str) else llm.tokenizer.decode(x) for x in prompts]
-    return TextReply(name, requests, llm._tokenizer, echoes)
+        echoes = [x if isinstance(x, str) else tokenizer.inner.decode(x) for x in prompts]
+    return TextReply(name, requests, tokenizer, echoes)
 
 
-def _check_counts(llm: LLM, body: ChatBody) -> None:
+def _check_counts(engine: Engine, body: ChatBody) -> None:
     parts = [part for x in body.messages if isinstance(x.content, list) for part in x.content]
     if sum(isinstance(part, ImagePart) for part in parts) > MAX_IMAGES:
         raise JspecError(f"A request may hold {MAX_IMAGES} images.")
-    if max(len(parts), len(body.messages)) >= llm._max_model_len:
-        raise PromptTooLong(f"The messages do not fit in a context of {llm._max_model_len} tokens.")
+    if max(len(parts), len(body.messages)) >= (limit := engine.setup.limits.max_model_len):
+        raise PromptTooLong(f"The messages do not fit in a context of {limit} tokens.")

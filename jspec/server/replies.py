@@ -7,7 +7,7 @@ from typing import Any
 
 from jspec.engine.job import text_stream, token_record
 from jspec.engine.outputs import UNLIKELY, Chunk, Logprob, Stats, for_json, total
-from jspec.engine.request import Request
+from jspec.engine.requests import Request
 from jspec.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -39,7 +39,7 @@ class Reply:
             "model": model,
         }
         self._begun: set[int] = set()
-        self._stats: list[Stats] = []
+        self._stats: dict[int, Stats] = {}
 
     def piece(self, index: int, chunk: Chunk) -> tuple[str, dict[str, list[Any]] | None]:
         """Return a chunk's text, and its logprobs as lists that later ones extend."""
@@ -72,7 +72,7 @@ class Reply:
             for name, values in (lists or {}).items():
                 logprobs.setdefault(name, []).extend(values)
             self._begun.add(index)
-            self._stats += [chunk.stats] if chunk.stats else []
+            self._stats |= {index: chunk.stats} if chunk.stats else {}
         said = self.said(text, first, streamed)
         return {
             "index": index,
@@ -82,12 +82,15 @@ class Reply:
         }
 
     def _usage(self) -> Json:
-        stats = total(self._stats)
-        prompt = sum(len(x.prompt) for x in self.requests[:: self.requests[0].params.n])
+        stats = total(self._stats.values())
+        firsts = range(0, len(self.requests), self.requests[0].params.n)  # A prompt counts once.
+        prompt = sum(len(self.requests[index].prompt) for index in firsts)
+        cached = sum(self._stats[index].num_cached_tokens for index in firsts)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": stats.num_output_tokens,
             "total_tokens": prompt + stats.num_output_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": stats.num_accepted_tokens,
                 "rejected_prediction_tokens": stats.num_draft_tokens - stats.num_accepted_tokens,

@@ -1,4 +1,4 @@
-"""The thread that runs the scheduler, and the way from it to the event loop."""
+"""The thread that steps the engine, and the way from it to the event loop."""
 
 import asyncio
 import logging
@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from jspec.engine.llm import LLM
+from jspec.engine.engine import Engine
 from jspec.engine.outputs import Chunk
-from jspec.engine.request import Request
+from jspec.engine.requests import Request
 from jspec.errors import first_line
 from jspec.server.errors import Refusal
 from jspec.server.metrics import Metrics
@@ -21,16 +21,15 @@ logger = logging.getLogger("jspec")
 class Worker:
     """But for the thread's own loop, everything here runs on the event loop."""
 
-    def __init__(self, llm: LLM, max_queue: int):
-        llm.warmup()
-        assert llm._shared is not None
-        self.llm, self._scheduler = llm, llm._shared
-        self.room = llm._slots + max_queue
+    def __init__(self, engine: Engine, max_queue: int):
+        engine.warmup()
+        self.engine = engine
+        self.room = engine.setup.limits.max_num_seqs + max_queue
         self.orders: set[Order] = set()
-        self.metrics = Metrics(llm._plan.shape.depth)
-        self.metrics.running.set_function(lambda: len(self._scheduler.running))
+        self.metrics = Metrics(engine.plan.shape.depth)
+        self.metrics.running.set_function(lambda: len(engine.scheduler.running))
         self.metrics.waiting.set_function(
-            lambda: max(self._unfinished - len(self._scheduler.running), 0)
+            lambda: max(self._unfinished - len(engine.scheduler.running), 0)
         )
         self._wake, self._stopping = threading.Event(), False
         self._thread = threading.Thread(target=self._work, name="jspec", daemon=True)
@@ -56,7 +55,7 @@ class Worker:
         self.check_room(len(requests))
         order = Order(self, requests)
         self.orders.add(order)
-        self._scheduler.submit(order.jobs)
+        self.engine.submit(order.jobs)
         self._wake.set()
         return order
 
@@ -73,13 +72,13 @@ class Worker:
 
     def _work(self) -> None:
         while not self._stopping:
-            if not self._scheduler.busy:
+            if not self.engine.busy:
                 self._wake.wait()
                 self._wake.clear()
                 continue
             try:
-                self._scheduler.step()
-            except Exception as error:  # The scheduler has failed what ran, and can go on.
+                self.engine.step()
+            except Exception as error:  # The engine has failed what ran, and can go on.
                 logger.warning("A round failed: %s", first_line(error))
 
 
@@ -91,7 +90,7 @@ class Order:
         self._queue: asyncio.Queue[tuple[int, Chunk] | Refusal] = asyncio.Queue()
         self._started = time.perf_counter()
         # Each counts as streaming, so that a round is the longest that anyone waits to be heard.
-        self.jobs = [worker.llm._job(request, streaming=True) for request in requests]
+        self.jobs = [worker.engine.job(request, streaming=True) for request in requests]
         self.unfinished = set(range(len(requests)))
         self._unheard = set(self.unfinished)
         for index, job in enumerate(self.jobs):
@@ -131,7 +130,7 @@ class Order:
             self.unfinished.remove(index)
             metrics.requests.labels(chunk.finish_reason).inc()
             metrics.note(chunk.stats)
-        self._worker.llm._watch.note(self.jobs[index], chunk)
+        self._worker.engine.watch.note(self.jobs[index], chunk)
         self._queue.put_nowait(Refusal(500, chunk.error) if chunk.error else (index, chunk))
         if chunk.error:
             self.close(Refusal(500, chunk.error))

@@ -1,16 +1,17 @@
 """From conversations, with their images, to what a model reads."""
 
+import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.verifier import Checkpoint
-from jspec.decoding.prefill import Picture
+from jspec.decoding.visual import Picture
 from jspec.errors import JspecError, first_line, located
 from jspec.text.conversations import Conversation, check_conversation, images_of
 from jspec.text.images import ImageSource, name_of, open_image
@@ -83,17 +84,21 @@ class PromptReader:
                 # Reading it all now finds a bad image before anything runs. Its patches are large,
                 # so they are made again when its prompt's turn comes.
                 source = next(waiting)
-                _, rows, columns = self._patches(source)
-                pictures.append(Picture(len(expanded), rows, columns, self._later(source)))
+                _, rows, columns, digest = self._patches(source)
+                later = partial(self._patches_again, source, digest)
+                pictures.append(Picture(len(expanded), rows, columns, later, digest))
                 expanded += [token] * (rows * columns - 1)
             expanded.append(token)
         return Encoded(expanded, tuple(pictures))
 
-    def _later(self, source: ImageSource) -> Any:
-        return lambda: self._patches(source)[0]
+    def _patches_again(self, source: ImageSource, digest: bytes) -> np.ndarray:
+        patches, _, _, now = self._patches(source)
+        if now != digest:  # Its pages would be cached under the earlier image's name.
+            raise JspecError(f"{name_of(source)} changed while its request was waiting.")
+        return patches
 
-    def _patches(self, source: ImageSource) -> tuple[np.ndarray, int, int]:
-        """Return an image's patches, and its rows and columns of tokens."""
+    def _patches(self, source: ImageSource) -> tuple[np.ndarray, int, int, bytes]:
+        """Return an image's patches, its rows and columns of tokens, and a digest of them all."""
         assert self._vision is not None
         image, processor = open_image(source), self._processor
         try:
@@ -101,7 +106,10 @@ class PromptReader:
         except ValueError as error:
             raise JspecError(f"{name_of(source)} does not fit the model: {error}.") from None
         _, rows, columns = (int(size) // self._vision.merge for size in result["image_grid_thw"][0])
-        return result["pixel_values"], rows, columns
+        patches = np.ascontiguousarray(result["pixel_values"], np.float32)
+        digest = hashlib.sha256(f"{rows} {columns} ".encode())
+        digest.update(patches.data)
+        return patches, rows, columns, digest.digest()
 
     @cached_property
     def _processor(self) -> Any:

@@ -1,32 +1,33 @@
 """The verifier's answers to the training prompts, kept on disk with their features."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from tqdm.auto import tqdm
 
+from jspec.checkpoints.verifier import Checkpoint
 from jspec.checkpoints.writing import write_tensors
-from jspec.decoding.batch import Batch
-from jspec.decoding.keys import request_seed
-from jspec.decoding.settings import Settings
-from jspec.decoding.state import FAILED, Models, Plan
+from jspec.decoding.state import Models, Plan
 from jspec.drafters.base import Drafter, Verified
 from jspec.drafters.tree import Shape
+from jspec.engine.choices import choose_kernels
+from jspec.engine.drafter_choice import Chosen
+from jspec.engine.engine import Engine, Setup
+from jspec.engine.limits import choose_limits
+from jspec.engine.params import SamplingParams
 from jspec.errors import JspecError
 from jspec.models import buffers
+from jspec.models.cache import PAGE_SIZE, KVCache
 from jspec.models.decoder import Decoder
-from jspec.text.prompts import Encoded
+from jspec.text.prompts import Encoded, PromptReader
 from jspec.training.folder import open_tensors
-from pallas_kernels.backends import resolve
 
 SHARD_BYTES = 64 * 2**20
-ROUNDS_PER_CALL = 8
 
 
 class Question(NamedTuple):
@@ -50,48 +51,54 @@ class Recorder(Drafter):
         super().__init__(verifier.config.vocab_size, taps if taps[-1] == final else (*taps, final))
         self.width = verifier.config.hidden_size
 
-    def empty_state(self, rows: int, capacity: int) -> Array:
-        return buffers.empty((rows, capacity, len(self.taps), self.width), jnp.bfloat16)
+    def empty_state(self, rows: int, pages: int) -> KVCache:
+        shape = (pages, PAGE_SIZE, len(self.taps), self.width)
+        return KVCache(jnp.zeros(shape, buffers.stored_type(jnp.bfloat16)), layers=1)
 
-    def observe(self, state: Array, block: Verified) -> Array:
+    def observe(self, state: KVCache, block: Verified) -> KVCache:
         features = jnp.stack(list(block.features), axis=2).astype(jnp.bfloat16)
-        return buffers.write(state, buffers.span(block.start, features.shape[1]), features)
+        indices = buffers.span(block.start, features.shape[1])
+        return state.written(0, block.page_tables, indices, features)
 
 
-def answer(
+def recording_engine(
+    checkpoint: Checkpoint,
+    reader: PromptReader,
     verifier: Decoder,
     taps: Sequence[int],
-    questions: Sequence[Question],
-    end_token_ids: frozenset[int],
-    rows: int,
-    capacity: int,
-) -> Iterator[tuple[int, Answer]]:
-    """Yield (question number, answer) as each ends. A slot that ends takes the next question."""
-    models = Models(verifier, Recorder(verifier, taps))
-    batch, plan = Batch(models, rows, capacity), Plan(Shape.chain(0), resolve("auto"))
-    waiting = deque(questions)
-    running: dict[int, Question] = {}
-    while waiting or running:
-        for slot in range(rows):
-            if waiting and slot not in running:
-                question = running[slot] = waiting.popleft()
-                settings = Settings.of_row(
-                    verifier.config.vocab_size,
-                    seed=request_seed(question.seed),
-                    limit=capacity,
-                    end_token_ids=end_token_ids,
-                    temperature=question.temperature,
-                )
-                batch.admit(slot, question.prompt.ids, settings, question.prompt.pictures)
-        progress, _ = batch.advance(plan, ROUNDS_PER_CALL, running)
-        for slot in [slot for slot in running if not progress[slot].active]:
-            number, prompt, *_ = running.pop(slot)
-            if progress[slot].status == FAILED:
-                raise JspecError(f"The model gave NaN logits on prompt {number + 1}.")
-            tokens = np.array(batch.state.tokens[slot])[: int(batch.state.length[slot])]
-            features = jax.device_get(batch.state.drafter[slot]).view(jnp.bfloat16)
-            parts = np.split(tokens, [len(prompt.ids)])
-            yield number, Answer(parts[0], parts[1], features[: len(tokens) - 1])
+    max_num_seqs: int,
+    max_length: int,
+) -> Engine:
+    """Return an engine that decodes without drafts, and keeps the features at `taps`."""
+    sampling, verifier.kernels = choose_kernels("auto")
+    recorder, plans = Recorder(verifier, taps), [Plan(Shape.chain(0), sampling)]
+    limits = choose_limits(Models(verifier, recorder), max_num_seqs, max_length, None)
+    limits = replace(limits, first_pages=limits.pages)
+    # With reuse, an answer's rounding would depend on where an earlier run had stopped.
+    parts = (checkpoint, reader, verifier, Chosen(recorder, "recorder"), plans, limits)
+    return Engine(Setup(*parts, prefix_caching=False, locations={}))
+
+
+def answer(engine: Engine, questions: Sequence[Question]) -> Iterator[tuple[int, Answer]]:
+    """Yield (question number, answer) as each ends."""
+    jobs, answers = [], dict[int, list[int]]()
+    for question in questions:
+        params = SamplingParams(
+            temperature=question.temperature, seed=question.seed, max_tokens=None
+        )
+        jobs.append(engine.job(engine.requests.build(question.prompt, params), streaming=False))
+        jobs[-1].keeps_drafter_entries = True
+    with closing(engine.run(jobs)) as chunks:
+        for index, chunk in chunks:
+            job, (number, prompt, *_) = jobs[index], questions[index]
+            if chunk.error:
+                raise JspecError(f"Prompt {number + 1}: {chunk.error}")
+            answers.setdefault(index, []).extend(chunk.token_ids)
+            if chunk.finish_reason:
+                features, job.drafter_entries = job.drafter_entries, None
+                assert features is not None
+                own, new = (np.array(x, np.int32) for x in (prompt.ids, answers.pop(index)))
+                yield number, Answer(own, new, features.view(jnp.bfloat16))
 
 
 class AnswerStore:

@@ -65,7 +65,7 @@ def loss(
     head: Head, borrowed: Borrowed, examples: Examples, steps: int, kind: str
 ) -> Float[Array, ""]:
     """EAGLE-1 takes its own output for the verifier's state, so it also pays for their distance."""
-    assert isinstance(borrowed.output_rows, Dense)
+    assert isinstance(borrowed.lm_head, Dense)
     final = borrowed.norm(jnp.asarray(examples.features[:, :, -1]))
     # Move each prediction to the position of its target.
     moved = [
@@ -73,7 +73,7 @@ def loss(
         for step, outputs in enumerate(unroll(head, borrowed, examples, steps))
     ]
     hidden, valid = (jnp.stack(parts, axis=1) for parts in zip(*moved, strict=True))
-    losses = _distances(kind, hidden, final, borrowed.output_rows.weight)
+    losses = _distances(kind, hidden, final, borrowed.lm_head.weight)
     if head.config.method == "eagle1":
         gap = jnp.abs(hidden - final[:, None])
         losses += jnp.where(gap < 1, gap**2 / 2, gap - 0.5).mean(-1)  # smooth L1

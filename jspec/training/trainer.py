@@ -28,7 +28,7 @@ from jspec.text.prompts import PromptReader
 from jspec.text.templates import NO_OPTIONS, ChatOptions
 from jspec.training import batches, folder, unroll
 from jspec.training import prompts as training_prompts
-from jspec.training.answers import AnswerStore, Question, answer
+from jspec.training.answers import AnswerStore, Question, answer, recording_engine
 from jspec.training.learner import Learner
 from jspec.training.recipe import Recipe
 from jspec.training.unroll import Borrowed
@@ -102,16 +102,16 @@ def train(
         ]
         if questions:
             slots = min(recipe.max_num_seqs, len(encoded))
-            ends = reader.end_token_ids
-            answers = answer(verifier, config.taps, questions, ends, slots, recipe.max_length)
-            with announcing_compilation("the programs that answer"):
-                store.extend(answers, len(encoded))
+            sizes = (slots, recipe.max_length)
+            engine = recording_engine(checkpoint, reader, verifier, config.taps, *sizes)
+            store.extend(answer(engine, questions), len(encoded))
+            del engine  # and its cache
 
         training = {n: length for n, length in store.lengths.items() if n not in held_out}
         token_ids = batches.draft_vocabulary(store, training, draft_vocab, vocab)
         ids = jnp.asarray(token_ids)
-        output_rows = Dense(verifier.output_rows.rows(ids).astype(verifier.dtype))
-        borrowed = Borrowed(verifier.embedding, verifier.norm, output_rows, ids)
+        lm_head = Dense(verifier.lm_head.rows(ids).astype(verifier.dtype))
+        borrowed = Borrowed(verifier.embedding, verifier.norm, lm_head, ids)
         del verifier
         rows = batches.pack(training, recipe.max_length)
         validation = batches.pack({n: store.lengths[n] for n in held_out}, recipe.max_length)

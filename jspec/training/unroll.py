@@ -22,12 +22,12 @@ class Borrowed(NamedTuple):
 
     embedding: Matrix
     norm: RMSNorm
-    output_rows: Matrix
+    lm_head: Matrix
     token_ids: Int[Array, " W"]
 
     @classmethod
     def of(cls, drafter: EagleDrafter, norm: RMSNorm) -> "Borrowed":
-        return cls(drafter.embedding, norm, drafter.output_rows, drafter.token_ids[...])
+        return cls(drafter.embedding, norm, drafter.lm_head, drafter.token_ids[...])
 
 
 def ahead(x: Array | np.ndarray, steps: int) -> Array:
@@ -59,7 +59,7 @@ def _attend(
 def unroll(
     head: Head, borrowed: Borrowed, examples: Examples, steps: int
 ) -> Iterator[tuple[Float[Array, "B T H"], Bool[Array, "B T"]]]:
-    """Yield what the output rows read at each step, and where its target is in the same answer.
+    """Yield what `lm_head` reads at each step, and where its target is in the same answer.
 
     At step `j`, slot `t` predicts what the verifier does at position `t + 1 + j`.
     """
@@ -92,7 +92,7 @@ def accepted_drafts(
     matching = jnp.ones(examples.segments.shape, bool)
     count = jnp.zeros(examples.segments.shape, jnp.int32)
     for step, (hidden, valid) in enumerate(unroll(head, borrowed, examples, steps)):
-        drafts = borrowed.token_ids[borrowed.output_rows.project(hidden).argmax(-1)]
+        drafts = borrowed.token_ids[borrowed.lm_head.project(hidden).argmax(-1)]
         matching &= valid & (drafts == ahead(examples.next_tokens, step + 1))
         count += matching
     return count

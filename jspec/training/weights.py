@@ -37,7 +37,7 @@ class _New(Tensors):
         return self.made[name]
 
     def _make(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name == "norm.weight":  # The borrowed output rows expect the verifier's scale.
+        if name == "norm.weight":  # The borrowed `lm_head` expects the verifier's scale.
             return np.array(self._final_norm)
         if len(shape) == 1:
             return np.ones(shape)
@@ -103,7 +103,7 @@ class _Traced(Builder):
             [Dense(joined("weight").astype(self.dtype))], joined("bias") if bias else None
         )
 
-    def closing(
+    def row_parallel(
         self, name: str, outputs: int, inputs: int, bias: bool, picks: object, unit: int
     ) -> Linear:
         return self.linear({name: outputs}, inputs, bias)

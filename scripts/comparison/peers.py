@@ -21,6 +21,7 @@ from comparison.timing import Answers, Mode, Prompts
 from jspec import LLM
 from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.tensors import Tensors
+from jspec.engine.llm import engine_of
 
 LOOKUP_TOKENS = 10  # the value in transformers' guide to prompt lookup
 # The fastest of the four pairs of attention and cache type, for conda-forge's build.
@@ -28,8 +29,11 @@ LLAMA_ON_CPU = ["--gpu-layers", 0, "--flash-attn", "off", "-ctk", "f32", "-ctv",
 
 
 def transformers_modes(llm: LLM, max_tokens: int, batch: int = 1) -> dict[str, Mode]:
-    device, end = "cuda" if torch.cuda.is_available() else "cpu", min(llm._end_token_ids)
-    folder = llm._checkpoint.source.folder
+    device, end = (
+        "cuda" if torch.cuda.is_available() else "cpu",
+        min(engine_of(llm).setup.reader.end_token_ids),
+    )
+    folder = engine_of(llm).setup.checkpoint.source.folder
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(
         device
     )
@@ -72,7 +76,7 @@ def write_gguf(llm: LLM, path: Path) -> None:
     """Write a SmolLM2 model with Q8_0 matrices."""
     import gguf
 
-    source, config = llm._checkpoint.source, llm._checkpoint.config
+    source, config = engine_of(llm).setup.checkpoint.source, engine_of(llm).setup.checkpoint.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_layers)
     writer.add_context_length(config.max_positions)
@@ -87,7 +91,7 @@ def write_gguf(llm: LLM, path: Path) -> None:
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
     writer.add_token_merges([x if isinstance(x, str) else " ".join(x) for x in bpe["merges"]])
-    writer.add_eos_token_id(min(llm._end_token_ids))
+    writer.add_eos_token_id(min(engine_of(llm).setup.reader.end_token_ids))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_layers)
     tensors, q8 = Tensors.of(source), gguf.GGMLQuantizationType.Q8_0
     for name in tensors:

@@ -37,6 +37,7 @@ from jspec import LLM, SamplingParams
 from jspec.decoding.state import Verification
 from jspec.drafters.eagle import EagleDrafter
 from jspec.engine.drafter_choice import BUNDLED_MODEL
+from jspec.engine.llm import engine_of, llm_over
 from jspec.engine.outputs import total
 from jspec.text.prompt_files import read_prompts
 
@@ -59,7 +60,7 @@ class Inputs:
         """Return all, or `count` that are evenly spread."""
         found = read_prompts(self.folder / f"{name}.jsonl")
         return [
-            llm._reader.chat(x.messages).ids
+            engine_of(llm).setup.reader.chat(x.messages).ids
             for x in found[:: max(len(found) // (count or len(found)), 1)]
         ]
 
@@ -76,14 +77,14 @@ def _by_category(items: list[Any], categories: list[str]) -> dict[str, list[Any]
 
 def headline(inputs: Inputs) -> Json:
     llm, int8 = load(BUNDLED_MODEL), load(BUNDLED_MODEL, quantization="int8")
-    plain = llm._without_drafter()
+    plain = llm_over(engine_of(llm).without_drafter())
     modes = {
         "greedy": ours(llm, GREEDY),
         "greedy plain": ours(plain, GREEDY),
         "sampled": ours(llm, SAMPLED),
         "sampled plain": ours(plain, SAMPLED),
         "int8": ours(int8, GREEDY),
-        "int8 plain": ours(int8._without_drafter(), GREEDY),
+        "int8 plain": ours(llm_over(engine_of(int8).without_drafter()), GREEDY),
         **peers.transformers_modes(llm, TOKENS),
     }
     with ExitStack() as stack:
@@ -101,13 +102,14 @@ def headline(inputs: Inputs) -> Json:
         x: s.decode_seconds / sum(s.num_rounds_by_draft_size.values()) for x, s in stepped.items()
     }
     return {
-        "setup": llm._description,
+        "setup": engine_of(llm).setup.description,
         "tokens_per_second": {name: speed(run) for name, run in runs.items()},
         "ratios": {f"{a} / {b}": compared(runs[a], runs[b]) for a, b in pairs if b in runs},
         "by_category": {name: compared(fast[name], slow[name]) for name in fast},
         "round_seconds": rounds,
         "prefill_seconds": {x: s.prefill_seconds / len(runs[x]) for x, s in stepped.items()},
-        "plain_bytes_per_second": llm._models.verifier.step_bytes / rounds["greedy plain"],
+        "plain_bytes_per_second": engine_of(llm).models.verifier.step_bytes
+        / rounds["greedy plain"],
         "memory_bytes_per_second": read_bandwidth(),
     }
 
@@ -200,7 +202,7 @@ def useless_drafter(inputs: Inputs) -> Json:
     report = {}
     for slots in (1, 32):
         llm = load(BUNDLED_MODEL, drafter="bundled", max_num_seqs=slots)
-        head = llm._models.drafter
+        head = engine_of(llm).models.drafter
         assert isinstance(head, EagleDrafter)
         head.token_ids[...] = jax.random.permutation(jax.random.key(0), head.token_ids[...])
         prompts = inputs.prompts(llm, count=SIDE_PROMPTS if slots == 1 else None)

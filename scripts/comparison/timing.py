@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jspec import LLM, SamplingParams
-from jspec.engine.bench import in_turns
+from jspec.engine.llm import engine_of, llm_over
 from jspec.engine.outputs import Stats, total
+from jspec.tools.bench import in_turns
 
 Prompts = list[list[int]]  # that are given together
 Json = dict[str, Any]
@@ -40,7 +41,10 @@ def ours(llm: LLM, params: SamplingParams) -> Mode:
 
 
 def with_and_without(llm: LLM, params: SamplingParams) -> dict[str, Mode]:
-    return {"speculative": ours(llm, params), "plain": ours(llm._without_drafter(), params)}
+    return {
+        "speculative": ours(llm, params),
+        "plain": ours(llm_over(engine_of(llm).without_drafter()), params),
+    }
 
 
 def race(modes: Mapping[str, Mode], groups: Sequence[Prompts]) -> dict[str, list[Answers]]:

@@ -10,8 +10,8 @@ import jax
 import torch
 from compare_samplers import make_logits, with_lax_top_k, with_transformers
 
-from jspec.engine.bench import in_turns
-from jspec.engine.kernel_checks import check_ops
+from jspec.tools.bench import in_turns
+from jspec.tools.kernel_checks import check_ops
 from pallas_kernels import backends, top_k_top_p_sampling_from_logits, verdicts
 from pallas_kernels.self_check import on
 from report import device

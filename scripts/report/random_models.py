@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from deployments import Deployment, build
 from jax import Array
+from jspec.models.fused import choose_fused
 
 from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
@@ -16,7 +17,6 @@ from jspec.decoding.state import Models, State, empty_state, is_cache
 from jspec.drafters.eagle import EagleDrafter
 from jspec.models import buffers
 from jspec.models.cache import KVCache
-from jspec.models.fused import choose_fused
 from jspec.models.layers import RMSNorm
 from jspec.models.matrices import Dense, Quantized
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from bandwidth import read_bandwidth
+from jspec.decoding.batch import LONG_CHUNK
 
 from jspec.decoding import programs
-from jspec.decoding.batch import LONG_CHUNK
 from jspec.decoding.state import Models, Plan, State
 from jspec.drafters import growth
 from jspec.drafters.tree import Shape
@@ -96,7 +96,7 @@ def _compile(
     models: Models, state: State, plans: dict[str, Plan]
 ) -> tuple[dict[str, Any], dict[str, Json]]:
     """Compile in parallel, to save the chip's time. Return the programs, and a report on each."""
-    (layout, leaves), rows = programs.Layout.of(models), len(state.length)
+    (layout, leaves), rows = programs.ModelDef.of(models), len(state.length)
     lowerings = {
         name: partial(
             programs.rounds.lower, layout, leaves, state, np.ones(rows, bool), np.int32(1), plan
@@ -132,7 +132,7 @@ class _Bench:
     """Times compiled programs on one state, which each of them updates in place."""
 
     def __init__(self, models: Models, rows: int, context: int):
-        self._leaves, self._rows = programs.Layout.of(models)[1], rows
+        self._leaves, self._rows = programs.ModelDef.of(models)[1], rows
         self._length = context - ROOM
         self._new_state = partial(random_state, models, rows, context, self._length)
         self._state: State | None = None

@@ -10,8 +10,9 @@ from jspec import LLM, JspecError
 from jspec.checkpoints.config import decoder_config
 from jspec.checkpoints.drafter import DrafterCheckpoint
 from jspec.checkpoints.heads.config import head_config
-from jspec.checkpoints.heads.layouts import Layout
+from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.heads.taps import TAPS, read_taps
+from jspec.engine.llm import engine_of
 from tests import tiny
 from tests.helpers import draft_logits
 
@@ -56,7 +57,7 @@ def test_tapped_layers_are_resolved_as_each_trainer_counts_them(config, depth, t
 def test_a_flat_config_is_a_plain_llama_layer_whatever_it_copied():
     verifier = decoder_config(tiny.llama_config(rope_theta=5e5))
     copied = {"model_type": "qwen2", "sliding_window": 4, "use_sliding_window": False}
-    config, assumed = head_config(tiny.llama_config(**copied), Layout.EAGLE3, verifier)
+    config, assumed = head_config(tiny.llama_config(**copied), HeadLayout.EAGLE3, verifier)
     layer = config.layer
     assert (layer.num_layers, layer.windows, layer.qkv_bias) == (1, (None,), False)
     assert layer.rope_frequencies == pytest.approx([1, 0.1, 0.01, 0.001])
@@ -87,7 +88,7 @@ def test_a_head_without_taps_reads_the_normed_final_state(model, head):
     from safetensors.numpy import load_file
 
     def logits():
-        return draft_logits(LLM(model, drafter=head)._models, np.arange(12)[None], 10)
+        return draft_logits(engine_of(LLM(model, drafter=head)).models, np.arange(12)[None], 10)
 
     norm = load_file(model / "model.safetensors")["model.norm.weight"]
     extra = {"fc.weight": np.eye(tiny.HIDDEN, dtype="float32"), "fc_norm.0.weight": norm}
@@ -105,7 +106,7 @@ def test_a_tensor_that_the_config_does_not_mention_is_used_and_reported(model, t
     checkpoint = DrafterCheckpoint(head, decoder_config(tiny.llama_config()))
     assert checkpoint.config.fc_norm
     assert "fc_norm is not set, but fc_norm.0.weight exists: true" in checkpoint.assumed
-    assert "lm_head is absent: the model's output rows" in checkpoint.assumed
+    assert "lm_head is absent: the model's lm_head" in checkpoint.assumed
 
 
 @pytest.mark.parametrize(
@@ -202,4 +203,4 @@ def test_a_load_reports_its_overrides(model, head):
 
 def test_an_absent_rope_base_is_reported(model, tmp_path):
     llm = LLM(model, drafter=tiny.write_head(tmp_path, range(9)))
-    assert "rope_theta is absent: 10000" in llm._chosen.checkpoint.assumed
+    assert "rope_theta is absent: 10000" in engine_of(llm).setup.chosen.checkpoint.assumed

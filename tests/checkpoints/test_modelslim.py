@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jspec import LLM, JspecError
+from jspec.engine.llm import engine_of
 from tests import quarot, tiny
 from tests.helpers import draft_logits, model_logits
 
@@ -20,9 +21,13 @@ def tied(model_copy):
 
 def test_a_rotated_int8_model_gives_the_plain_ones_logits(model, tmp_path):
     llm = LLM(quarot.write(model, tmp_path / "slim"))
-    expected = model_logits(LLM(model)._models.verifier, IDS)
-    assert 0 < np.std(model_logits(llm._models.verifier, IDS) - expected) < 0.02 * np.std(expected)
-    assert llm._models.verifier.layers[0].attention.qkv.matrices[0].codes.dtype == np.int8
+    expected = model_logits(engine_of(LLM(model)).models.verifier, IDS)
+    assert (
+        0
+        < np.std(model_logits(engine_of(llm).models.verifier, IDS) - expected)
+        < 0.02 * np.std(expected)
+    )
+    assert engine_of(llm).models.verifier.layers[0].attention.qkv.matrices[0].codes.dtype == np.int8
 
 
 @pytest.mark.parametrize(
@@ -36,15 +41,15 @@ def test_a_rotated_int8_model_gives_the_plain_ones_logits(model, tmp_path):
 def test_a_head_drafts_for_the_rotated_model_as_for_the_plain_one(tied, tmp_path, options):
     head = tiny.write_head(tmp_path / "head", **options)
     llm = LLM(quarot.write(tied, tmp_path / "slim", quantized=False), drafter=head)
-    expected = draft_logits(LLM(tied, drafter=head)._models, IDS, 10)
-    np.testing.assert_allclose(draft_logits(llm._models, IDS, 10), expected, atol=1e-3)
+    expected = draft_logits(engine_of(LLM(tied, drafter=head)).models, IDS, 10)
+    np.testing.assert_allclose(draft_logits(engine_of(llm).models, IDS, 10), expected, atol=1e-3)
     assert "corrected for QuaRot" in repr(llm)
 
 
 def test_a_head_that_was_trained_on_the_rotated_model_is_left_alone(model, tmp_path):
     slim, head = quarot.write(model, tmp_path / "slim"), tiny.write_head(tmp_path / "h", range(9))
-    tiny.edit_config(head, jspec_verifier_digest=LLM(slim)._models.verifier.digest())
-    assert LLM(slim, drafter=head)._models.drafter.rotation is None
+    tiny.edit_config(head, jspec_verifier_digest=engine_of(LLM(slim)).models.verifier.digest())
+    assert engine_of(LLM(slim, drafter=head)).models.drafter.rotation is None
 
 
 def test_what_the_rotation_has_lost_is_refused_by_name(model, tmp_path):

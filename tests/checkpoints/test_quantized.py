@@ -11,6 +11,7 @@ import pytest
 
 from jspec import LLM, JspecError, SamplingParams
 from jspec.checkpoints.verifier import Checkpoint
+from jspec.engine.llm import engine_of, llm_over
 from jspec.models.matrices import Dense, Quantized
 from tests import quantizers, tiny
 from tests.helpers import draft_logits, model_logits, tiered, transformers_model
@@ -98,9 +99,13 @@ PAIRS = [(None, "w4a16"), ("fp8 dynamic", None), ("gptq", "fp8 block"), ("w8a8",
 def test_each_side_is_read_by_its_own_config(model, drafters, quantized, kind, schemes):
     (verifier, its_twin), (drafter, twin) = map(quantized, (model, drafters[kind]), schemes)
     llm = LLM(verifier, drafter=drafter)
-    expected = draft_logits(LLM(its_twin, drafter=twin)._models, IDS, 18)
-    np.testing.assert_allclose(draft_logits(llm._models, IDS, 18), expected, atol=2e-4)
-    own = llm._models.drafter.model if kind == "model" else llm._models.drafter.head
+    expected = draft_logits(engine_of(LLM(its_twin, drafter=twin)).models, IDS, 18)
+    np.testing.assert_allclose(draft_logits(engine_of(llm).models, IDS, 18), expected, atol=2e-4)
+    own = (
+        engine_of(llm).models.drafter.model
+        if kind == "model"
+        else engine_of(llm).models.drafter.head
+    )
     assert any(isinstance(x, Quantized) for x in matrices(own)) == (schemes[1] is not None)
 
 
@@ -120,7 +125,9 @@ def test_output_is_that_of_the_quantized_verifier(model, drafters, quantized, ki
         drafter_quantization="int8",
     )
     params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
-    fast, plain = (x.generate("abc", params)[0] for x in (llm, llm._without_drafter()))
+    fast, plain = (
+        x.generate("abc", params)[0] for x in (llm, llm_over(engine_of(llm).without_drafter()))
+    )
     assert (fast.token_ids, fast.stats.num_drafts > 0) == (plain.token_ids, True)
 
 
@@ -136,7 +143,7 @@ def test_a_heads_layer_may_be_numbered_from_zero_or_from_the_verifiers_depth(
     renumbered = json.loads(json.dumps(config).replace("layers.0", layer))
     tiny.edit_config(head, quantization_config=renumbered)
 
-    ours, theirs = (LLM(model, drafter=x)._models for x in (head, twin))
+    ours, theirs = (engine_of(LLM(model, drafter=x)).models for x in (head, twin))
     np.testing.assert_allclose(*(draft_logits(x, IDS, 18) for x in (ours, theirs)), atol=2e-4)
     own = ours.drafter.head
     assert isinstance(own.attention.out.matrices[0], Dense)

@@ -72,7 +72,7 @@ def save_in_every_way(model, root):
 
 
 def weights(decoder):
-    parts = (decoder.embedding, decoder.output_rows, decoder.layers, decoder.norm, decoder.vision)
+    parts = (decoder.embedding, decoder.lm_head, decoder.layers, decoder.norm, decoder.vision)
     return jax.tree.leaves(parts)
 
 

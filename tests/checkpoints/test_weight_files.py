@@ -19,6 +19,7 @@ from jspec import LLM, JspecError
 from jspec.checkpoints import tensors, torch_file
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli.main import run
+from jspec.engine.llm import engine_of
 from tests import quantizers, tiny
 
 PICKLED_HEAD = Path(__file__).parents[1] / "fixtures" / "heads" / "eagle1"
@@ -220,7 +221,9 @@ def test_revisions_choose_the_files_of_the_model_and_the_drafter(hub, model, tmp
     hub["a/model"] = {"commit": model, "v1": tiny.write_model(tmp_path / "v1", seed=1)}
     hub["a/head"] = {"v2": tiny.write_head(tmp_path / "v2", range(9))}
     llm = LLM("a/model", revision="v1", drafter="a/head", drafter_revision="v2")
-    assert llm._models.verifier.digest() == Checkpoint.open(tmp_path / "v1").load().digest()
+    assert (
+        engine_of(llm).models.verifier.digest() == Checkpoint.open(tmp_path / "v1").load().digest()
+    )
     assert "a/model@v1 " in repr(llm) and "(a/head@v2)" in repr(llm)
     flags = ["--model=a/model", "--revision=v1", "--drafter=a/head", "--drafter-revision=v2"]
     assert run(["export", *flags, f"--out={tmp_path / 'out'}"]) == 0

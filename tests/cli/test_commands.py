@@ -10,9 +10,11 @@ from dataclasses import replace
 
 import pytest
 
-from jspec import LLM, SamplingParams
+from jspec import SamplingParams
 from jspec.cli.main import run
 from jspec.cli.terminal import printable
+from jspec.engine.engine import Engine
+from jspec.engine.llm import engine_of
 from tests.helpers import tiered
 
 
@@ -46,17 +48,19 @@ def test_generate_writes_text_to_stdout_and_statistics_to_stderr(jspec, llm_with
 def test_bench_reports_counts_and_speeds_as_a_table_and_as_json(
     jspec, trained_head, tmp_path, monkeypatch
 ):
-    generate, origins = LLM.generate, []
+    complete, origins = Engine.complete, []
 
-    def with_known_times(llm, prompt, params):
+    def with_known_times(engine, requests):
         """The two prompts take 1 and 3 seconds with drafts, and 4 and 6 without."""
-        (result,), drafting = generate(llm, prompt, params), llm._plan.shape.nodes > 0
+        ((_, result),), drafting = complete(engine, requests), engine.plan.shape.nodes > 0
         origins.extend(result.origins * drafting)
-        seconds = (1 if drafting else 4) + 2 * (llm._encode("c")[0] in result.prompt_token_ids)
+        seconds = (1 if drafting else 4) + 2 * (
+            engine.requests.encode("c")[0] in result.prompt_token_ids
+        )
         stats = replace(result.stats, prefill_seconds=0.5, decode_seconds=seconds - 0.5)
-        return [replace(result, stats=stats)]
+        return [(0, replace(result, stats=stats))]
 
-    monkeypatch.setattr(LLM, "generate", with_known_times)
+    monkeypatch.setattr(Engine, "complete", with_known_times)
     (tmp_path / "p.jsonl").write_text('{"turns": ["a", "b"]}\n{"prompt": "c"}\n')
     flags = ["--drafter", trained_head, "--prompts", tmp_path / "p.jsonl", "--max-tokens", 20]
     flags += ["--num-draft-tokens", 3]
@@ -88,7 +92,9 @@ def test_bench_plots_acceptance_and_speed(jspec, trained_head, tmp_path, monkeyp
 
 def test_show_drafts_colours_the_text_and_nothing_else_does(jspec, trained_head, llm_with):
     flags = ["--drafter", trained_head, "--num-draft-tokens", 3, "--seed", 0, "--max-tokens", 60]
-    flags += [f"--logit-bias={token}=50" for token in llm_with(None)._encode("a\x1b")]
+    flags += [
+        f"--logit-bias={token}=50" for token in engine_of(llm_with(None)).requests.encode("a\x1b")
+    ]
     plain, coloured = (jspec("generate", "Hi", *flags, *x)[1] for x in ([], ["--show-drafts"]))
     colours = {"\x1b[32m", "\x1b[4;31m", "\x1b[1;34m", "\x1b[0m"}
     assert set(re.findall("\x1b.*?m", coloured)) == colours

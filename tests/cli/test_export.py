@@ -8,6 +8,7 @@ from jspec import LLM
 from jspec.checkpoints.drafter import DrafterCheckpoint
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli.main import run
+from jspec.engine.llm import engine_of
 from tests import tiny
 from tests.helpers import draft_logits
 
@@ -44,7 +45,7 @@ def test_an_exported_head_drafts_as_before_and_keeps_its_own_rows(model, trained
         == export(model, tmp_path / "a", tmp_path / "b")
         == 0
     )
-    heads = (LLM(model, drafter=x)._models for x in (trained_head, tmp_path / "b"))
+    heads = (engine_of(LLM(model, drafter=x)).models for x in (trained_head, tmp_path / "b"))
     np.testing.assert_array_equal(*(draft_logits(x, np.arange(12)[None], 10) for x in heads))
     own = tiny.write_head(tmp_path / "own", range(9), own_rows=True)
     assert export(model, own, tmp_path / "c") == 0

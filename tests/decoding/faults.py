@@ -30,12 +30,12 @@ def keyed_by_position(seeds, positions, purposes, slots):
 def argmax_drafts(reported_as_sampled):
     """Return a `propose` that takes the best token, and reports the softmax or a certain draft."""
 
-    def faulty(self, state, tokens, length, count, sample):
+    def faulty(self, state, context, count, sample):
         def best(logits, earlier):
             _, probs = sample(logits, earlier)
             ids = probs.argmax(-1).astype(jnp.int32)
             return ids, probs if reported_as_sampled else jax.nn.one_hot(ids, probs.shape[-1])
 
-        return propose(self, state, tokens, length, count, best)
+        return propose(self, state, context, count, best)
 
     return faulty

@@ -2,8 +2,16 @@
 
 from jspec import LLM, SamplingParams
 from jspec.drafters.copy_first import CopyFirstDrafter
+from jspec.engine.llm import engine_of
 from tests import tiny
-from tests.helpers import chi_square_p, exact_law, sample_outputs, transformers_model, with_tree
+from tests.helpers import (
+    chi_square_p,
+    exact_law,
+    sample_outputs,
+    transformers_model,
+    variant,
+    with_tree,
+)
 
 # Every pair of the 5 tokens occurs, so the n-gram drafter always has a match.
 PROMPT = [0, 0, 1, 0, 2, 0, 3, 0, 4, 1, 1, 2, 1, 3, 1, 4, 2, 2, 3, 2, 4, 3, 3, 4, 4, 0]
@@ -47,7 +55,8 @@ class JointLaw:
         )
         llm = with_tree(llm) if rule == "tree" else llm
         if drafter == "copy first":
-            llm._models = llm._models._replace(drafter=CopyFirstDrafter(llm._models.drafter))
+            chosen = engine_of(llm).setup.chosen
+            llm = variant(llm, chosen=chosen._replace(drafter=CopyFirstDrafter(chosen.drafter)))
         counts, accepted = sample_outputs(llm, PROMPT, PARAMS, ROWS, spare=2)
         assert accepted > ROWS / 4 or drafter is None
         p = float(chi_square_p(counts, self.law))

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from jspec import SamplingParams
+from jspec.engine.llm import engine_of
 from tests import tiny
-from tests.helpers import processors, tiered, transformers_model, with_tree
+from tests.helpers import processors, tiered, transformers_model, variant, with_tree
 
 EVERY_SETTING = {
     "logit_bias": {3: 2.0, 40: -1.5, 72: float("-inf"), 100: 4.0},
@@ -139,7 +140,9 @@ def test_sampled_tokens_report_logprobs_from_before_temperature_and_filters(mode
 def test_interpreted_kernels_generate_the_same_seeded_tokens(llm_with, kernels, rule):
     llm = llm_with("eagle3", kernels="xla", verification=rule)
     llm = with_tree(llm) if rule == "coupled" else llm
-    interpreted = llm._with(plans=[dataclasses.replace(llm._plan, kernels=kernels, interpret=True)])
+    interpreted = variant(
+        llm, plans=[dataclasses.replace(engine_of(llm).plan, kernels=kernels, interpret=True)]
+    )
     params = [
         SamplingParams(temperature=0.6, top_k=20, top_p=0.9, max_tokens=12, seed=1),
         SamplingParams(temperature=0, max_tokens=12),

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 from jspec.decoding.round import run_rounds
-from jspec.decoding.state import Plan, empty_state
+from jspec.decoding.state import Models, Plan, empty_state
 from jspec.drafters.tree import Shape
 from jspec.engine.choices import ACCELERATOR_TREES
-from jspec.models.pages import PAGE
+from jspec.engine.llm import engine_of
+from jspec.models.kernels import Kernels
+from pallas_kernels.attention.xla import KEYS_AT_ONCE
 
 
 @pytest.mark.slow
@@ -23,13 +25,12 @@ from jspec.models.pages import PAGE
 def test_the_round_lowers_to_its_chips_kernels_and_reads_all_rows_together(
     llm_with, kernels, platform, call, shape, rule
 ):
-    models = llm_with("eagle3")._models
-    state = jax.eval_shape(lambda: empty_state(models, 2, 2 * PAGE))
+    verifier, drafter = jax.tree.map(lambda x: x, engine_of(llm_with("eagle3")).models)
+    verifier.kernels, models = Kernels(kernels), Models(verifier, drafter)
+    state = jax.eval_shape(lambda: empty_state(models, 2, 2 * KEYS_AT_ONCE))
     rounds = jax.jit(run_rounds, static_argnames="plan")
     traced = rounds.trace(models, state, np.int32(1), Plan(shape, kernels, rule))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert call in text
-    config = models.verifier.config
-    page = f"x{config.num_kv_heads}x{{}}x{config.head_dim}xf32>"
-    assert f"<2{page.format(PAGE)}" in text
-    assert f"<1{page.format(PAGE // 2)}" not in text
+    keys = f"x{verifier.config.num_kv_heads}x{KEYS_AT_ONCE}x{verifier.config.head_dim}xf32>"
+    assert (f"<2{keys}" in text, f"<1{keys}" in text) == (True, False)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
+from jspec.engine.llm import engine_of
 from tests import tiny
 from tests.helpers import draft_logits, transformers_model
 
@@ -16,7 +17,7 @@ def test_drafts_are_the_small_models_own_however_it_pads_its_vocabulary(model, t
     import torch
 
     small, ids = tiny.write_model(tmp_path, vocab, seed=3), np.arange(40, 62)[None]
-    logits = draft_logits(LLM(model, drafter=small)._models, ids, 20)
+    logits = draft_logits(engine_of(LLM(model, drafter=small)).models, ids, 20)
     expected = transformers_model(small)(torch.tensor(ids)).logits[0, 19:, : tiny.VOCAB]
     np.testing.assert_allclose(logits[:, :vocab], expected, atol=1e-4)
     assert np.isneginf(logits[:, vocab:]).all()

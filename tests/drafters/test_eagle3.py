@@ -10,8 +10,9 @@ import pytest
 from jspec import LLM, SamplingParams
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
+from jspec.engine.llm import engine_of
 from tests import tiny
-from tests.helpers import after_rounds, transformers_model, with_tree
+from tests.helpers import after_rounds, transformers_model, variant, with_tree
 
 pytestmark = pytest.mark.oracle
 DEPTH = 3
@@ -70,16 +71,16 @@ def greedy_draft(drafter, state):
     def sample(logits, _):
         return logits.argmax(-1), jax.nn.softmax(logits)
 
-    return drafter.propose(state.drafter, state.tokens, state.length, DEPTH, sample)[0]
+    return drafter.propose(state.drafter, state.context, DEPTH, sample)[0]
 
 
 def check_against_reference(model, head, prompt, rounds, change=lambda llm: llm):
     import torch
 
     llm = change(LLM(model, drafter=head, num_draft_tokens=2))
-    request = llm._request(prompt, SamplingParams(temperature=0, ignore_eos=True))
+    request = engine_of(llm).requests.build(prompt, SamplingParams(temperature=0, ignore_eos=True))
     state, tokens = after_rounds(llm, request, rounds)
-    draft = greedy_draft(llm._models.drafter, state)
+    draft = greedy_draft(engine_of(llm).models.drafter, state)
     verifier = transformers_model(model)
     hidden = verifier(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
     expected = reference_draft(verifier, head, tokens, hidden)
@@ -117,6 +118,6 @@ def test_it_matches_after_trees_were_committed(model, trained_head):
 
 def test_it_catches_up_after_rounds_without_it(model, trained_head):
     def resting(llm):
-        return llm._with(plans=[Plan(Shape.chain(0), "xla", defers=True)])
+        return variant(llm, plans=[Plan(Shape.chain(0), "xla", defers=True)])
 
     assert check_against_reference(model, trained_head, list(range(40, 80)), 20, resting) == 20

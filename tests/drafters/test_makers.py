@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.heads.layouts import Layout
+from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.heads.taps import TAPS
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.decoding.state import Models
@@ -17,16 +17,16 @@ from tests.helpers import draft_logits
 
 HEADS = Path(__file__).parents[1] / "fixtures" / "heads"
 LAYOUTS = {
-    "eagle1": Layout.EAGLE1,
-    "eagle1-two-layers": Layout.EAGLE1,
-    "eagle1-speculators": Layout.EAGLE1_SPECULATORS,
-    "specforge": Layout.EAGLE3,
-    "specforge-mrope": Layout.EAGLE3,
-    "specforge-narrow": Layout.EAGLE3,
-    "speculators": Layout.EAGLE3_SPECULATORS,
-    "speculators-3.1": Layout.EAGLE3_SPECULATORS,
-    "speculators-qwen3": Layout.EAGLE3_SPECULATORS,
-    "speculators-sliding": Layout.EAGLE3_SPECULATORS,
+    "eagle1": HeadLayout.EAGLE1,
+    "eagle1-two-layers": HeadLayout.EAGLE1,
+    "eagle1-speculators": HeadLayout.EAGLE1_SPECULATORS,
+    "specforge": HeadLayout.EAGLE3,
+    "specforge-mrope": HeadLayout.EAGLE3,
+    "specforge-narrow": HeadLayout.EAGLE3,
+    "speculators": HeadLayout.EAGLE3_SPECULATORS,
+    "speculators-3.1": HeadLayout.EAGLE3_SPECULATORS,
+    "speculators-qwen3": HeadLayout.EAGLE3_SPECULATORS,
+    "speculators-sliding": HeadLayout.EAGLE3_SPECULATORS,
 }
 
 

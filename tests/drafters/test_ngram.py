@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jspec.drafters.base import Context
 from jspec.drafters.ngram import NgramDrafter
 
 
@@ -19,6 +20,7 @@ from jspec.drafters.ngram import NgramDrafter
 )
 def test_drafts_are_copies_and_certain(text, draft):
     stale = [*text, 1, 2, 6, 6, 6, *[0] * 16][:24]
-    proposed, _ = NgramDrafter(10).propose((), jnp.array([stale]), jnp.array([len(text)]), 3, None)
+    context = Context(jnp.array([stale]), jnp.array([len(text)]), None)
+    proposed, _ = NgramDrafter(10).propose((), context, 3, None)
     assert proposed.tokens[0].tolist() == draft
     np.testing.assert_array_equal(proposed.probs[0], np.array(draft)[:, None] == np.arange(10))

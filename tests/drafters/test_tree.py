@@ -5,6 +5,7 @@ import pytest
 
 from jspec import LLM, SamplingParams
 from jspec.drafters.tree import Shape, Tree, lineage
+from jspec.engine.llm import engine_of
 from tests.helpers import after_rounds, draft_logits, tiered, with_tree
 
 
@@ -41,20 +42,20 @@ def test_each_node_is_scored_as_its_own_chain_would_be(model, trained_head, kind
     """A wrong mask or position in the drafter would only lower acceptance."""
     llm = LLM(model, drafter=trained_head if kind == "head" else model, num_draft_tokens=1)
     prompt = list(range(40, 52))
-    state, _ = after_rounds(llm, llm._request(prompt, SamplingParams()), 0)
+    state, _ = after_rounds(llm, engine_of(llm).requests.build(prompt, SamplingParams()), 0)
 
     @jax.jit
     def grow(drafter, state):
         def rank(logits, ids, depth):
             return jnp.exp(logits / 50 - 0.3)  # below 1, and flat enough for the tree to branch
 
-        return drafter.grow(state.drafter, state.tokens, state.length, Shape(30, 4, 3), rank)[0]
+        return drafter.grow(state.drafter, state.context, Shape(30, 4, 3), rank)[0]
 
-    nodes = paths(grow(llm._models.drafter, state))
+    nodes = paths(grow(engine_of(llm).models.drafter, state))
     assert len({x[:-1] for x in nodes if len(x) == 3}) > 1
     for path, chance in nodes.items():
         ids = np.array([[*prompt, *path, *[0] * (4 - len(path))]])
-        logits = draft_logits(llm._models, ids, len(prompt))[range(len(path)), path]
+        logits = draft_logits(engine_of(llm).models, ids, len(prompt))[range(len(path)), path]
         assert chance == pytest.approx(np.exp(logits / 50 - 0.3).prod(), rel=1e-4)
 
 

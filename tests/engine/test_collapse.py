@@ -4,8 +4,10 @@ import pytest
 
 from jspec import LLM, SamplingParams
 from jspec.engine.collapse import FLOOR, ROUNDS
+from jspec.engine.llm import engine_of
 from jspec.engine.outputs import total
 from tests import tiny
+from tests.helpers import variant
 
 PARAMS = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
 PROMPTS = [f"{letter}{number}" for letter in "abcd" for number in (1, 22, 333)]
@@ -27,7 +29,7 @@ def test_a_useless_head_gets_one_warning(model, tmp_path):
 
 
 def test_a_good_head_gets_none(llm_with):
-    messages, stats = watch(llm_with("eagle3")._with())
+    messages, stats = watch(variant(llm_with("eagle3")))
     assert stats.num_drafts > ROUNDS
     assert not messages
 
@@ -37,15 +39,15 @@ def test_n_grams_get_none_however_badly_they_guess(llm_with):
     pairs = [token for a in range(10) for b in range(10) for token in (a, b)]
     bias = dict.fromkeys(range(10, tiny.VOCAB), float("-inf"))
     noisy = SamplingParams(temperature=50, max_tokens=50, logit_bias=bias, seed=0, n=4)
-    messages, stats = watch(llm_with("ngram")._with(), pairs, noisy)
+    messages, stats = watch(variant(llm_with("ngram")), pairs, noisy)
     assert stats.num_drafts > ROUNDS
     assert stats.acceptance_by_position[0] < FLOOR
     assert not messages
 
 
 def test_rounds_without_drafts_do_not_count_against_a_watched_head(llm_with):
-    llm = llm_with(None)._with()
-    llm._watch = llm_with("eagle3")._with()._watch
+    llm = variant(llm_with(None))
+    engine_of(llm).watch = engine_of(variant(llm_with("eagle3"))).watch
     messages, stats = watch(llm)
     assert stats.num_rounds_by_draft_size[0] > ROUNDS
     assert not messages

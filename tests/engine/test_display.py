@@ -5,6 +5,7 @@ import pytest
 
 from jspec import SamplingParams
 from jspec.engine.display import as_html
+from jspec.engine.llm import engine_of
 
 
 class Page(HTMLParser):
@@ -31,7 +32,7 @@ def test_text_stays_text():
 @pytest.mark.parametrize("stop", [None, "zz~~"])
 def test_each_character_has_its_tokens_origin(llm_with, stop):
     llm = llm_with("eagle3")
-    letters = dict.fromkeys(llm._encode("<>&z"), 50.0)
+    letters = dict.fromkeys(engine_of(llm).requests.encode("<>&z"), 50.0)
     params = SamplingParams(seed=0, max_tokens=200, logit_bias=letters, stop=stop)
     (result,) = llm.generate("abc", params)
     assert Page(result._repr_html_()).text == list(zip(result.text, result.origins, strict=True))

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.engine import choices
+from jspec.engine.llm import engine_of
+from tests import tiny
 from tests.helpers import compilations
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -55,7 +56,9 @@ def test_a_seed_gives_the_same_tokens_in_any_slot_and_company(llm):
     neighbours = [seeded(None, top_k=2), seeded(), seeded(temperature=0), seeded(max_tokens=9)]
     params = [*neighbours, seeded(None), seeded(), seeded(2), seeded(None, max_tokens=1)]
     results = llm.generate(prompts, params)
-    assert [x.prompt_token_ids for x in results] == [llm._encode(p) for p in prompts]
+    assert [x.prompt_token_ids for x in results] == [
+        engine_of(llm).requests.encode(p) for p in prompts
+    ]
     assert results[1].token_ids == results[5].token_ids == alone != results[6].token_ids
     assert results[3].token_ids == alone[:9]
 
@@ -158,11 +161,16 @@ def test_the_choices_are_reported(llm, model):
     )
 
 
-def test_the_context_is_what_memory_holds(model, monkeypatch):
-    monkeypatch.setattr(choices, "CACHE_SHARE", 1e-9)
-    assert "context of 256" in repr(LLM(model))
-    with pytest.raises(JspecError, match="Memory holds"):
-        LLM(model, max_model_len=512)
+def test_the_context_is_what_the_cache_holds(model, monkeypatch):
+    page = 16 * tiny.LAYERS * 2 * tiny.KV_HEADS * tiny.HEAD_DIM * 4
+    assert "context of 256" in repr(LLM(model, kv_cache_memory_bytes=17 * page))
+    with pytest.raises(JspecError, match="holds 256 tokens, fewer than one sequence of 512"):
+        LLM(model, max_model_len=512, kv_cache_memory_bytes=17 * page)
+    for wrong in (page, 2**60, "1GB"):
+        with pytest.raises(JspecError, match="kv_cache_memory_bytes"):
+            LLM(model, kv_cache_memory_bytes=wrong)
+    monkeypatch.setattr("os.sysconf", lambda _: 2**11)  # 4 MB, where 64 whole contexts need 50
+    assert "context of 1024" in repr(LLM(model, max_num_seqs=64))
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,11 @@ import pytest
 from tqdm import tqdm
 
 from jspec import LLM, SamplingParams
-from jspec.decoding.batch import Batch
+from jspec.engine.llm import engine_of
 from jspec.engine.pacer import Pacer
+from jspec.engine.runner import Runner
 from tests import tiny
-from tests.helpers import compilations
+from tests.helpers import assert_no_page_is_held, compilations, variant
 
 
 def seeded(seed=1, **changes):
@@ -29,7 +30,7 @@ def ids(results):
 def warm(model, trained_head):
     """Default settings, less two of the trees, which would only add to the compile time."""
     llm = LLM(model, drafter=trained_head, max_num_seqs=4)
-    llm = llm._with(plans=llm._pacer.plans[::2])
+    llm = variant(llm, plans=engine_of(llm).pacer.plans[::2])
     llm.warmup()
     return llm
 
@@ -37,13 +38,13 @@ def warm(model, trained_head):
 @pytest.fixture
 def calls(monkeypatch):
     """Record (slots wanted, rows) for each call to the device."""
-    seen, advance = [], Batch.advance
+    seen, decode = [], Runner.decode
 
-    def recording(self, plan, rounds, wanted, rows=None):
-        seen.append((len(wanted), rows))
-        return advance(self, plan, rounds, wanted, rows)
+    def recording(self, rounds):
+        seen.append((len(rounds.rows), rounds.size))
+        decode(self, rounds)
 
-    monkeypatch.setattr(Batch, "advance", recording)
+    monkeypatch.setattr(Runner, "decode", recording)
     return seen
 
 
@@ -80,7 +81,7 @@ def test_a_seed_gives_plain_decodings_text_whatever_shapes_the_rounds_take(
 def test_the_drafter_misses_nothing_while_it_rests(warm, monkeypatch):
     def origins(resting):
         """The rounds after the first `resting`, which add one token each."""
-        plans = iter([warm._pacer.plans[0]] * resting)
+        plans = iter([engine_of(warm).pacer.plans[0]] * resting)
         monkeypatch.setattr(Pacer, "choose", lambda self, *_: next(plans, self.plans[1]))
         return [
             chunk.origins
@@ -95,44 +96,75 @@ def test_the_drafter_misses_nothing_while_it_rests(warm, monkeypatch):
 
 
 def test_after_warm_up_nothing_compiles(warm, monkeypatch):
-    prompts, params = mixed(9)
     key, rng = jax.random.key(1), np.random.default_rng(0)
+    prompts = [rng.integers(256, size=size).tolist() for size in rng.geometric(0.01, 200)]
     monkeypatch.setattr(Pacer, "choose", lambda self, *_: self.plans[rng.integers(2)])
     every = {"logprobs": 20, "prompt_logprobs": 2, "logprobs_mode": "processed", "stop": "abc"}
     with compilations() as events:
-        warm.generate(prompts, params)
+        for group in np.split(np.arange(200), [1, 3, 6, 15]):
+            warm.generate(
+                [prompts[i] for i in group], [seeded(max_tokens=1 + i % 7) for i in group]
+            )
         warm.generate([[1] * 1000, [2]], seeded(key, max_tokens=None, top_k=3, n=2, **every))
         list(warm.stream("x", seeded(None, logit_bias={3: 1}, repetition_penalty=1.2)))
     assert events == []
 
 
+@pytest.mark.parametrize("slots", [1, 2, 8, 64, 1000])
+def test_warm_up_has_at_most_seven_rounds_for_any_number_of_slots(model, slots):
+    """Five more programs make the state, admit a request, read a key, and prefill in two sizes."""
+    engine = engine_of(LLM(model, max_num_seqs=slots))
+    sizes = engine.setup.limits.batch_sizes
+    assert (sizes[0], sizes[-1]) == (1, slots)
+    assert 2 * len(sizes) <= sum(len(engine.pacer.plans_for(size)) for size in sizes) <= 7
+
+
 def test_memory_does_not_grow_with_the_number_of_prompts(llm_with, monkeypatch):
     def peak(count):
-        sizes, advance = [], Batch.advance
+        sizes, wait = [], Runner.wait
 
-        def measuring(*arguments):
+        def measuring(runner):
+            results = wait(runner)
             sizes.append(sum(x.nbytes for x in jax.live_arrays()))
-            return advance(*arguments)
+            return results
 
         gc.collect()
         with monkeypatch.context() as patch:
-            patch.setattr(Batch, "advance", measuring)
+            patch.setattr(Runner, "wait", measuring)
             llm_with(None).generate(["abc"] * count, seeded(max_tokens=2))
         return max(sizes)
 
     assert peak(8) >= peak(200)
 
 
-def test_a_long_prompt_is_read_between_the_rounds_of_a_stream(warm):
-    order, scheduler = [], warm._shared
-    requests = [warm._request([1] * size, seeded()) for size in (2, 900)]
-    jobs = [warm._job(request, streaming=True) for request in requests]
+def test_a_stream_gets_a_round_for_each_chunk_of_a_long_prompt(warm):
+    order, engine = [], engine_of(warm)
+    requests = [engine.requests.build([3] * size, seeded()) for size in (2, 1000)]
+    jobs = [engine.job(request, streaming=True) for request in requests]
     for job in jobs:
         job.deliver = lambda _, job=job: order.append(job)
-    scheduler.submit(jobs)
-    while scheduler.busy:
-        scheduler.step()
-    assert order.index(jobs[1]) >= 2
+    engine.submit(jobs)
+    assert_no_page_is_held(engine)
+    assert order.index(jobs[1]) >= 1000 // 256 + 1
+
+
+def test_short_prompts_share_a_chunk(warm, monkeypatch):
+    chunks, prefill = [], Runner.prefill
+
+    def recording(self, spans, shape):
+        chunks.append([span.end - span.start for span in spans])
+        prefill(self, spans, shape)
+
+    monkeypatch.setattr(Runner, "prefill", recording)
+    warm.generate([[201] * 65, [202] * 61, [203] * 50, [204] * 40], seeded(max_tokens=1))
+    assert chunks == [[64, 60, 49, 39]]
+
+
+def test_the_device_runs_the_next_round_while_a_chunk_is_read(warm):
+    stream = warm.stream("abc", seeded())
+    next(stream)
+    assert engine_of(warm).runner.busy
+    stream.close()
 
 
 def test_closing_a_stream_frees_its_slot_within_a_round(warm, calls):
@@ -144,25 +176,25 @@ def test_closing_a_stream_frees_its_slot_within_a_round(warm, calls):
     calls.clear()
     assert [i for chunk in (*chunks, *kept) for i in chunk.token_ids] == expected
     assert set(calls) == {(1, 1)}
-    assert not warm._shared.busy
+    assert_no_page_is_held(engine_of(warm))
 
 
-@pytest.mark.parametrize("warmed", [False, True])
-def test_ctrl_c_leaves_the_llm_usable(warm, llm_with, monkeypatch, warmed):
-    llm = warm if warmed else llm_with(None)
-    expected, advance = llm.generate("abc", seeded())[0].token_ids, Batch.advance
+@pytest.mark.parametrize("moment", ["decode", "wait"])
+def test_ctrl_c_leaves_the_llm_usable(warm, monkeypatch, moment):
+    expected, real = warm.generate("abc", seeded())[0].token_ids, getattr(Runner, moment)
 
     def interrupted(self, *arguments):
-        consumed = self.state
-        advance(self, *arguments)
-        self.state = consumed  # the worst moment: before the result is stored
+        consumed, result = self.state, real(self, *arguments)
+        if moment == "wait" and not result:
+            return result
+        self._state = consumed  # the worst case: before the result is stored
         signal.default_int_handler(signal.SIGINT, None)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Batch, "advance", interrupted)
-        llm.generate(["x"] * 50, seeded(max_tokens=200))
-    assert llm.generate("abc", seeded())[0].token_ids == expected
-    assert not (warmed and llm._shared.busy)
+        patch.setattr(Runner, moment, interrupted)
+        warm.generate(["x"] * 50, seeded(max_tokens=200))
+    assert warm.generate("abc", seeded())[0].token_ids == expected
+    assert_no_page_is_held(engine_of(warm))
 
 
 def test_threads_and_open_streams_may_outnumber_the_slots(warm):

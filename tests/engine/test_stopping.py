@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from jspec import LLM, SamplingParams
+from jspec.engine.llm import engine_of
 from tests import tiny
 
 PROMPT = "<s>u#838</s><s>a"  # The head has learnt its answer, so rounds are long.
@@ -62,7 +63,7 @@ def test_min_tokens_at_every_position(llm_with, whole):
 
 
 def test_a_stop_string_counts_only_if_completed_after_min_tokens(llm_with):
-    (letter,) = llm_with(None)._encode("a")
+    (letter,) = engine_of(llm_with(None)).requests.encode("a")
     for count in range(8):
         result = run_both(llm_with, variant(logit_bias={letter: 99}, stop="aa", min_tokens=count))
         length = max(count + 1, 2)
@@ -110,7 +111,7 @@ def test_a_special_token_as_a_stop_string_or_in_the_text(llm_with):
 
 
 def test_what_stopped_the_text_can_stay_in_it(llm_with, whole):
-    stop, (letter,) = whole.text[5:7], llm_with(None)._encode("a")
+    stop, (letter,) = whole.text[5:7], engine_of(llm_with(None)).requests.encode("a")
     result = run_both(llm_with, variant(stop=stop, include_stop_str_in_output=True))
     assert result.text == "".join(whole.text.partition(stop)[:2])
     for token, skip, text in [(letter, True, "a"), (tiny.END, True, ""), (tiny.END, False, "</s>")]:

@@ -25,7 +25,7 @@ LLAMA3 = {
 
 @jax.jit
 def forward(decoder, ids, start, cache):
-    at = Placement.chain(jnp.full(len(ids), start), ids.shape[1], 32)
+    at = Placement.chain(jnp.array([[4, 1], [2, 3]]), jnp.full(len(ids), start), ids.shape[1])
     output = decoder(decoder.embed(ids), at, cache, taps=(0, 2))
     return decoder.logits(output.hidden), output
 
@@ -84,7 +84,7 @@ def test_logits_and_features_match_transformers_through_the_cache(tmp_path, fami
     expected = transformers_model(tmp_path)(torch.tensor(ids), output_hidden_states=True)
 
     decoder = Checkpoint.open(tmp_path).load()
-    first, output = forward(decoder, ids[:, :12], 0, decoder.empty_cache(2, 32))
+    first, output = forward(decoder, ids[:, :12], 0, decoder.empty_cache(5))
     second, output = forward(decoder, ids[:, 12:], 12, output.cache)
     np.testing.assert_allclose(np.concatenate([first, second], 1), expected.logits, atol=1e-4)
     for tap, features in zip((0, 2), output.features, strict=True):
@@ -101,7 +101,7 @@ def test_bfloat16_logits_match_transformers_through_the_cache(tmp_path, family):
     transformers_model(tmp_path / "full", "bfloat16").save_pretrained(tmp_path)
     ids = np.random.default_rng(0).integers(tiny.VOCAB, size=(2, 24))
     decoder = Checkpoint.open(tmp_path, "bfloat16").load()
-    first, output = forward(decoder, ids[:, :12], 0, decoder.empty_cache(2, 32))
+    first, output = forward(decoder, ids[:, :12], 0, decoder.empty_cache(5))
     second, _ = forward(decoder, ids[:, 12:], 12, output.cache)
     assert_bfloat16_logits(tmp_path, ids, np.concatenate([first, second], 1))
 

@@ -5,6 +5,7 @@ import pytest
 from scipy.linalg import hadamard
 
 from jspec import LLM, JspecError
+from jspec.engine.llm import engine_of
 from jspec.models.matrices import Dense, Quantized, rotate, to_int8
 from tests import tiny
 from tests.helpers import model_logits, scratch_bytes
@@ -57,7 +58,9 @@ def test_int8_at_load_stays_near_the_model(model_copy, tied):
     if tied:
         tiny.edit_tensors(model_copy, lambda tensors: tensors.pop("lm_head.weight"))
         tiny.edit_config(model_copy, tie_word_embeddings=True)
-    whole, small = (LLM(model_copy, quantization=x)._models.verifier for x in (None, "int8"))
+    whole, small = (
+        engine_of(LLM(model_copy, quantization=x)).models.verifier for x in (None, "int8")
+    )
     ids = np.arange(16)[None]
     expected = model_logits(whole, ids)
     assert 0 < np.std(model_logits(small, ids) - expected) < 0.02 * np.std(expected)
@@ -71,7 +74,7 @@ def test_each_option_quantizes_only_its_own_side(model, tmp_path):
     head = tiny.write_head(tmp_path, range(100))
     for option in ("quantization", "drafter_quantization"):
         llm = LLM(model, drafter=head, **{option: "int8"})
-        verifier, drafter = llm._models
+        verifier, drafter = engine_of(llm).models
         assert isinstance(verifier.head, Quantized) == (option == "quantization")
         assert isinstance(drafter.head.fc.matrices[0], Quantized) == (option != "quantization")
         assert repr(llm).count("int8") - str(tmp_path).count("int8") == 1

@@ -2,6 +2,8 @@
 
 import itertools
 import warnings
+from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,7 +13,9 @@ import pallas_kernels as pk
 from jspec import LLM, JspecError
 from jspec.cli.main import run
 from jspec.engine import choices
+from jspec.models.kernels import Kernels
 from pallas_kernels import backends, gpu, self_check, tpu, verdicts, xla
+from pallas_kernels.cases import Case
 from tests.helpers import tiered
 
 PASSES = ("settle_rows", "write_rows", "block_masses")
@@ -29,7 +33,9 @@ def new_process():
 def checks(monkeypatch, tmp_path):
     """Return a list that gains an entry whenever the self-check runs."""
     ran, check = [], self_check.first_problem
-    monkeypatch.setattr(self_check, "first_problem", lambda name: ran.append(name) or check(name))
+    monkeypatch.setattr(
+        self_check, "first_problem", lambda name, group: ran.append(name) or check(name, group)
+    )
     monkeypatch.setattr(backends, "native_implementation", lambda: "tpu")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     new_process()
@@ -101,11 +107,30 @@ def test_a_model_falls_back_too_but_an_explicit_choice_is_an_error(plant, model)
 
 
 def test_a_failure_on_another_host_counts_here(monkeypatch):
-    monkeypatch.setattr(self_check, "first_problem", lambda _: None)
-    assert choices.choose_kernels("auto") == "tpu"
+    monkeypatch.setattr(self_check, "first_problem", lambda *_: None)
+    assert choices.choose_kernels("auto") == ("tpu", Kernels("cpu", "tpu", "tpu"))
     monkeypatch.setattr(choices, "in_any_process", lambda *_: True)
-    assert choices.choose_kernels("auto") == "xla"
+    assert choices.choose_kernels("auto") == ("xla", Kernels("cpu"))
     with pytest.raises(JspecError, match="another host"):
+        choices.choose_kernels("tpu")
+
+
+@pytest.mark.parametrize("group", ["attention", "products"])
+@pytest.mark.parametrize("factor", [1.5, np.nan])
+def test_a_models_kernels_fail_alone(monkeypatch, group, factor):
+    def cases_of(own):
+        def op(x, implementation, interpret):
+            return x * factor if (own, implementation) == (group, "tpu") else x
+
+        return SimpleNamespace(checked=lambda: [Case("a case", op, lambda: (LOGITS,), 0.01)])
+
+    monkeypatch.setattr(self_check, "cases_of", cases_of)
+    verdicts.store("tpu", None)
+    with pytest.warns(UserWarning, match=f"TPU {group} kernels failed .*a case: it is off"):
+        chosen = choices.choose_kernels("auto")
+    assert chosen == ("tpu", replace(Kernels("cpu", "tpu", "tpu"), **{group: "xla"}))
+    assert f"xla {group}" in choices.describe_kernels(*chosen)
+    with pytest.raises(JspecError, match=group):
         choices.choose_kernels("tpu")
 
 
@@ -117,7 +142,7 @@ def test_xla_and_interpreted_kernels_need_no_check(checks):
 
 def test_a_verdict_holds_for_one_device_and_its_versions(monkeypatch):
     ran = []
-    monkeypatch.setattr(self_check, "first_problem", ran.append)
+    monkeypatch.setattr(self_check, "first_problem", lambda name, _: ran.append(name))
 
     def is_checked():
         new_process()
@@ -147,17 +172,18 @@ def test_a_lack_of_memory_is_not_held_against_the_next_process(plant, message):
 
 
 def test_a_cache_that_cannot_be_written_only_repeats_the_check(monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr(self_check, "first_problem", lambda _: None)
+    monkeypatch.setattr(self_check, "first_problem", lambda *_: None)
     (tmp_path / "jspec").write_text("a file")
     assert backends.resolve("auto") == "tpu"
     assert "not kept" in caplog.text
 
 
 def test_doctor_replaces_a_stored_verdict(monkeypatch, capsys):
-    monkeypatch.setattr(self_check, "first_problem", lambda _: "ptxas is missing")
+    monkeypatch.setattr(self_check, "first_problem", lambda *_: "ptxas is missing")
     assert verdicts.problem("tpu")
-    monkeypatch.setattr(self_check, "first_problem", lambda _: None)
-    monkeypatch.setattr("jspec.cli.doctor.check_ops", lambda *_: [])
+    monkeypatch.setattr(self_check, "first_problem", lambda *_: None)
+    for name in ("check_ops", "check_model_ops"):
+        monkeypatch.setattr(f"jspec.cli.doctor.{name}", lambda *_: [])
     assert run(["doctor"]) == 0
     assert "Back end  tpu" in capsys.readouterr().out
     new_process()

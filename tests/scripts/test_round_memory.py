@@ -6,14 +6,15 @@ import pytest
 from round_memory import check_memory
 
 from jspec.decoding.state import empty_state
+from jspec.engine.llm import engine_of
 
 
 def check(llm, step, donate=True):
     """Its weights are 8 MB of int8, and its cache is 4 MB."""
-    state, weights = empty_state(llm._models, 2, 4096), jnp.ones((2048, 4096), jnp.int8)
+    state, weights = empty_state(engine_of(llm).models, 2, 4096), jnp.ones((2048, 4096), jnp.int8)
     jitted = jax.jit(step, donate_argnums=[1] * donate)
     memory = jitted.lower(weights, state).compile().memory_analysis()
-    check_memory("The step", memory, weights, state, llm._plan)
+    check_memory("The step", memory, weights, state, engine_of(llm).plan)
     return memory
 
 

@@ -16,6 +16,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from jspec import LLM, SamplingParams
 from jspec.cli.main import run
+from jspec.engine.llm import engine_of
 from tests import tiny
 from tests.helpers import transformers_model
 from tests.server.conftest import BAN_POISON, KEY, POISON
@@ -95,7 +96,7 @@ def test_stop_strings_and_the_flags_defaults_hold(server):
 def test_an_echo_scores_the_prompt_as_transformers_does(server, model, llm_with):
     import torch
 
-    prompts = [llm_with(None)._encode(text) for text in ("naïve " * 30, "a")]
+    prompts = [engine_of(llm_with(None)).requests.encode(text) for text in ("naïve " * 30, "a")]
     reply = complete(server, prompts, echo=True, logprobs=1, max_tokens=0)
     for ids, choice in zip(prompts, reply.choices, strict=True):
         scores = transformers_model(model)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
@@ -336,3 +337,11 @@ def test_an_image_comes_as_a_data_url(serving, tmp_path):
             chat(server, **image("data:image/png;base64,AAAA"))
     values = [x.logprob for x in reply.choices[0].logprobs.content]
     np.testing.assert_allclose(values, [x.logprob for x in expected.logprobs], atol=1e-4)
+
+
+def test_usage_counts_a_reused_prompt_once(server):
+    ask = {"model": server.model, "prompt": "Once more. " * 4, "max_tokens": 2, "n": 2}
+    before = server.metrics()["cached_prompt_tokens_total"]
+    first, second = (server.client.completions.create(**ask).usage for _ in range(2))
+    assert [x.prompt_tokens_details.cached_tokens for x in (first, second)] == [0, 32]
+    assert server.metrics()["cached_prompt_tokens_total"] - before == 3 * 32

@@ -4,6 +4,7 @@ import pytest
 
 from jspec import JspecError, SamplingParams
 from jspec.checkpoints.verifier import Checkpoint
+from jspec.engine.llm import engine_of
 from jspec.text import rendering
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import PromptReader
@@ -33,7 +34,7 @@ def called(arguments):
 def rendered(llm_with):
     llm = llm_with(None)
     return lambda messages, **options: llm.tokenizer.decode(
-        llm._reader.chat(messages, ChatOptions(**options)).ids
+        engine_of(llm).setup.reader.chat(messages, ChatOptions(**options)).ids
     )
 
 

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 from jspec import LLM, SamplingParams
 from jspec.cli.main import run
+from jspec.engine.llm import engine_of
 from jspec.engine.outputs import total
 from jspec.training import batches, losses, unroll
 from jspec.training.answers import AnswerStore
@@ -25,7 +26,7 @@ GREEDY = range(0, 20, 2)  # prompts that training answers greedily
 
 @pytest.fixture(scope="module")
 def parts(llm_with, trained_head):
-    verifier, drafter = llm_with("eagle3")._models
+    verifier, drafter = engine_of(llm_with("eagle3")).models
     borrowed = unroll.Borrowed.of(drafter, verifier.norm)
     return drafter.head, borrowed, AnswerStore(trained_head / "training")
 
@@ -71,10 +72,10 @@ def test_each_loss_and_its_gradient_are_those_of_its_formula(parts, kind):
 
     def plain(head):
         final = borrowed.norm(jnp.asarray(examples.features[:, :, -1]))
-        target = jax.nn.softmax(final @ borrowed.output_rows.weight.T)
+        target = jax.nn.softmax(final @ borrowed.lm_head.weight.T)
         means = []
         for step, (hidden, valid) in enumerate(unroll.unroll(head, borrowed, examples, 2)):
-            draft = jax.nn.softmax(hidden @ borrowed.output_rows.weight.T)
+            draft = jax.nn.softmax(hidden @ borrowed.lm_head.weight.T)
             means.append(FORMULAS[kind](jnp.roll(target, -1 - step, 1), draft).mean(where=valid))
         return (means[0] + 0.8 * means[1]) / 1.8
 

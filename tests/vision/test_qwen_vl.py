@@ -5,16 +5,15 @@ import io
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
 from PIL import Image
 
 from jspec import LLM, JspecError, SamplingParams
 from jspec.cli.main import run
-from jspec.models.vision import into_windows
+from jspec.engine.llm import engine_of
 from tests import tiny, tiny_vision
-from tests.helpers import after_rounds, tiered
+from tests.helpers import after_rounds, assert_no_page_is_held, compilations, tiered, variant
 from tests.tiny_vision import chat, noise, transformers_inputs
 
 pytestmark = pytest.mark.oracle
@@ -93,7 +92,7 @@ def test_a_heads_positions_follow_the_images_at_every_depth(reference, folder, t
 
     head, parts = mrope_head(tmp_path), ("a", noise(48, 32), "b", noise(16, 40))
     llm = LLM(folder, drafter=head)
-    request = llm._request(llm._reader.chat(chat(*parts)), PARAMS)
+    request = engine_of(llm).requests.build(engine_of(llm).setup.reader.chat(chat(*parts)), PARAMS)
     state, tokens = after_rounds(llm, request, rounds)
 
     inputs, ids = transformers_inputs(folder, *parts), torch.tensor([tokens + [0] * DEPTH])
@@ -108,7 +107,7 @@ def test_a_heads_positions_follow_the_images_at_every_depth(reference, folder, t
     expected = reference_draft(
         reference, head, tokens, hidden, lambda x: rotary(x, positions[..., : x.shape[1]])
     )
-    draft = greedy_draft(llm._models.drafter, state)
+    draft = greedy_draft(engine_of(llm).models.drafter, state)
     np.testing.assert_allclose(draft.probs[0], expected, rtol=2e-3, atol=1e-7)
 
 
@@ -122,7 +121,10 @@ def test_the_flat_config_of_the_released_models_reads_alike(folder, plain, tmp_p
         "rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 1]},
     }
     tiny.write_json(copy / "config.json", text | config)
-    ours, theirs = LLM(copy, drafter=None)._checkpoint, plain._checkpoint
+    ours, theirs = (
+        engine_of(LLM(copy, drafter=None)).setup.checkpoint,
+        engine_of(plain).setup.checkpoint,
+    )
     assert (ours.config, ours.vision, ours.end_token_ids) == (
         theirs.config,
         theirs.vision,
@@ -143,11 +145,34 @@ def test_a_data_url_a_path_and_the_command_line_give_the_same_text(folder, plain
     assert capsys.readouterr().out == text + "\n"
 
 
-def test_image_sizes_share_a_few_shapes(plain):
-    config = plain._models.verifier.vision.config
-    grids = [(rows, columns) for rows in range(1, 25) for columns in range(1, 25)]
-    windows = (into_windows(np.zeros((4 * r * c, 1)), r, c, config)[0] for r, c in grids)
-    assert {jax.tree.map(np.shape, x).patches[0] for x in windows} == {4, 8, 16, 32, 64}
+def test_no_size_of_image_compiles_after_warm_up(folder):
+    llm = LLM(folder, drafter=None, max_num_seqs=1)
+    llm.warmup()
+    sizes = [(16, 16), (96, 96), (16, 400), (70, 30)]
+    with compilations() as events:
+        results = llm.chat([chat(noise(*x), "Hi") for x in sizes], SamplingParams(max_tokens=2))
+    assert (events, len({len(x.prompt_token_ids) for x in results})) == ([], 4)
+
+
+def test_pages_are_reused_only_for_the_same_image(folder, tmp_path):
+    llm, image = LLM(folder, drafter=mrope_head(tmp_path)), noise(48, 48)
+    params = SamplingParams(temperature=0, max_tokens=8, logprobs=0)
+    chats = [chat("a" * 20, x, "b" * 30) for x in (image, image.rotate(90), image.copy())]
+    ours, fresh = (x.chat(chats, params) for x in (llm, variant(llm, prefix_caching=False)))
+    assert len({tuple(x.prompt_token_ids) for x in ours}) == 1
+    assert [x.stats.num_cached_tokens for x in ours] == [0, 16, 80]
+    assert ours[0].cumulative_logprob != pytest.approx(ours[1].cumulative_logprob, abs=1e-3)
+    for own, other in zip(ours, fresh, strict=True):
+        assert own.cumulative_logprob == pytest.approx(other.cumulative_logprob, abs=1e-4)
+
+
+def test_an_image_that_changes_while_it_waits_fails_only_its_request(plain, tmp_path):
+    noise(40, 30).save(path := tmp_path / "a.png")
+    stream = plain.stream(chat({"type": "image", "image": path}, "Hi"))
+    noise(40, 30).rotate(180).save(path)
+    (chunk,) = stream
+    assert "changed while its request was waiting" in chunk.error
+    assert_no_page_is_held(engine_of(plain))
 
 
 def png(width, height):

@@ -1,8 +1,8 @@
 """Building a head from its tensors, and from what it borrows of the verifier."""
 
 from dataclasses import replace
+from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Int
 
@@ -10,6 +10,7 @@ from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.decoder import build_layer
 from jspec.checkpoints.heads.config import LAYER
 from jspec.checkpoints.heads.quarot import plain_tables
+from jspec.checkpoints.quantization.scheme import Scheme
 from jspec.checkpoints.tensors import Tensors
 from jspec.drafters.eagle import EagleDrafter
 from jspec.errors import JspecError
@@ -17,7 +18,7 @@ from jspec.models.config import HeadConfig
 from jspec.models.decoder import Decoder
 from jspec.models.eagle import Eagle1Head, Eagle3Head, Head
 from jspec.models.layers import RMSNorm
-from jspec.models.matrices import Dense
+from jspec.models.matrices import Dense, Matrix
 
 INTEGER_TYPES = ("int64", "int32")
 
@@ -62,21 +63,25 @@ def build_drafter(
     """With `unrotate`, the head gets what the verifier held before QuaRot rotated it."""
     hidden, vocab = config.layer.hidden_size, config.layer.vocab_size
     token_ids = read_token_ids(builder.tensors, config.draft_vocab_size, vocab)
-    embedding, rows = verifier.embedding, verifier.output_rows
+    embedding, rows = verifier.embedding, verifier.lm_head
     if unrotate:
         embedding = rows = plain_tables(config, verifier, borrows(config, builder, "lm_head"))
     if not borrows(config, builder, "embed_tokens"):
         embedding = builder.table("embed_tokens", vocab, hidden, multiplied=False)
     if not borrows(config, builder, "lm_head"):
         rows = builder.table("lm_head", len(token_ids), hidden)
-    elif len(token_ids) < vocab:  # This copy is the drafter's own.
-        rows = rows.select(token_ids)
-        if isinstance(rows, Dense):
-            rows = builder.shards.place(builder.scheme.finish(jax.device_get(rows), hidden))
+    elif len(token_ids) < vocab:
+        rows = draft_rows(rows, token_ids, builder.scheme)
     head = build_head(config, builder, verifier.norm)
     # Training copies of the verifier's own tensors, and the maps of a full vocabulary.
     builder.tensors.discard("verifier_norm.weight", "verifier_lm_head.weight", "d2t", "t2d")
     return EagleDrafter(head, embedding, rows, token_ids, verifier.rotation if unrotate else None)
+
+
+def draft_rows(table: Matrix, token_ids: Int[Any, " W"], scheme: Scheme) -> Matrix:
+    """Return the drafter's own copy of these rows, quantized as its other weights are."""
+    rows = table.select(token_ids)
+    return scheme.quantize(rows, rows.weight.shape[1]) if isinstance(rows, Dense) else rows
 
 
 def read_token_ids(tensors: Tensors, size: int, vocab: int) -> Int[np.ndarray, " W"]:

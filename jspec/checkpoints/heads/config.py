@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from jspec.checkpoints.config import decoder_config, listed_windows
-from jspec.checkpoints.heads.layouts import Layout
+from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.heads.overrides import with_rope
 from jspec.checkpoints.heads.taps import TAPS, read_taps
 from jspec.checkpoints.rope import DEFAULT_THETA
@@ -18,7 +18,7 @@ LAYER = "layers.0"
 
 def head_config(
     written: Mapping[str, Any],
-    layout: Layout,
+    layout: HeadLayout,
     verifier: DecoderConfig,
     tensors: Container[str] = (),
     overrides: Mapping[str, Any] | None = None,
@@ -83,7 +83,7 @@ def head_config(
 
 def _layer_config(
     written: Mapping[str, Any],
-    layout: Layout,
+    layout: HeadLayout,
     tensors: Container[str],
     overrides: Mapping[str, Any],
     assumed: list[str],

@@ -26,7 +26,7 @@ PREFIXES = {
 }
 
 
-class Layout(enum.Enum):
+class HeadLayout(enum.Enum):
     EAGLE1 = "EAGLE-1/2, original layout"
     EAGLE1_SPECULATORS = "EAGLE-1/2, speculators layout"
     EAGLE3 = "EAGLE-3, original or SpecForge layout"
@@ -35,12 +35,12 @@ class Layout(enum.Enum):
 
     @property
     def eagle3(self) -> bool:
-        return self in (Layout.EAGLE3, Layout.EAGLE3_SPECULATORS)
+        return self in (HeadLayout.EAGLE3, HeadLayout.EAGLE3_SPECULATORS)
 
     @property
     def nested(self) -> bool:
         """Whether the layer's settings lie under `transformer_layer_config`."""
-        return self in (Layout.EAGLE1_SPECULATORS, Layout.EAGLE3_SPECULATORS)
+        return self in (HeadLayout.EAGLE1_SPECULATORS, HeadLayout.EAGLE3_SPECULATORS)
 
 
 def refuse_other_algorithms(config: Mapping[str, Any], names: Iterable[str] = ()) -> None:
@@ -60,19 +60,19 @@ def refuse_other_algorithms(config: Mapping[str, Any], names: Iterable[str] = ()
         )
 
 
-def find_layout(config: Mapping[str, Any], names: Iterable[str]) -> Layout:
+def find_layout(config: Mapping[str, Any], names: Iterable[str]) -> HeadLayout:
     names = list(names)
     refuse_other_algorithms(config, names)
     parts = {part for name in names for part in name.split(".")}
     if config.get("speculators_model_type") == "eagle3":
-        return Layout.EAGLE3_SPECULATORS
+        return HeadLayout.EAGLE3_SPECULATORS
     if "fusion_fc" in parts:
-        return Layout.EAGLE1_SPECULATORS
+        return HeadLayout.EAGLE1_SPECULATORS
     if parts & {"hidden_norm", "midlayer"}:
-        return Layout.EAGLE3
+        return HeadLayout.EAGLE3
     if "fc" in parts or any(name.startswith("layers.0.") for name in names):
-        return Layout.EAGLE1
-    return Layout.MODEL
+        return HeadLayout.EAGLE1
+    return HeadLayout.MODEL
 
 
 def common_name(name: str) -> str:

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 
 from jspec.checkpoints.heads.config import FORMAT_VERSION
-from jspec.checkpoints.heads.layouts import Layout
+from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.heads.taps import TAPS, default_taps
 from jspec.models.decoder import Decoder
 
-LAYOUTS = {"eagle3": Layout.EAGLE3_SPECULATORS, "eagle1": Layout.EAGLE1}
+LAYOUTS = {"eagle3": HeadLayout.EAGLE3_SPECULATORS, "eagle1": HeadLayout.EAGLE1}
 ROPE_THETA = 100000.0
 
 

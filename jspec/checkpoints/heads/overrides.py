@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jspec.checkpoints.heads.layouts import Layout
+from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.heads.taps import TAPS, check_taps
 from jspec.checkpoints.rope import read_rope, rope_settings
 from jspec.errors import JspecError, check_choice, check_flag, located
@@ -12,8 +12,8 @@ ROPE_KEYS = ("rope_theta", "rope_scaling")
 NORM_KEYS = ("norm_before_residual", "norm_output")
 
 
-def check_overrides(overrides: Mapping[str, Any], layout: Layout, depth: int) -> None:
-    if overrides and layout is Layout.MODEL:
+def check_overrides(overrides: Mapping[str, Any], layout: HeadLayout, depth: int) -> None:
+    if overrides and layout is HeadLayout.MODEL:
         raise JspecError("drafter_overrides apply to an EAGLE head, not to a whole model.")
     allowed = (TAPS, *NORM_KEYS, *ROPE_KEYS) if layout.eagle3 else ROPE_KEYS
     with located("drafter_overrides"):

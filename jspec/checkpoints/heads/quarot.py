@@ -17,7 +17,7 @@ TOLERANCE = 0.1  # for rounding to int8. Unrelated tables are 1 apart.
 
 
 def plain_tables(config: HeadConfig, verifier: Decoder, needs_rows: bool) -> Matrix:
-    """Return the un-rotated embedding, which for a tied model is also its output rows."""
+    """Return the un-rotated embedding, which for a tied model is also its `lm_head`."""
     assert verifier.rotation is not None
     if config.reads_final_state:
         raise JspecError(
@@ -27,16 +27,16 @@ def plain_tables(config: HeadConfig, verifier: Decoder, needs_rows: bool) -> Mat
     if needs_rows and not _was_tied(verifier):
         raise JspecError(
             "This model was rotated by QuaRot, and its lm_head was not tied to its embedding, so "
-            "the plain output rows are lost; use a head that has its own lm_head."
+            "the original lm_head is lost; use a head that has its own lm_head."
         )
     return Unrotated(verifier.embedding, verifier.rotation)
 
 
 def _was_tied(verifier: Decoder) -> bool:
-    """If so, each channel of the plain output rows is the embedding's times the final gain."""
+    """If so, each channel of the plain `lm_head` is the embedding's times the final gain."""
     ids = np.linspace(0, verifier.config.vocab_size - 1, SAMPLE).astype(np.int32)
     tables = (
-        x.select(ids).rows(jnp.arange(SAMPLE)) for x in (verifier.embedding, verifier.output_rows)
+        x.select(ids).rows(jnp.arange(SAMPLE)) for x in (verifier.embedding, verifier.lm_head)
     )
     embedding, rows = (x @ np.asarray(verifier.rotation).T for x in jax.device_get(tuple(tables)))
     gains = (embedding * rows).sum(0) / np.maximum((embedding**2).sum(0), 1e-30)

@@ -40,9 +40,13 @@ class Scheme:
         on_host: Any = tensors.read(weight, outputs, inputs).astype(dtype, copy=False)
         return Dense(on_host)
 
-    def finish(self, matrix: Any, unit: int) -> Any:
+    def quantize(self, matrix: Any, unit: int) -> Any:
         """Quantize at load, if asked, so that the columns can still be cut into runs of `unit`."""
         return matrix
+
+    def finish(self, matrix: Any, unit: int) -> Any:
+        """The same, for a matrix that is to stay on the host."""
+        return jax.device_get(self.quantize(matrix, unit))
 
     def drop_unused_bias(self, tensors: Tensors, name: str, size: int) -> None:
         """Pass over a bias that the format writes although the model has none."""
@@ -55,5 +59,5 @@ class Scheme:
 class Int8AtLoad(Scheme):
     label = "int8"
 
-    def finish(self, matrix: Any, unit: int) -> Any:
-        return jax.device_get(to_int8(matrix, unit)) if isinstance(matrix, Dense) else matrix
+    def quantize(self, matrix: Any, unit: int) -> Any:
+        return to_int8(matrix, unit) if isinstance(matrix, Dense) else matrix

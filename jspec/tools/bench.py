@@ -5,7 +5,7 @@ import platform
 import statistics
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
@@ -13,15 +13,15 @@ from typing import Any, TypeVar
 import jax
 from tqdm.auto import tqdm
 
-from jspec.decoding.batch import bucket
 from jspec.engine.choices import choose_plans
-from jspec.engine.llm import LLM
+from jspec.engine.engine import Engine
 from jspec.engine.outputs import Completion, total
 from jspec.engine.params import SamplingParams
+from jspec.engine.requests import Request
 from jspec.errors import JspecError
+from jspec.models.cache import pages_for
 from jspec.text.conversations import user_turn
 from jspec.text.prompt_files import FilePrompt
-from jspec.text.prompts import Encoded
 from jspec.text.templates import NO_OPTIONS, ChatOptions
 
 Key = TypeVar("Key")
@@ -45,26 +45,23 @@ BUILT_IN_PROMPTS = [
 ]
 
 
-def encode_prompts(
-    llm: LLM,
+def requests_for(
+    engine: Engine,
     prompts: Sequence[FilePrompt],
     params: SamplingParams,
     options: ChatOptions = NO_OPTIONS,
-) -> list[Any]:
-    """Return what `generate` takes for each, so that a bad one is found before any is timed."""
-    requests = (llm._file_request(prompt, params, options) for prompt in prompts)
-    return [Encoded(request.prompt, tuple(request.pictures)) for request in requests]
+) -> list[Request]:
+    """Check every prompt, so that a bad one is found before any is timed."""
+    return [engine.requests.from_file(prompt, params, options) for prompt in prompts]
 
 
-def warm_up(llm: LLM, encoded: Sequence[Any], params: SamplingParams) -> None:
-    """Run each shape once. Even a compiled program takes seconds longer on its first call."""
-
-    def shape(prompt: Encoded) -> object:
-        images = frozenset((picture.rows, picture.columns) for picture in prompt.pictures)
-        return bucket(len(prompt.ids)), bucket(llm._request(prompt, params).limit), images
-
-    for prompt in {shape(prompt): prompt for prompt in encoded}.values():
-        next(llm.stream(prompt, params))
+def warm_up(engine: Engine, requests: Sequence[Request]) -> None:
+    """Run the shortest and the longest prompt, since a program's first call is slow."""
+    for choose in (min, max):
+        request = choose(requests, key=lambda x: len(x.prompt))
+        next(engine.run([engine.job(request, streaming=True)]))
+        while engine.busy:
+            engine.step()
 
 
 def in_turns(
@@ -80,32 +77,36 @@ def in_turns(
     return results
 
 
-def with_chain(llm: LLM, length: int) -> LLM:
-    """Return `llm` as if it were loaded with `num_draft_tokens=length`."""
+def with_chain(engine: Engine, length: int) -> Engine:
+    """Return `engine` as if it were loaded with `num_draft_tokens=length`."""
     if not length:
-        return llm._without_drafter()
-    rule = "auto" if llm._plan.shape.branches else llm._plan.verification
-    return llm._with(plans=choose_plans(length, rule, llm._plan.kernels))
+        return engine.without_drafter()
+    rule = "auto" if engine.plan.shape.branches else engine.plan.verification
+    return engine.variant(plans=choose_plans(length, rule, engine.plan.kernels))
 
 
 def benchmark(
-    llm: LLM,
+    engine: Engine,
     prompts: Sequence[FilePrompt],
     params: SamplingParams,
     lengths: Sequence[int] = (),
     options: ChatOptions = NO_OPTIONS,
 ) -> dict[str, Any]:
     """Run each prompt alone with and without drafts, and with chains of `lengths`."""
-    if llm._plan.shape.nodes == 0:
+    if engine.plan.shape.nodes == 0:
         raise JspecError("The benchmark compares drafting with plain decoding; give a drafter.")
-    modes: dict[int | None, LLM] = {None: llm}
-    modes |= {length: with_chain(llm, length) for length in (0, *lengths)}
-    encoded = encode_prompts(llm, prompts, params, options)
+    requests = requests_for(engine, prompts, params, options)
+    # Each mode has a cache, just large enough. Reuse would flatter a prompt that was warmed up.
+    pages = 1 + pages_for(longest := max(request.limit for request in requests))
+    limits = replace(engine.setup.limits, max_model_len=longest, pages=pages, first_pages=pages)
+    engine = engine.variant(limits=limits, prefix_caching=False)
+    modes: dict[int | None, Engine] = {None: engine}
+    modes |= {length: with_chain(engine, length) for length in (0, *lengths)}
     for mode in modes.values():
-        warm_up(mode, encoded, params)
+        warm_up(mode, requests)
 
-    def run(mode: LLM, index: int) -> Completion:
-        (result,) = mode.generate(encoded[index], params)
+    def run(mode: Engine, index: int) -> Completion:
+        ((_, result),) = mode.complete([requests[index]])
         if result.error:
             raise JspecError(f"{prompts[index].where}: {result.error}")
         return result
@@ -118,7 +119,7 @@ def benchmark(
     pairs = list(zip(speculative, plain, strict=True))
     return {
         "format_version": FORMAT_VERSION,
-        "setup": llm._description,
+        "setup": engine.setup.description,
         "sampling": asdict(params),
         "environment": environment(),
         "num_prompts": len(prompts),

@@ -27,17 +27,17 @@ from jspec.decoding import programs
 from jspec.decoding.state import Models
 from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.drafters.eagle import EagleDrafter
-from jspec.engine.bench import BUILT_IN_PROMPTS, encode_prompts
 from jspec.engine.collapse import LOW_ACCEPTANCE
 from jspec.engine.compilation import announcing_compilation
 from jspec.engine.drafter_choice import Chosen, describe
-from jspec.engine.llm import LLM
+from jspec.engine.engine import Engine
 from jspec.engine.outputs import Completion
 from jspec.engine.params import SamplingParams
 from jspec.errors import JspecError
-from jspec.models.cache import Placement
+from jspec.models.cache import Placement, consecutive_pages
 from jspec.models.config import HeadConfig
 from jspec.models.products import project
+from jspec.tools.bench import BUILT_IN_PROMPTS, requests_for
 from jspec.training import unroll
 from jspec.training.batches import Examples
 
@@ -60,19 +60,20 @@ class Trial(NamedTuple):
         return bool(gains.mean() > max(LEAST_GAIN * other.overlap.mean(), LEAST_ERRORS * noise))
 
 
-def answer(llm: LLM, checkpoint: DrafterCheckpoint | None = None) -> list[Completion]:
+def answer(engine: Engine, checkpoint: DrafterCheckpoint | None = None) -> list[Completion]:
     """Answer the built-in prompts with the drafter alone, or with `checkpoint` in its place."""
-    chosen = llm._chosen
+    chosen = engine.setup.chosen
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", LOW_ACCEPTANCE)  # The diagnosis says more.
         if checkpoint is not None:
             warnings.simplefilter("ignore", UserWarning)  # They were given at its first load.
-            drafter = checkpoint.load(llm._models.verifier)
+            drafter = checkpoint.load(engine.models.verifier)
             chosen = Chosen(drafter, describe(checkpoint, "with overrides"), checkpoint)
         elif isinstance(chosen.drafter, CopyFirstDrafter):
             chosen = chosen._replace(drafter=chosen.drafter.other)
-        prompts = encode_prompts(llm, BUILT_IN_PROMPTS, PARAMS)
-        answers = llm._with(chosen).generate(prompts, PARAMS)
+        prompts = requests_for(engine, BUILT_IN_PROMPTS, PARAMS)
+        ended = dict(engine.variant(chosen=chosen).complete(prompts))
+    answers = [ended[index] for index in range(len(prompts))]
     if error := next((result.error for result in answers if result.error), None):
         raise JspecError(error)
     return answers
@@ -80,14 +81,15 @@ def answer(llm: LLM, checkpoint: DrafterCheckpoint | None = None) -> list[Comple
 
 def _run(function: Callable[..., Array], models: Models, *arguments: Any) -> np.ndarray:
     with announcing_compilation("a trial of the head"):
-        return np.asarray(programs.call(*programs.Layout.of(models), function, *arguments))
+        return np.asarray(programs.call(*programs.ModelDef.of(models), function, *arguments))
 
 
 def _every_state(models: Models, ids: Int[Array, "B T"]) -> Float[Array, "B T L H"]:
     verifier, (rows, length) = models.verifier, ids.shape
-    at = Placement.chain(jnp.zeros(rows, jnp.int32), length, length)
+    tables, pages = consecutive_pages(rows, length)
+    at = Placement.chain(tables, jnp.zeros(rows, jnp.int32), length)
     taps = range(verifier.config.num_layers + 1)
-    output = verifier(verifier.embed(ids), at, verifier.empty_cache(rows, length), taps)
+    output = verifier(verifier.embed(ids), at, verifier.empty_cache(pages), taps)
     return jnp.stack(output.features, axis=2).astype(verifier.dtype)
 
 
@@ -114,14 +116,14 @@ def _overlap(
     target = jax.nn.softmax(verifier.logits(final))[..., borrowed.token_ids]
     total = jnp.zeros(examples.segments.shape)
     for step, (hidden, valid) in enumerate(unroll.unroll(drafter.head, borrowed, examples, DEPTH)):
-        draft = jax.nn.softmax(borrowed.output_rows.project(hidden))
+        draft = jax.nn.softmax(borrowed.lm_head.project(hidden))
         total += valid * jnp.minimum(draft, unroll.ahead(target, step + 1)).sum(-1)
     return total / DEPTH
 
 
-def _suspects(llm: LLM, config: HeadConfig) -> Iterator[list[Overrides]]:
+def _suspects(engine: Engine, config: HeadConfig) -> Iterator[list[Overrides]]:
     """Yield groups of changes, each about one setting."""
-    depth = llm._checkpoint.config.num_layers
+    depth = engine.setup.checkpoint.config.num_layers
     if not config.reads_final_state:
         taps = [[tap + shift for tap in config.taps] for shift in (-1, 1)]
         taps += [list(default_taps(depth))] * (len(config.taps) == 3)
@@ -129,7 +131,7 @@ def _suspects(llm: LLM, config: HeadConfig) -> Iterator[list[Overrides]]:
     if config.method == "eagle3":
         # Together, because one flag can partly make up for the other.
         yield [dict(zip(NORM_KEYS, x, strict=True)) for x in product([False, True], repeat=2)]
-    raw = read_json(llm._checkpoint.source.config_file)
+    raw = read_json(engine.setup.checkpoint.source.config_file)
     scaling = rope_settings(raw.get("text_config") or raw)
     theta = scaling.pop("rope_theta", DEFAULT_THETA)
     bases: list[Overrides] = [{"rope_theta": base} for base in ROPE_BASES]
@@ -139,10 +141,12 @@ def _suspects(llm: LLM, config: HeadConfig) -> Iterator[list[Overrides]]:
 class Search:
     """Changes one setting at a time, for as long as that helps."""
 
-    def __init__(self, llm: LLM, answers: Sequence[Completion], report: Callable[[Trial], None]):
-        assert llm._chosen.checkpoint is not None
-        self._llm, self._start, self._report = llm, llm._chosen.checkpoint, report
-        self._examples = _examples(llm._models, answers)
+    def __init__(
+        self, engine: Engine, answers: Sequence[Completion], report: Callable[[Trial], None]
+    ):
+        assert engine.setup.chosen.checkpoint is not None
+        self._engine, self._start, self._report = engine, engine.setup.chosen.checkpoint, report
+        self._examples = _examples(engine.models, answers)
         self._tried: dict[object, Trial] = {}
 
     def best(self) -> DrafterCheckpoint:
@@ -155,7 +159,7 @@ class Search:
 
     def _sweep(self, best: Trial) -> Trial:
         assert isinstance(best.checkpoint.config, HeadConfig)
-        for group in _suspects(self._llm, best.checkpoint.config):
+        for group in _suspects(self._engine, best.checkpoint.config):
             trials = []
             for change in group:
                 with suppress(JspecError):  # The model's RoPE may not fit the head's size.
@@ -165,11 +169,11 @@ class Search:
         return best
 
     def _open(self, overrides: Overrides) -> DrafterCheckpoint:
-        start, verifier = self._start, self._llm._checkpoint.config
+        start, verifier = self._start, self._engine.setup.checkpoint.config
         return DrafterCheckpoint(start.source, verifier, start.quantization, overrides)
 
     def _try(self, overrides: Overrides) -> Trial:
-        checkpoint, verifier = self._open(overrides), self._llm._models.verifier
+        checkpoint, verifier = self._open(overrides), self._engine.models.verifier
         if checkpoint.config not in self._tried:
             drafter = checkpoint.load(verifier)
             states = self._examples.features

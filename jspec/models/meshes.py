@@ -38,13 +38,13 @@ def choose_mesh(mesh: object, tensor_parallel_size: object) -> Mesh | None:
     return Mesh(devices.reshape(-1, mesh.shape[MODEL]), (DATA, MODEL))
 
 
-def under(mesh: Mesh | None) -> AbstractContextManager[Any]:
+def use_mesh(mesh: Mesh | None) -> AbstractContextManager[Any]:
     """Run on `mesh`, whichever one the program has set for its own work."""
     return nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 
-def agreed(value: Any, mesh: Mesh | None) -> Any:
-    """Return the first process's array, for what each would choose differently."""
+def broadcast(value: Any, mesh: Mesh | None) -> Any:
+    """Return the first process's array, so that all processes make the same choice from it."""
     if mesh is None or jax.process_count() == 1:
         return value
     with jax.set_mesh(None):

@@ -1,0 +1,85 @@
+"""Writing new values for some of a loaded model's tensors, without leaving the device."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jspec.checkpoints.locations import Locations
+from jspec.checkpoints.names import with_common_names
+from jspec.checkpoints.tensors import Given, Tensors
+from jspec.errors import JspecError, check_object
+from jspec.models.decoder import Decoder
+
+
+def given_tensors(arrays: Mapping[str, Any], model: Decoder) -> Tensors:
+    """Take a caller's arrays. A tied model's table may be given under both of its names."""
+    given = dict(check_object("arrays", arrays))
+    for name, array in given.items():
+        if not isinstance(name, str):
+            raise JspecError(f"The keys of arrays must be transformers' names, not {name!r}.")
+        if not isinstance(array, np.ndarray | Array) or isinstance(array, jax.core.Tracer):
+            raise JspecError(f"{name} must be a JAX or NumPy array, and this must run outside jit.")
+    tables = [x for name, x in given.items() if name.endswith("embed_tokens.weight")]
+    if model.head is None and tables and "lm_head.weight" in given:
+        rows = given.pop("lm_head.weight")
+        with jax.set_mesh(None):
+            if not all(x is rows or jnp.array_equal(x, rows) for x in tables):
+                raise JspecError(
+                    "This model ties lm_head.weight to its embedding, but the two differ."
+                )
+    return Tensors({name: Given(array) for name, array in given.items()}, "The new model")
+
+
+def checked_tensors(
+    arrays: Mapping[str, Any], model: Decoder, locations: Locations
+) -> dict[str, Given]:
+    """Return the arrays by their locations' names, or raise if any of them does not fit."""
+    config = replace(model.config, tied_head=model.head is None)
+    tensors, found = with_common_names(given_tensors(arrays, model), config), {}
+    tensors.discard_derived()
+    for name in tensors:
+        if name not in locations:
+            raise JspecError(f"The model has no tensor {tensors.name_in_file(name)} to update.")
+        if locations[name].arrange is None:
+            raise JspecError(
+                f"{tensors.name_in_file(name)} was loaded from a quantized checkpoint, so it "
+                'cannot be updated; load unquantized weights, with quantization="int8" if you wish.'
+            )
+        found[name] = tensors.take(name, *locations[name].shape)
+    return found  # type: ignore[return-value]
+
+
+def updated(model: Decoder, locations: Locations, tensors: Mapping[str, Given]) -> Decoder:
+    """Return a model that shares the unchanged arrays of `model`, and none of the caller's."""
+    old, structure = jax.tree.flatten(model)
+    new = list(old)
+    place = old[0].sharding if model.mesh is None else NamedSharding(model.mesh, PartitionSpec())
+    for name, tensor in tensors.items():
+        location = locations[name]
+        assert location.arrange is not None
+        with jax.set_mesh(None):  # The caller's arrays may lie on a mesh of their own.
+            array = jax.device_put(tensor.view(), place)
+        parts = jax.tree.leaves(location.arrange(array))
+        for index, part in zip(location.target, parts, strict=True):
+            target = jnp.copy(old[index]) if new[index] is old[index] else new[index]
+            start = np.array([location.expert or 0, location.first_row], np.int32)
+            written = _write(target, part, start, location.shards, location.expert is not None)
+            new[index] = jax.device_put(written, old[index].sharding)
+    return jax.tree.unflatten(structure, new)
+
+
+@partial(jax.jit, static_argnames=("shards", "stacked"), donate_argnames="target")
+def _write(target: Array, part: Array, start: Array, shards: int, stacked: bool) -> Array:
+    """Put `part` at an expert and a row, or at that row of every shard."""
+    rest = part.shape[1:]
+    groups = target if stacked else target.reshape(shards, -1, *rest)
+    corner = [*start, *[jnp.int32(0)] * len(rest)]
+    written = lax.dynamic_update_slice(groups, part.reshape(shards, -1, *rest), corner)
+    return written.reshape(target.shape)

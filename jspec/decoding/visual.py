@@ -1,0 +1,84 @@
+"""What the images of a prompt change: the embeddings of their tokens, and all later positions."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jspec.models.vision import VisionTower
+
+
+class Picture(NamedTuple):
+    """An image in a prompt, where it takes `rows * columns` tokens from `start`."""
+
+    start: int
+    rows: int
+    columns: int
+    patches: Callable[[], Float[np.ndarray, "N C"]]
+    digest: bytes  # of its size and its patches
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+class Visual(NamedTuple):
+    """Runs of T tokens."""
+
+    embeddings: Float[np.ndarray, "*batch T H"]
+    in_image: Bool[np.ndarray, "*batch T"]
+    positions: Int[np.ndarray, "*batch T+1 3"]  # time, row and column; of the next token too
+
+
+def position_shift(pictures: Sequence[Picture]) -> int:
+    """Return the rotary position less the index, of the text after these images."""
+    return sum(max(x.rows, x.columns) - x.rows * x.columns for x in pictures)
+
+
+class Images:
+    """The images of one prompt. The tower runs on each when a run of tokens first needs it."""
+
+    def __init__(self, tower: VisionTower, pictures: Sequence[Picture]):
+        self._tower, self._pictures = tower, pictures
+        self._embeddings: dict[Picture, Float[np.ndarray, "T H"]] = {}
+
+    def encode(self, start: int, end: int) -> None:
+        """Hold the embeddings of the images that have tokens in this range, and no others."""
+        self._embeddings = {
+            x: self._embeddings[x] if x in self._embeddings else self._encoded(x)
+            for x in self._pictures
+            if x.start < end and start < x.end
+        }
+
+    def _encoded(self, picture: Picture) -> Float[np.ndarray, "T H"]:
+        return self._tower.encode(picture.patches(), picture.rows, picture.columns)
+
+    def fill(self, visual: Visual, start: int) -> None:
+        """Correct one run of tokens, which holds plain text from `start`.
+
+        An image's tokens share a time. Text goes on from the largest position so far.
+        """
+        indices = start + np.arange(len(visual.positions))
+        for number, picture in enumerate(self._pictures):
+            inside = (picture.start <= indices) & (indices < picture.end)
+            own, origin = indices[inside] - picture.start, picture.start
+            origin += position_shift(self._pictures[:number])
+            visual.positions[inside] = origin + np.column_stack(
+                [0 * own, *np.divmod(own, picture.columns)]
+            )
+            visual.positions[indices >= picture.end] += position_shift([picture])
+            if picture in self._embeddings:
+                (tokens,) = inside[:-1].nonzero()
+                visual.embeddings[tokens] = self._embeddings[picture][own[: len(tokens)]]
+                visual.in_image[tokens] = True
+
+
+def plain_text(starts: Int[np.ndarray, "*batch"], size: int, width: int) -> Visual:
+    """Return runs of `size` tokens that no image changes."""
+    indices = starts[..., None] + np.arange(size + 1)
+    return Visual(
+        np.zeros((*starts.shape, size, width), np.float32),
+        np.zeros((*starts.shape, size), bool),
+        np.repeat(indices[..., None], 3, axis=-1).astype(np.int32),
+    )

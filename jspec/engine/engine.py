@@ -1,0 +1,260 @@
+"""The engine: one set of models, one cache and one queue, which every front end shares."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec.checkpoints.locations import Locations
+from jspec.checkpoints.updates import checked_tensors, updated
+from jspec.checkpoints.verifier import Checkpoint
+from jspec.decoding.round import ACCEPTED
+from jspec.decoding.state import Models, Plan
+from jspec.drafters.tree import Shape
+from jspec.engine.collapse import CollapseWatch
+from jspec.engine.costs import Costs
+from jspec.engine.drafter_choice import Chosen, no_drafter
+from jspec.engine.job import Job, completion
+from jspec.engine.limits import Limits
+from jspec.engine.outputs import Chunk, Completion
+from jspec.engine.pacer import Pacer
+from jspec.engine.requests import Request, RequestBuilder
+from jspec.engine.runner import Runner
+from jspec.engine.scheduler import Scheduler
+from jspec.engine.warmup import warm_up
+from jspec.engine.work import Decoded, Prefilled, Row, Span
+from jspec.errors import JspecError, first_line
+from jspec.models.decoder import Decoder
+from jspec.models.meshes import use_mesh
+from jspec.text.prompts import PromptReader
+
+Uncollected = deque[tuple[Job, Callable[[], None]]]  # Each call gives its job a result.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that an engine is made from."""
+
+    checkpoint: Checkpoint
+    reader: PromptReader
+    verifier: Decoder
+    chosen: Chosen
+    plans: Sequence[Plan]  # from small to large
+    limits: Limits
+    prefix_caching: bool
+    locations: Locations  # of the verifier's tensors, for new weights
+    description: str = ""
+    suggestion: str | None = None  # of a faster drafter
+
+
+class Engine:
+    """Any thread may call any method. One of them steps at a time."""
+
+    def __init__(self, setup: Setup):
+        self.setup, limits = setup, setup.limits
+        costs = Costs.of(self.models) if len(setup.plans) > 1 else None
+        self.pacer = Pacer(setup.plans, costs, limits.batch_sizes)
+        self.runner = Runner(self.models, limits)
+        self._uncollected: Uncollected = deque()
+        prepare = partial(_encode_images, self.runner, self._uncollected)
+        self.scheduler = Scheduler(limits, self.pacer, setup.prefix_caching, prepare)
+        vocab = setup.verifier.config.vocab_size
+        self.requests = RequestBuilder(setup.reader, vocab, limits.max_model_len)
+        # The n-gram drafter has no wiring to get wrong.
+        self.watch = CollapseWatch(watching=setup.chosen.checkpoint is not None)
+        self._lock = threading.Lock()
+        self._arrived: deque[Job] = deque()
+
+    @property
+    def models(self) -> Models:
+        return Models(self.setup.verifier, self.setup.chosen.drafter)
+
+    @property
+    def plan(self) -> Plan:
+        """The one with the largest draft."""
+        return self.setup.plans[-1]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._arrived) or self.scheduler.busy or self.runner.busy
+
+    def variant(self, **changes: Any) -> "Engine":
+        """Return an engine on the same weights, with other fields of `Setup` and its own cache."""
+        return Engine(replace(self.setup, **changes))
+
+    def without_drafter(self) -> "Engine":
+        plain = replace(self.plan, shape=Shape.chain(0))
+        return self.variant(chosen=no_drafter(self.setup.verifier.config.vocab_size), plans=[plain])
+
+    def report(self, say: Callable[[str], None]) -> None:
+        say(f"Loaded {self.setup.description}.")
+        if self.setup.suggestion:
+            say(self.setup.suggestion)
+
+    def job(self, request: Request, streaming: bool) -> Job:
+        return Job(request, self.setup.reader.tokenizer, self.plan.shape.depth, streaming)
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        self._arrived.extend(jobs)
+
+    def step(self) -> None:
+        with self._lock:
+            self._admit_arrivals()
+            self._step()
+
+    def run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Chunk], None, None]:
+        """Yield (index into `jobs`, chunk). Whichever caller needs a chunk advances every job."""
+        ready: deque[tuple[int, Chunk]] = deque()
+        for index, job in enumerate(jobs):
+            job.deliver = partial(lambda index, chunk: ready.append((index, chunk)), index)
+        try:
+            # The longest go first, so that none is left to run alone at the end.
+            self.submit(sorted(jobs, key=lambda job: -job.request.limit))
+            unfinished = len(jobs)
+            while unfinished:
+                if ready:
+                    index, chunk = ready.popleft()
+                    unfinished -= chunk.finish_reason is not None
+                    self.watch.note(jobs[index], chunk)
+                    yield index, chunk
+                    continue
+                with self._lock:
+                    if not ready:
+                        self._admit_arrivals()
+                        self._step()
+        finally:
+            for job in jobs:
+                job.cancel()
+
+    def complete(
+        self, requests: Sequence[Request]
+    ) -> Generator[tuple[int, Completion], None, None]:
+        """Yield (index into `requests`, completion) as each ends."""
+        unfinished: dict[int, list[Chunk]] = {}
+        with closing(self.run([self.job(x, streaming=False) for x in requests])) as chunks:
+            for index, chunk in chunks:
+                unfinished.setdefault(index, []).append(chunk)
+                if chunk.finish_reason:
+                    yield index, completion(requests[index], unfinished.pop(index))
+
+    def warmup(self) -> None:
+        """Take the whole pool, and compile and time every program."""
+        with self._lock:
+            if not self.scheduler.shrinks:
+                self._drain()
+                self._restart(pages := self.setup.limits.pages)
+                try:
+                    self.runner.allocate(pages)
+                    warm_up(self.runner, self.pacer, self.setup.limits, self.models, self._idle_job)
+                except BaseException:  # The device may have consumed the state.
+                    self.runner.free()
+                    raise
+                self.scheduler.shrinks = True
+
+    def update_weights(self, arrays: Mapping[str, Any]) -> None:
+        """Requests that were submitted before this finish first, on the weights they began with."""
+        with self._lock:
+            setup = self.setup
+            with use_mesh(setup.verifier.mesh):
+                tensors = checked_tensors(arrays, setup.verifier, setup.locations)
+            self._drain()
+            self._restart(self.scheduler.pool_size)  # This also makes room for the new weights.
+            with use_mesh(setup.verifier.mesh):
+                verifier = updated(setup.verifier, setup.locations, tensors)
+                chosen = setup.chosen.refreshed(setup.verifier, verifier)
+            self.runner.use(Models(verifier, chosen.drafter))
+            self.setup = replace(setup, verifier=verifier, chosen=chosen)
+
+    def _step(self) -> None:
+        """The host collects one step's tokens into text while the device runs the next."""
+        try:
+            self._wait()
+            work = self.scheduler.schedule()
+            if work.spans or work.rounds:
+                self.runner.allocate(self.scheduler.pool_size)
+                self.runner.launch(work)
+            self._collect()
+        except BaseException as error:  # The device may have consumed the state.
+            started = [x.job for x in self.scheduler.running] + [x for x, _ in self._uncollected]
+            self._uncollected.clear()
+            self._restart(self.scheduler.pool_size)
+            for job in started:
+                job.fail(f"Generation was cut short ({first_line(error)}).")
+            self.scheduler.drop_ended()
+            raise
+
+    def _wait(self) -> None:
+        """Wait for the device, and tell the scheduler what it needs to choose the next step."""
+        for result in self.runner.wait():
+            if isinstance(result, Prefilled):
+                self._note_prefill(result)
+            else:
+                self._note_rounds(result)
+        self.scheduler.drop_ended()
+        pool_size, most = self.scheduler.pool_size, self.setup.limits.pages
+        if pool_size < most and pool_size < self.scheduler.demand():
+            self._restart(most)
+
+    def _collect(self) -> None:
+        """Turn the new tokens into chunks, and deliver them."""
+        while self._uncollected:
+            job, read = self._uncollected[0]
+            if not job.over:
+                read()
+            self._uncollected.popleft()
+
+    def _note_prefill(self, result: Prefilled) -> None:
+        for row, _, _ in result.spans:
+            row.job.prefill_seconds += result.seconds
+            row.prompt_scores += result.scores.get(row, [])
+            if row.decoding and not row.started:
+                parts, row.prompt_scores, row.started = row.prompt_scores, [], True
+                scores = jax.tree.map(lambda *x: np.concatenate(x), *parts) if parts else None
+                self._uncollected.append((row.job, partial(row.job.begin, scores)))
+                if row.job.request.params.max_tokens == 0:
+                    self.scheduler.release(row)
+
+    def _note_rounds(self, result: Decoded) -> None:
+        (rows, size, plan, *_), progress, count, seconds = result
+        accepted = np.mean([(own.emitted.origins == ACCEPTED).sum() for own in progress])
+        self.pacer.note_time(plan, size, max(len(x.tokens) for x in rows), count, seconds)
+        self.pacer.note_acceptance(plan, count, float(accepted))
+        for row, own in zip(rows, progress, strict=True):
+            self.scheduler.advance(row, own.emitted.tokens.tolist(), int(own.backlog))
+            self._uncollected.append((row.job, partial(row.job.read, own, plan.shape, seconds)))
+            if not own.active:
+                if row.job.keeps_drafter_entries:
+                    row.job.drafter_entries = self.runner.drafter_pages(row)
+                self.scheduler.release(row)
+
+    def _admit_arrivals(self) -> None:
+        self.scheduler.add(self._arrived.popleft() for _ in range(len(self._arrived)))
+
+    def _drain(self) -> None:
+        self._admit_arrivals()
+        while self.scheduler.busy or self.runner.busy:
+            self._step()
+
+    def _restart(self, pool_size: int) -> None:
+        """Free the cache. Running requests are paused, and the next step makes a new one."""
+        self.runner.free()
+        self.scheduler.reset(pool_size)
+
+    def _idle_job(self, params: Any) -> Row:
+        return Row(self.job(self.requests.build([0], params), streaming=False), [0])
+
+
+def _encode_images(runner: Runner, uncollected: Uncollected, span: Span) -> bool:
+    """Return whether the span can run. Its image may have changed since it was checked."""
+    try:
+        runner.encode_images(span)
+    except JspecError as error:
+        uncollected.append((span.row.job, partial(span.row.job.fail, str(error))))
+        return False
+    return True

@@ -1,0 +1,80 @@
+"""From the arguments of `LLM` to an engine."""
+
+import os
+
+import jax
+from jax.sharding import Mesh
+
+from jspec.checkpoints.quantization.choice import check_quantization
+from jspec.checkpoints.verifier import Checkpoint
+from jspec.decoding.state import Models
+from jspec.engine import choices
+from jspec.engine.compilation import use_persistent_cache
+from jspec.engine.drafter_choice import DrafterChoice, no_drafter, with_revision
+from jspec.engine.engine import Engine, Setup
+from jspec.engine.limits import DEFAULT_SLOTS, MAX_SLOTS, choose_limits
+from jspec.engine.suggestions import faster_drafter
+from jspec.errors import check_flag, check_int
+from jspec.models.cache import PAGE_SIZE
+from jspec.models.meshes import use_mesh
+from jspec.text.prompts import PromptReader
+
+
+def load_engine(
+    model: str | os.PathLike[str],
+    drafter: DrafterChoice,
+    *,
+    num_draft_tokens: int | str,
+    dtype: str,
+    max_model_len: int | None,
+    max_num_seqs: int | None,
+    kv_cache_memory_bytes: int | None,
+    enable_prefix_caching: bool,
+    verification: str,
+    kernels: str,
+    quantization: str | None,
+    mesh: Mesh | None,
+    revision: str | None,
+) -> Engine:
+    """All that can be checked is checked before the weights load, which may take minutes."""
+    slots = DEFAULT_SLOTS if max_num_seqs is None else max_num_seqs
+    slots = check_int("max_num_seqs", slots, 1, MAX_SLOTS)
+    check_flag("enable_prefix_caching", enable_prefix_caching)
+    if kv_cache_memory_bytes is not None:
+        check_int("kv_cache_memory_bytes", kv_cache_memory_bytes, 1)
+    count = choices.check_drafting(num_draft_tokens, verification, drafter.name is not None)
+    quantization = check_quantization("quantization", quantization)
+    checkpoint = Checkpoint.open(model, dtype, quantization, revision)
+    use_persistent_cache()
+    sampling, model_kernels = choices.choose_kernels(kernels, mesh)
+    reader = PromptReader(checkpoint)
+    drafter.check(checkpoint.config, reader.tokenizer)
+    with use_mesh(mesh):
+        verifier, locations = checkpoint.load_with_locations(mesh)
+        verifier.kernels = model_kernels
+        chosen = drafter.load(verifier)
+    chosen = no_drafter(checkpoint.config.vocab_size) if count == 0 else chosen
+    plans = choices.choose_plans(count, verification, sampling)
+    models = Models(verifier, chosen.drafter)
+    limits = choose_limits(models, slots, max_model_len, kv_cache_memory_bytes)
+    reader.limit = limits.max_model_len
+
+    weights = f" with {checkpoint.scheme.label} weights" if checkpoint.scheme.label else ""
+    description = (
+        f"{with_revision(model, revision)}{weights} in {checkpoint.dtype} on {_devices(mesh)}, "
+        f"{choices.describe_kernels(sampling, model_kernels)}, {chosen.description}, "
+        f"{choices.describe_plans(plans)}, context of {limits.max_model_len} tokens, "
+        f"cache of up to {(limits.pages - 1) * limits.shards * PAGE_SIZE} tokens"
+    )
+    suggestion = None
+    if drafter.name == "auto" and chosen.checkpoint is None and count != 0:
+        suggestion = faster_drafter(str(model), checkpoint.config)
+    parts = (checkpoint, reader, verifier, chosen, plans, limits, enable_prefix_caching, locations)
+    return Engine(Setup(*parts, description, suggestion))
+
+
+def _devices(mesh: Mesh | None) -> str:
+    if mesh is None:
+        return jax.devices()[0].device_kind
+    axes = " by ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
+    return f"{mesh.size} x {mesh.devices.flat[0].device_kind} ({axes})"

@@ -1,0 +1,140 @@
+"""From prompts and settings to requests, each of which is one completion to make."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jspec.decoding.keys import request_seed
+from jspec.decoding.settings import Settings
+from jspec.decoding.visual import Picture
+from jspec.engine.params import SamplingParams
+from jspec.errors import JspecError, PromptTooLong, check_int, located
+from jspec.text.conversations import EMPTY_PROMPT, is_message
+from jspec.text.prompt_files import FilePrompt
+from jspec.text.prompts import Encoded, PromptReader
+from jspec.text.templates import ChatOptions
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Request(NamedTuple):
+    """It holds nothing as large as the vocabulary while it waits."""
+
+    prompt: list[int]
+    params: SamplingParams
+    seed: np.ndarray
+    limit: int  # on prompt plus output
+    end_token_ids: frozenset[int]
+    vocab_size: int
+    pictures: Sequence[Picture] = ()
+
+    @property
+    def settings(self) -> Settings:
+        params = self.params
+        return Settings.of_row(
+            self.vocab_size,
+            seed=self.seed,
+            limit=self.limit,
+            prompt=self.prompt,
+            min_tokens=params.min_tokens,
+            stop_token_ids=params.stop_token_ids or (),
+            end_token_ids=self.end_token_ids,
+            ignore_eos=params.ignore_eos,
+            logit_bias=params.logit_bias,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            temperature=params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            logprobs=params.logprobs is not None,
+            processed_logprobs=params.logprobs_mode == "processed",
+            prompt_logprobs=params.prompt_logprobs is not None,
+        )
+
+
+class RequestBuilder:
+    """Checks prompts and settings against a model. Any thread may use it."""
+
+    def __init__(self, reader: PromptReader, vocab_size: int, max_model_len: int):
+        self._reader, self._vocab_size, self._max_model_len = reader, vocab_size, max_model_len
+
+    def build_all(
+        self, prompts: Sequence[Any], encode: Callable[[Any], list[int] | Encoded], params: Params
+    ) -> list[Request]:
+        """Check every prompt before any runs."""
+        params = SamplingParams() if params is None else params
+        each: list[Any] = (
+            list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        )
+        if len(each) != len(prompts) or not all(isinstance(p, SamplingParams) for p in each):
+            raise JspecError(
+                f"params must be one SamplingParams, or one for each of {len(prompts)} prompt(s)."
+            )
+        requests = []
+        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            with located(f"prompts[{index}]") if len(prompts) > 1 else nullcontext():
+                first = self.build(encode(prompt), own)
+            seeds = (request_seed(first.params.seed, choice) for choice in range(1, first.params.n))
+            requests += [first, *(first._replace(seed=seed) for seed in seeds)]
+        return requests
+
+    def encode(self, prompt: object) -> list[int] | Encoded:
+        if isinstance(prompt, Encoded):
+            return prompt
+        prompt = as_list(prompt)
+        if isinstance(prompt, str):
+            return self._reader.text(prompt).ids
+        if not isinstance(prompt, list) or is_conversation(prompt):
+            raise JspecError("A prompt must be a string or token ids; chat() takes conversations.")
+        return prompt
+
+    def from_file(
+        self, prompt: FilePrompt, params: SamplingParams, options: ChatOptions, raw: bool = False
+    ) -> Request:
+        encoded = self._reader.from_file(prompt, options, raw)
+        with located(prompt.where):
+            return self.build(encoded, params)
+
+    def build(self, given: list[int] | Encoded, params: SamplingParams) -> Request:
+        encoded = given if isinstance(given, Encoded) else Encoded(given)
+        prompt, pictures = encoded.ids, encoded.pictures
+        vocab = self._vocab_size
+        if not prompt:
+            raise JspecError(EMPTY_PROMPT)
+        if len(prompt) + (params.max_tokens != 0) > self._max_model_len:
+            of_images = sum(picture.rows * picture.columns for picture in pictures)
+            advice = f"scale down its images, which take {of_images}" if pictures else "shorten it"
+            raise PromptTooLong(
+                f"The prompt has {len(prompt)} tokens, which leaves no room in a context of "
+                f"{self._max_model_len}; {advice}."
+            )
+        for token in params.stop_token_ids or ():
+            check_int("Each of stop_token_ids", token, 0, vocab - 1)
+        for token in params.logit_bias or ():
+            check_int("Each key of logit_bias", token, 0, vocab - 1)
+        room = self._max_model_len - len(prompt)
+        return Request(
+            prompt=[check_int("Each token id", token, 0, vocab - 1) for token in prompt],
+            params=params,
+            seed=request_seed(params.seed),
+            limit=len(prompt)
+            + (room if params.max_tokens is None else min(params.max_tokens, room)),
+            end_token_ids=self._reader.end_token_ids,
+            vocab_size=vocab,
+            pictures=pictures,
+        )
+
+
+def as_list(value: Any) -> Any:
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple | range) else value
+
+
+def is_conversation(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and is_message(value[0])

@@ -1,0 +1,242 @@
+"""The device's side of the engine: it turns a step's work into calls, and fetches the results."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Int
+
+from jspec.decoding import programs, visual
+from jspec.decoding.logits import Logprobs
+from jspec.decoding.programs import Batch, Progress
+from jspec.decoding.state import Models, Plan, State
+from jspec.engine.compilation import Stopwatch, announcing_compilation
+from jspec.engine.limits import ChunkShape, Limits
+from jspec.engine.work import Decoded, Prefilled, Rounds, Row, Span, Work
+from jspec.models.cache import NULL_PAGE, pages_for
+from jspec.models.meshes import broadcast, use_mesh
+
+MOST_SHORT_CHUNKS = 3  # More take longer than one long chunk.
+
+
+class _Fetched(NamedTuple):
+    value: Any
+    seconds: float  # that the device spent on the call
+
+
+class Runner:
+    """`launch` returns while the device works, and `wait` gives what came of it."""
+
+    def __init__(self, models: Models, limits: Limits):
+        self._limits = limits
+        self._state: State | None = None
+        self._pending: list[Callable[[], Prefilled | Decoded]] = []
+        # It notes when each call ends, which the engine's thread may be too busy to see.
+        self._fetcher, self._idle_since = ThreadPoolExecutor(1, "jspec-fetch"), 0.0
+        self.use(models)
+
+    def use(self, models: Models) -> None:
+        self._verifier = models.verifier
+        self._model, weights = programs.ModelDef.of(models)
+        # Arrays that are committed to their device and arrays that are not compile apart.
+        self._weights = jax.device_put(weights, tuple(x.sharding for x in weights))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._pending)
+
+    @property
+    def state(self) -> State:
+        assert self._state is not None
+        return self._state
+
+    def free(self) -> None:
+        """Give up the cache, and any results that are on their way."""
+        self._state, self._pending = None, []
+
+    def allocate(self, pages: int) -> None:
+        if self._state is None:
+            sizes = (self._limits.slots, self._limits.max_model_len, pages)
+            with self._on_device():
+                self._state = programs.empty(self._model, self._weights, *sizes)
+
+    def encode_images(self, span: Span) -> None:
+        row, tower = span.row, self._verifier.vision
+        if tower is not None and (pictures := row.job.request.pictures):
+            row.images = row.images or visual.Images(tower, pictures)
+            with (
+                (watch := Stopwatch()).running(),
+                self._on_device(),
+                announcing_compilation("the vision tower"),
+            ):
+                row.images.encode(span.start, span.end)
+            row.job.prefill_seconds += watch.seconds
+
+    def launch(self, work: Work) -> None:
+        for row in work.admitted:
+            self.admit(row)
+        if work.spans:
+            short, long = self._limits.chunks
+            needed = max(map(len, self._segments(work.spans, short)))
+            self.prefill(work.spans, long if needed > MOST_SHORT_CHUNKS * short.segments else short)
+        if work.rounds:
+            self.decode(work.rounds)
+
+    def wait(self) -> list[Prefilled | Decoded]:
+        results = [read() for read in self._pending]
+        self._pending = []
+        return results
+
+    def admit(self, row: Row) -> None:
+        request, limits = row.job.request, self._limits
+        tokens = np.zeros((1, limits.max_model_len), np.int32)
+        tokens[0, : len(row.tokens)] = row.tokens
+        output = tokens[0, len(request.prompt) : len(row.tokens)]
+        fields = {
+            "settings": request.settings,
+            "tokens": tokens,
+            "length": np.array([len(row.tokens)], np.int32),
+            "shift": np.array([visual.position_shift(request.pictures)], np.int32),
+            "counts": np.bincount(output, minlength=request.vocab_size)[None].astype(np.int32),
+        }
+        if request.params.seed is None:  # Each process drew entropy of its own.
+            seed = broadcast(request.seed[None], self._model.mesh)
+            fields["settings"] = fields["settings"]._replace(seed=seed)  # type: ignore[attr-defined]
+        slot = np.full((limits.shards, 1), limits.slots, np.int32)
+        slot[row.shard] = row.slot
+        with self._on_device():
+            self._state = programs.admit(self._model, self._weights, self.state, slot, fields)
+
+    def prefill(self, spans: list[Span], shape: ChunkShape) -> None:
+        by_shard, calls = self._segments(spans, shape), []
+        for first in range(0, max(map(len, by_shard)), shape.segments):
+            chunk = [own[first : first + shape.segments] for own in by_shard]
+            calls.append((chunk, self._prefill_chunk(chunk, shape)))
+
+        def read() -> Prefilled:
+            scores: dict[Row, list[Logprobs]] = {}
+            for chunk, call in calls:
+                for place, (row, start, end) in _by_place(chunk):
+                    if row.scores_prompt:
+                        own = _own(call.result().value, place, end - start)
+                        scores.setdefault(row, []).append(own)
+            return Prefilled(spans, scores, sum(call.result().seconds for _, call in calls))
+
+        self._pending.append(read)
+
+    def decode(self, rounds: Rounds) -> None:
+        by_shard = [[x for x in rounds.rows if x.shard == i] for i in range(self._limits.shards)]
+        batch = self._batch(by_shard, rounds.size)
+        scored = any(row.job.request.params.logprobs is not None for row in rounds.rows)
+
+        def launch(plan: Plan, count: int) -> Future[_Fetched]:
+            def run() -> tuple[Progress, Array]:
+                counts = np.full(self._limits.shards, count, np.int32)
+                self._state, (progress, done) = programs.rounds(
+                    self._model, self._weights, self.state, batch, counts, plan
+                )
+                emitted = progress.emitted
+                emitted = emitted if scored else emitted._replace(scores=None)
+                return progress._replace(emitted=emitted), done
+
+            return self._call(f"a round of {plan.shape.nodes} drafts", run)
+
+        if rounds.catch_up:
+            launch(rounds.catch_up, 0)
+        call = launch(rounds.plan, rounds.most)
+
+        def read() -> Decoded:
+            (progress, done), seconds = call.result()
+            by_row = {
+                row: jax.tree.map(itemgetter(place), progress)._replace(
+                    emitted=_own(progress.emitted, place, progress.added[place])
+                )
+                for place, row in _by_place(by_shard)
+            }
+            # Every process must go on to choose the same plan.
+            seconds = float(broadcast(np.array(seconds, np.float32), self._model.mesh))
+            return Decoded(rounds, [by_row[row] for row in rounds.rows], int(done.max()), seconds)
+
+        self._pending.append(read)
+
+    def drafter_pages(self, row: Row) -> np.ndarray:
+        """Return the entries of a row, if the drafter's state is a cache of one layer."""
+        table = self._batch([[row]], 1).page_tables[0, 0]
+        return np.concatenate(np.asarray(self.state.drafter.pages[table]))[: len(row.tokens) - 1]
+
+    def _prefill_chunk(self, chunk: list[list[Span]], shape: ChunkShape) -> Future[_Fetched]:
+        batch = self._batch([[span.row for span in own] for own in chunk], shape.segments)
+        starts = np.zeros_like(batch.slots)
+        for place, span in _by_place(chunk):
+            starts[place] = span.start
+        images, scored = (
+            self._visual(chunk, starts, shape.size),
+            any(span.row.scores_prompt for _, span in _by_place(chunk)),
+        )
+
+        def run() -> Logprobs | Array:
+            self._state, scores = programs.prefill(
+                self._model, self._weights, self.state, batch, starts, images, shape.size
+            )
+            return scores if scored else scores.logprob
+
+        return self._call("prefill", run)
+
+    def _segments(self, spans: list[Span], shape: ChunkShape) -> list[list[Span]]:
+        by_shard: list[list[Span]] = [[] for _ in range(self._limits.shards)]
+        for row, start, end in spans:
+            firsts = (start + i * shape.size for i in range(shape.count(end - start)))
+            by_shard[row.shard] += [Span(row, x, min(x + shape.size, end)) for x in firsts]
+        return by_shard
+
+    def _batch(self, by_shard: Sequence[Sequence[Row]], size: int) -> Batch:
+        limits = self._limits
+        slots = np.full((limits.shards, size), limits.slots, np.int32)
+        tables = np.full((*slots.shape, pages_for(limits.max_model_len)), NULL_PAGE, np.int32)
+        for place, row in _by_place(by_shard):
+            slots[place], tables[place][: len(row.pages)] = row.slot, row.pages
+        return Batch(slots, tables)  # type: ignore[arg-type]
+
+    def _visual(
+        self, chunk: list[list[Span]], starts: Int[Any, "D R"], size: int
+    ) -> visual.Visual | None:
+        if not any(span.row.images for _, span in _by_place(chunk)):
+            return None
+        runs = visual.plain_text(starts, size, self._verifier.config.hidden_size)
+        for place, (row, start, _) in _by_place(chunk):
+            if row.images:
+                row.images.fill(visual.Visual(*(x[place] for x in runs)), start)
+        return runs
+
+    def _call(self, what: str, run: Callable[[], Any]) -> Future[_Fetched]:
+        """Start a program, and have what `run` returns copied to the host once it is done."""
+        with (watch := Stopwatch()).running(), self._on_device(), announcing_compilation(what):
+            arrays = run()
+        started = time.perf_counter() - watch.seconds
+
+        def fetch() -> _Fetched:
+            value, since = jax.device_get(arrays), max(started, self._idle_since)
+            self._idle_since = time.perf_counter()
+            return _Fetched(value, self._idle_since - since)
+
+        return self._fetcher.submit(fetch)
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with use_mesh(self._model.mesh), self._verifier.kernels.in_use():
+            yield
+
+
+def _by_place(by_shard: Sequence[Sequence[Any]]) -> Iterator[tuple[tuple[int, int], Any]]:
+    return (((i, j), item) for i, own in enumerate(by_shard) for j, item in enumerate(own))
+
+
+def _own(tree: Any, place: tuple[int, int], count: Any) -> Any:
+    """Return the first `count` tokens of one row of `[D, R, T, ...]` arrays."""
+    return jax.tree.map(lambda x: x[place][:count], tree)

@@ -1,0 +1,52 @@
+"""Running layers of one structure as a loop, so that their code is compiled once.
+
+A `scan` over stacked weights would copy each matrix before multiplying by it. Here the weights stay
+where they are, and only the products are in branches that the loop's index chooses among.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jspec.models.experts import Experts
+from jspec.models.matrices import Dense, Quantized
+
+Layer = TypeVar("Layer")
+
+
+@dataclass(frozen=True)
+class _OneOf:
+    """Stands for the matrix, or the mixture of experts, of the layer that `index` names."""
+
+    options: Sequence[Any]
+    index: Int[Array, ""]
+
+    def project(self, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
+        return lax.switch(self.index, [matrix.project for matrix in self.options], x)
+
+    def __call__(self, x: Float[Array, "*batch H"]) -> Float[Array, "*batch H"]:
+        return lax.switch(self.index, [mixture.__call__ for mixture in self.options], x)
+
+
+def _is_large(node: object) -> bool:
+    return isinstance(node, Dense | Quantized | Experts)
+
+
+def structure(layer: object) -> object:
+    """Return a value that is equal for layers that can share a loop."""
+    leaves, tree = jax.tree.flatten(layer)
+    return tree, [(x.shape, x.dtype) for x in leaves]
+
+
+def by_index(layers: Sequence[Layer]) -> Callable[[Int[Array, ""]], Layer]:
+    """Return a function from a traced index to that layer. Call this outside the loop."""
+    parts, trees = zip(*(jax.tree.flatten(x, is_leaf=_is_large) for x in layers), strict=True)
+    columns = [x if _is_large(x[0]) else jnp.stack(x) for x in zip(*parts, strict=True)]
+    return lambda index: trees[0].unflatten(
+        [_OneOf(x, index) if isinstance(x, tuple) else x[index] for x in columns]
+    )

@@ -1,0 +1,1 @@
+"""Users of the engine: the benchmark, the diagnosis of a head, and the kernel checks."""

@@ -1,0 +1,74 @@
+"""Checking and timing each op's kernels against the XLA reference, on this device."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+
+from jspec.errors import first_line
+from pallas_kernels.backends import Backend
+from pallas_kernels.self_check import (
+    CHECKED,
+    arguments,
+    case_difference,
+    case_on,
+    cases_of,
+    difference,
+    on,
+)
+
+TIMED = CHECKED[:1]
+
+
+class Check(NamedTuple):
+    op: str
+    problem: str | None
+    seconds: float | None  # for a call, if the kernels ran
+    reference_seconds: float
+
+
+def check_ops(kernels: str, interpret: bool, rows: int, vocab: int) -> Iterator[Check]:
+    """Check the ops that sample and reject."""
+    checked, timed = (arguments(rows, vocab, settings) for settings in (CHECKED, TIMED))
+    for op in checked:
+        functions = (on(Backend("xla"), op), on(Backend(kernels, interpret), op))
+        yield _check(op.__name__, *functions, checked[op], jax.device_put(timed[op]), difference)
+
+
+def check_model_ops(kernels: str, interpret: bool, group: str) -> Iterator[Check]:
+    """Check attention or the products: at a real model's sizes, unless they are interpreted."""
+    for case in cases_of(group).timed(tiny=interpret):
+        functions = (case_on(Backend("xla"), case), case_on(Backend(kernels, interpret), case))
+        inputs = jax.device_put(case.arguments())
+        yield _check(case.name, *functions, inputs, inputs, partial(case_difference, case=case))
+
+
+def _check(
+    name: str,
+    reference: Callable[..., Any],
+    kernel: Callable[..., Any],
+    checked: Any,
+    timed: Any,
+    compare: Callable[[Any, Any], str | None],
+) -> Check:
+    expected = reference(*checked)
+    try:
+        problem = compare(kernel(*checked), expected)
+        seconds: float | None = _time(kernel, timed)
+    except Exception as error:  # A compiler may raise anything, and the other ops may hold.
+        problem, seconds = first_line(error), None
+    return Check(name, problem, seconds, _time(reference, timed))
+
+
+def _time(function: Callable[..., Any], inputs: Any) -> float:
+    """Return the median time of a call, with its dispatch, over about a tenth of a second."""
+    jax.block_until_ready(function(*inputs))
+    times: list[float] = []
+    while sum(times) < 0.1:
+        started = time.perf_counter()
+        jax.block_until_ready(function(*inputs))
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)

@@ -1,0 +1,145 @@
+"""Arrivals, cancellations, evictions and weight swaps in any order, on the real engine."""
+
+import functools
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from safetensors.numpy import load_file
+
+from jspec import SamplingParams
+from jspec.decoding.state import Plan
+from jspec.drafters.tree import Shape
+from jspec.engine.llm import engine_of
+from jspec.engine.pacer import Pacer
+from jspec.engine.scheduler import Scheduler
+from jspec.models.cache import PAGE_SIZE
+from tests import tiny
+from tests.helpers import assert_no_page_is_held, small_pool, tiered, variant
+
+TEXTS = np.random.default_rng(0).integers(256, size=(2, 150)).tolist()
+REQUESTS = st.tuples(
+    st.integers(0, 1),  # the text
+    st.sampled_from([33, 1, 2, 17, 50, 64, 150]),  # how much of it
+    st.sampled_from([60, 1, 20, 100]),  # max_tokens
+    st.integers(0, 1),  # the seed
+)
+
+
+def arguments(text, length, max_tokens, seed):
+    options = {"temperature": 0.6, "presence_penalty": 0.5, "ignore_eos": True}
+    return TEXTS[text][:length], SamplingParams(max_tokens=max_tokens, seed=seed, **options)
+
+
+@pytest.mark.parametrize("examples", tiered([25, 300], quick=[25]))
+def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatch, examples):
+    plans = [
+        Plan(Shape.chain(0), "xla", "coupled", defers=True),
+        Plan(Shape(6, 4, 3), "xla", "coupled"),
+    ]
+    llm = small_pool(llm_with("eagle3"), 192, plans=plans)
+    weights = [
+        load_file(x / "model.safetensors") for x in (model, tiny.write_model(tmp_path, seed=1))
+    ]
+    alone, seen, pause = (
+        [variant(llm, prefix_caching=False) for _ in weights],
+        Counter(),
+        Scheduler.pause,
+    )
+    alone[1].update_weights(weights[1])
+    choice = {"plan": 0, "rounds": 1}
+    monkeypatch.setattr(Pacer, "choose", lambda *_, **__: plans[choice["plan"]])
+    monkeypatch.setattr(Pacer, "rounds_per_call", lambda *_: choice["rounds"])
+
+    def counted(scheduler, row):
+        seen["paused"] += 1
+        pause(scheduler, row)
+
+    monkeypatch.setattr(Scheduler, "pause", counted)
+
+    @functools.cache
+    def solo(version, request):
+        return alone[version].generate(*arguments(*request))[0].token_ids
+
+    class Machine(RuleBasedStateMachine):
+        def __init__(self):
+            super().__init__()
+            self.engine, self.version, self.runs = engine_of(variant(llm)), 0, []
+            self.engine.scheduler.shrinks = True
+
+        @rule(requests=st.lists(REQUESTS, min_size=1, max_size=4), streaming=st.booleans())
+        def arrive(self, requests, streaming):
+            for request in requests:
+                job = self.engine.job(self.engine.requests.build(*arguments(*request)), streaming)
+                job.deliver = (chunks := []).append
+                self.runs.append((job, chunks, self.version, request))
+                self.engine.submit([job])
+
+        @rule(steps=st.integers(1, 12), plan=st.integers(0, 1), rounds=st.sampled_from([1, 3, 40]))
+        def step(self, steps, plan, rounds):
+            choice.update(plan=plan, rounds=rounds)
+            for _ in range(steps):
+                self.engine.step()
+                self.every_page_is_accounted_for()
+
+        @precondition(lambda self: self.engine.scheduler.running)
+        @rule(index=st.integers(0, 3))
+        def cancel(self, index):
+            running = self.engine.scheduler.running
+            running[index % len(running)].job.cancel()
+            seen["cancelled"] += 1
+
+        @rule(count=st.integers(1, 12))
+        def evict(self, count):
+            (pool,) = self.engine.scheduler.pools
+            pool.release(pool.allocate(min(count, len(pool.free))))
+
+        @precondition(lambda self: self.runs)
+        @rule()
+        def swap(self):
+            seen["swapped while busy"] += self.engine.busy
+            self.version = 1 - self.version
+            self.engine.update_weights(weights[self.version])
+
+        @invariant()
+        def every_page_is_accounted_for(self):
+            (pool,), rows = self.engine.scheduler.pools, self.engine.scheduler.running
+            held = Counter(page for row in rows for page in row.pages)
+            assert held == {page: count for page, count in enumerate(pool.holders) if count}
+            assert sorted([*held, *pool.free]) == list(range(1, pool.size))
+            assert len({row.slot for row in rows}) == len(rows)
+            for row in rows:  # No row shares a page that it may still write.
+                written = min(
+                    row.prefilled if not row.decoding else 999, len(row.tokens) - 1 - row.backlog
+                )
+                assert all(held[page] == 1 for page in row.pages[written // PAGE_SIZE :])
+
+        def teardown(self):
+            assert_no_page_is_held(self.engine)
+            for job, chunks, version, request in self.runs:
+                tokens, expected = [i for x in chunks for i in x.token_ids], solo(version, request)
+                finished = chunks and chunks[-1].finish_reason
+                assert job.over
+                assert tokens == (expected if finished else expected[: len(tokens)])
+                seen["reused"] += bool(job.cached_tokens)
+
+    options = settings(
+        max_examples=examples,
+        stateful_step_count=12,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(Machine, settings=options)
+    assert all(seen[x] > 3 for x in ("paused", "cancelled", "swapped while busy", "reused")), seen

@@ -56,7 +56,9 @@ def judge(
         chances = _capped_ratio(p, q)
     else:
         left = masses.sum(axis=-1)
-        inner = jnp.minimum(left / (left + (1.0 - share)), share)  # The cap undoes the floor.
+        # A residual that rounding has emptied keeps a tiny weight. The minimum stops that weight
+        # from giving a chance of 1 where `share` is 0.
+        inner = jnp.minimum(left / (left + (1.0 - share)), share)
         chances = jnp.where(position == length, share, inner)[:, 1:]
     return Verdict(jnp.where(position[1:] <= length, chances, 0.0), deduction, masses)
 

@@ -4,6 +4,7 @@ Needs `scripts/requirements-compile.txt`. Run its users under `unshare -n` where
 """
 
 import os
+import re
 
 # Set before libtpu loads: without them it asks a cloud metadata address about its host.
 os.environ.update(
@@ -23,7 +24,9 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jspec.decoding.state import Plan
+from jspec.models.kernels import Kernels
 
+SAMPLING_KERNEL = re.compile("(survey|settle|write)_rows|block_masses")
 H100 = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
@@ -54,6 +57,21 @@ class Chip(NamedTuple):
     def calls_in_round(self, plan: Plan) -> int:
         """Every kernel runs once for each sampled draft, and once more for the verifier."""
         return (self.calls_to_settle + 2) * (1 if plan.shape.branches else plan.shape.nodes + 1)
+
+    @property
+    def model_kernels(self) -> Kernels:
+        return Kernels(self.kernels, self.kernels, self.kernels, fp8=self.kernels == "gpu")
+
+    def check_round(
+        self, name: str, compiled: jax.stages.Compiled, plan: Plan, layers: int
+    ) -> None:
+        """Exit unless a round calls the sampling kernels, and attention's in every layer."""
+        lines = [x for x in str(compiled.as_text()).splitlines() if f'_target="{self.call}' in x]
+        sampling = sum(bool(SAMPLING_KERNEL.search(x)) for x in lines)
+        attention = sum("attention" in x for x in lines)
+        attends = self.kernels == "gpu" or not plan.shape.branches  # The TPU's takes no tree.
+        if sampling != self.calls_in_round(plan) or attention < layers * attends:
+            raise SystemExit(f"{name}: {sampling} sampling and {attention} attention kernel calls.")
 
     def devices(self, count: int) -> list[jax.Device]:
         """Return `count` chips of one host."""

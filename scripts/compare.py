@@ -12,7 +12,8 @@ from typing import Annotated, Any
 import torch
 import transformers
 import typer
-from comparison.sections import SECTIONS, Inputs
+from comparison.inputs import Inputs
+from comparison.sections import SECTIONS
 
 from jspec.checkpoints.hub import read_json
 from jspec.text.prompt_files import read_prompts
@@ -61,6 +62,9 @@ def main(
         list[str] | None, typer.Option(help=f"Run these, and keep the rest: {', '.join(SECTIONS)}.")
     ] = None,
     llama_server: Annotated[str | None, typer.Option(help="By default, the one on PATH.")] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(exists=True, help="Another checkout of jspec to compare with.")
+    ] = None,
 ) -> None:
     if unknown := set(only or ()) - SECTIONS.keys():
         raise typer.BadParameter(f"unknown section {unknown.pop()!r}")
@@ -70,7 +74,7 @@ def main(
     report = read_json(out) if only and out.exists() else {}
     report["format_version"] = FORMAT_VERSION
     for name in (x for x in SECTIONS if not only or x in only):
-        report[name] = SECTIONS[name](Inputs(folder, every, llama_server))
+        report[name] = SECTIONS[name](Inputs(folder, every, llama_server, baseline))
         peers = {"torch": torch.__version__, "transformers": transformers.__version__}
         report["environment"] = environment() | peers
         out.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")

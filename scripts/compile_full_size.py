@@ -9,15 +9,14 @@ import chips  # isort: skip
 import re
 import time
 from collections import Counter
-from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import typer
-from deployments import Deployment, build
-from jax.sharding import Mesh, NamedSharding
+from deployments import Deployment, abstract_call, build
+from jax.sharding import Mesh
 from model_shapes import LLAMA_3_1_8B, MINIMAX_M2_5, QWEN2_5_VL_7B
 from round_memory import cache_size, check_memory
 
@@ -58,29 +57,16 @@ def compile_case(case: Case, rows: int, capacity: int, layers: int | None) -> st
     )
     if layers:  # The cache keeps its size, so that a copy of it still stands out.
         capacity *= max(case.model.config["num_hidden_layers"] // layers, 1)
-    models = build(case.model, simulated, layers)
-    layout, leaves = programs.ModelDef.of(models)
-    layout = replace(layout, mesh=real)
-
-    def abstract(spec: Any, tree: Any) -> Any:
-        sharding = NamedSharding(real, spec)
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree
-        )
-
-    weights = tuple(map(abstract, layout.specs, leaves))
-    state = programs.empty.eval_shape(layout, weights, rows, capacity)
-    state = jax.tree.map(abstract, layout.state_specs(state, True), state)
-    started, count = time.perf_counter(), abstract(programs.EVERYWHERE, np.int32(1))
-    wanted = abstract(programs.EVERYWHERE, np.ones(rows, bool))
+    models = build(case.model, chip.model_kernels, simulated, layers)
+    model, weights, state, *inputs = abstract_call(models, rows, capacity, real)
+    started = time.perf_counter()
     plan = Plan(Shape.chain(case.drafts), chip.kernels)
-    compiled = programs.rounds.lower(layout, weights, state, wanted, count, plan).compile()
+    compiled = programs.rounds.lower(model, weights, state, *inputs, plan).compile()
     seconds = time.perf_counter() - started
 
-    if chip.kernel_calls(compiled) != chip.calls_in_round(plan):
-        raise SystemExit(f"{case.name}: {chip.kernel_calls(compiled)} Pallas kernel calls.")
+    chip.check_round(case.name, compiled, plan, len(models.verifier.layers))
     memory: Any = compiled.memory_analysis()
-    check_memory(case.name, memory, layout.structure.unflatten(weights).verifier, state, plan)
+    check_memory(case.name, memory, model.structure.unflatten(weights).verifier, state, plan)
     sizes = (memory.argument_size_in_bytes, cache_size(state), memory.temp_size_in_bytes)
     found = Counter(COLLECTIVE.findall(str(compiled.as_text())))
     cells = [

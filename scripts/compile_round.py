@@ -66,6 +66,7 @@ def cases(chip: chips.Chip) -> Iterator[tuple[str, Models, Plan]]:
     ):
         builder = Builder(Zeros(), jnp.bfloat16, scheme)
         verifier = build_decoder(decoder_config(SMOLLM2_135M), builder)
+        verifier.kernels = chip.model_kernels
         with warnings.catch_warnings(action="ignore"):  # that the head is for other weights
             head = DrafterCheckpoint(BUNDLED_HEAD, verifier.config).load(verifier)
         yield label, Models(verifier, CopyFirstDrafter(head)), plan
@@ -77,8 +78,7 @@ def compile_for(chip: chips.Chip, models: Models, plan: Plan, rows: int, capacit
     started = time.perf_counter()
     compiled = ROUNDS.lower(weights, state, count, plan).compile()
     seconds, calls = time.perf_counter() - started, chip.kernel_calls(compiled)
-    if calls != chip.calls_in_round(plan):
-        raise SystemExit(f"{chip.name}: the compiled round holds {calls} Pallas kernel calls.")
+    chip.check_round(chip.name, compiled, plan, len(models.verifier.layers))
     memory: Any = compiled.memory_analysis()
     check_memory(chip.name, memory, weights.verifier, state, plan)
     scratch = f"{memory.temp_size_in_bytes / 1e6:.0f} MB of scratch memory"

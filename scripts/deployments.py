@@ -5,12 +5,14 @@ The real loader builds one layer from zeros, and that layer then stands for ever
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from zeros import Zeros
 
 from jspec.checkpoints.builder import Builder
@@ -23,7 +25,10 @@ from jspec.checkpoints.quantization import arrays
 from jspec.checkpoints.quantization.scheme import Scheme
 from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Tensors
+from jspec.decoding import programs
 from jspec.decoding.state import Models
+from jspec.models.cache import pages_for
+from jspec.models.kernels import Kernels
 from jspec.models.matrices import Weight
 
 DRAFT_VOCAB = 32000
@@ -54,6 +59,7 @@ class ByRow(Scheme):
 
 def build(
     case: Deployment,
+    kernels: Kernels,
     mesh: Mesh | None = None,
     layers: int | None = None,
     fill: Callable[[Any], Any] = lambda module: module,
@@ -64,6 +70,7 @@ def build(
     verifier = fill(build_decoder(one, Builder(Zeros(), jnp.bfloat16, ByRow(case.codes), shards)))
     depth, first = layers or whole.num_layers, verifier.layers[0]
     verifier.config = replace(verifier.config, num_layers=depth, windows=(None,) * depth)
+    verifier.kernels, verifier.mesh = kernels, mesh
     verifier.layers = nnx.List([first, *(fill(first) for _ in range(depth - 1))])
 
     raw = case.config | {"num_hidden_layers": 1}
@@ -78,3 +85,26 @@ def build(
     if case.quarot:
         drafter.rotation = jnp.eye(whole.hidden_size)
     return Models(verifier, drafter)
+
+
+def abstract_call(
+    models: Models, rows: int, capacity: int, mesh: Mesh | None = None
+) -> tuple[Any, ...]:
+    """Return the arguments of `programs.rounds` before its plan, as shapes on `mesh` if given."""
+    model, weights = programs.ModelDef.of(models)
+    state = programs.empty.eval_shape(model, weights, rows, capacity)
+    tables = np.zeros((1, rows, pages_for(capacity)), np.int32)
+    inputs = (programs.Batch(*jax.tree.leaves([tables[..., 0], tables])), np.ones(1, np.int32))
+    if mesh is None:
+        return model, weights, state, *inputs
+
+    def abstract(spec: Any, tree: Any) -> Any:
+        shape = partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, spec))
+        return jax.tree.map(lambda x: shape(x.shape, x.dtype), tree)
+
+    return (
+        replace(model, mesh=model.mesh and mesh),
+        tuple(map(abstract, model.specs, weights)),
+        jax.tree.map(abstract, model.state_specs(state), state),
+        *abstract(programs.REPLICATED, inputs),
+    )

@@ -27,6 +27,9 @@ def test_an_example_runs(path, tmp_path):
     lines = printed(path.read_text("utf-8"), tmp_path).splitlines()
     if path.name == "rollouts.py":
         assert (lines.count("Compiling..."), len(set(lines))) == (1, 5)
+    elif path.name == "reinforce.py":
+        rewards = [float(re.search(r"reward ([\d.]+)", line)[1]) for line in lines]
+        assert min(rewards[-2:]) > rewards[0] + 0.3
     else:
         assert "Paris" in lines[0]
 

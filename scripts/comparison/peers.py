@@ -1,9 +1,10 @@
-"""transformers and llama.cpp, greedy, behind the interface of `timing.Mode`."""
+"""transformers, llama.cpp and another jspec, greedy, behind the interface of `timing.Mode`."""
 
 import json
 import os
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -21,6 +22,7 @@ from comparison.timing import Answers, Mode, Prompts
 from jspec import LLM
 from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.tensors import Tensors
+from jspec.engine.drafter_choice import BUNDLED_MODEL
 from jspec.engine.llm import engine_of
 
 LOOKUP_TOKENS = 10  # the value in transformers' guide to prompt lookup
@@ -70,6 +72,28 @@ def sorted_by_length(mode: Mode) -> Mode:
         return Answers([found[index] for index in np.argsort(order)])
 
     return answer
+
+
+@contextmanager
+def other_checkout(folder: Path, drafter: str | None, max_tokens: int) -> Iterator[Mode]:
+    """Run another version of jspec through its public API, in a process that waits its turn."""
+    program = f"""
+import json, sys, jspec
+llm = jspec.LLM({BUNDLED_MODEL!r}, drafter={drafter!r}, max_num_seqs=1, max_model_len=1024)
+llm.warmup()
+for line in sys.stdin:
+    params = jspec.SamplingParams(temperature=0, max_tokens={max_tokens})
+    print(json.dumps([x.token_ids for x in llm.generate(json.loads(line), params)]), flush=True)
+"""
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], cwd=folder, **pipes) as child:
+
+        def answer(prompts: Prompts) -> Answers:
+            assert child.stdout
+            print(json.dumps(prompts), file=child.stdin, flush=True)
+            return Answers(json.loads(child.stdout.readline()))
+
+        yield answer
 
 
 def write_gguf(llm: LLM, path: Path) -> None:

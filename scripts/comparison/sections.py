@@ -1,6 +1,5 @@
 """The sections of the comparison. Each returns its part of the report."""
 
-import json
 import math
 import os
 import shutil
@@ -9,9 +8,8 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
@@ -20,10 +18,10 @@ import numpy as np
 from bandwidth import read_bandwidth
 from scipy import stats
 
-from comparison import peers
+from comparison import engine, peers
+from comparison.inputs import GREEDY, SAMPLED, SIDE_PROMPTS, TOKENS, Inputs, load
 from comparison.timing import (
     Json,
-    Prompts,
     against_plain,
     all_stats,
     alone,
@@ -33,41 +31,14 @@ from comparison.timing import (
     speed,
     with_and_without,
 )
-from jspec import LLM, SamplingParams
+from jspec import SamplingParams
 from jspec.decoding.state import Verification
 from jspec.drafters.eagle import EagleDrafter
 from jspec.engine.drafter_choice import BUNDLED_MODEL
 from jspec.engine.llm import engine_of, llm_over
 from jspec.engine.outputs import total
-from jspec.text.prompt_files import read_prompts
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-TOKENS = 128
-GREEDY = SamplingParams(temperature=0, max_tokens=TOKENS)
-SAMPLED = SamplingParams(top_k=40, top_p=0.95, max_tokens=TOKENS)
-SIDE_PROMPTS = 10  # for each figure at batch 1 that is not a headline
-
-load = partial(LLM, max_num_seqs=1, max_model_len=1024)
-
-
-@dataclass(frozen=True)
-class Inputs:
-    folder: Path
-    every: int
-    llama_server: str | None
-
-    def prompts(self, llm: LLM, name: str = "mt_bench", count: int | None = None) -> Prompts:
-        """Return all, or `count` that are evenly spread."""
-        found = read_prompts(self.folder / f"{name}.jsonl")
-        return [
-            engine_of(llm).setup.reader.chat(x.messages).ids
-            for x in found[:: max(len(found) // (count or len(found)), 1)]
-        ]
-
-    @property
-    def categories(self) -> list[str]:
-        lines = (self.folder / "mt_bench.jsonl").read_bytes().splitlines()
-        return [json.loads(line).get("category", "") for line in lines if line.strip()]
 
 
 def _by_category(items: list[Any], categories: list[str]) -> dict[str, list[Any]]:
@@ -213,7 +184,7 @@ def useless_drafter(inputs: Inputs) -> Json:
 
 def perplexity(inputs: Inputs) -> Json:
     """That of the prompts' own text."""
-    texts = [x.messages[-1]["content"] for x in read_prompts(inputs.folder / "mt_bench.jsonl")]
+    texts = inputs.texts("mt_bench")
     report = {}
     for option in (None, "int8"):
         llm = load(BUNDLED_MODEL, drafter=None, quantization=option)
@@ -242,11 +213,13 @@ def start_up(_: Inputs) -> Json:
     return report
 
 
-# Start-up is first: its child needs the device, and would inherit this process's peak memory.
+# The start-up sections come first. Their children need the device, and would inherit the peak
+# memory of this process.
 SECTIONS: dict[str, Callable[[Inputs], Json]] = {
     x.__name__: x
     for x in (
         start_up,
+        engine.server_start,
         headline,
         acceptance,
         rules,
@@ -257,5 +230,9 @@ SECTIONS: dict[str, Callable[[Inputs], Json]] = {
         contexts,
         useless_drafter,
         perplexity,
+        engine.reuse,
+        engine.baseline,
+        engine.warm_up,
+        engine.depth,
     )
 }

@@ -1,5 +1,7 @@
 """The device that a step runs on."""
 
+from dataclasses import asdict
+
 import jax
 
 from jspec.engine.choices import choose_kernels
@@ -12,8 +14,10 @@ def describe(tiny: bool, kernels: str = "auto") -> Json:
     device, native = jax.devices()[0], backends.native_implementation()
     if device.platform == "cpu" and not tiny:
         raise RuntimeError("JAX finds no accelerator here. To rehearse on the CPU, pass --tiny.")
-    if "xla" not in (kernels, native) and not verdicts.file_of(native).exists():
-        # Should the check end this process, later steps find this verdict, and take XLA.
-        verdicts.store(native, "the check crashed, or was stopped")
-        verdicts.check_again(native)
-    return {"device": device.device_kind, "kernels": choose_kernels(kernels)}
+    for group in verdicts.GROUPS:
+        if "xla" not in (kernels, native) and not verdicts.file_of(native, group).exists():
+            # Should the check end this process, later steps find this verdict, and take XLA.
+            verdicts.store(native, "the check crashed, or was stopped", group)
+            verdicts.check_again(native, group)
+    sampling, model = choose_kernels(kernels)
+    return {"device": device.device_kind, "kernels": sampling, "model_kernels": asdict(model)}

@@ -56,7 +56,7 @@ def _greedy(model: Path, dtype: str, draft: str, kernels: str) -> Json:
         accepted += result.stats.num_accepted_tokens
     error = float(np.abs(errors).max())
     found: Json = {"different_ids": different, "largest_logprob_error": error}
-    found["attention"] = engine_of(llm).models.verifier.fused or "xla"
+    found["attention"] = engine_of(llm).models.verifier.kernels.attention
     found |= {"num_tokens": 60 * len(prompts), "num_accepted_tokens": accepted}
     if not error < TOLERANCES[dtype] or (different and dtype == "float32"):
         return found | {"error": f"{dtype}, {draft}: the output differs from transformers'."}

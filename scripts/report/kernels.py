@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from compare_samplers import make_logits, with_lax_top_k, with_transformers
 
 from jspec.tools.bench import in_turns
-from jspec.tools.kernel_checks import check_ops
+from jspec.tools.kernel_checks import Check, check_model_ops, check_ops
 from pallas_kernels import backends, top_k_top_p_sampling_from_logits, verdicts
 from pallas_kernels.self_check import on
 from report import device
@@ -22,18 +22,26 @@ CALLS, TURNS = 20, 5
 
 
 def measure(rows: int, vocab: int, tiny: bool) -> Results:
+    yield from _group("sampling", partial(check_ops, rows=rows, vocab=vocab), tiny)
+    yield {"sampling_seconds": _samplers(backends.native_implementation(), rows, vocab)}
+
+
+def measure_model_ops(group: str, tiny: bool) -> Results:
+    yield from _group(group, partial(check_model_ops, group=group), tiny)
+
+
+def _group(group: str, checks: Callable[[str, bool], Iterator[Check]], tiny: bool) -> Results:
     yield device.describe(tiny)
     native = backends.native_implementation()
     if native != "xla":
-        problem = verdicts.problem(native)
+        problem = verdicts.problem(native, group)
         yield {"self_check": {"error": problem} if problem else "passed"}
     interpret = jax.default_backend() == "cpu"
-    backend = backends.Backend("gpu" if interpret else native, interpret)
-    yield {"checked_kernels": backend.name, "interpreted": interpret}
-    for check in check_ops(backend.name, interpret, rows, vocab):
+    name = "gpu" if interpret else native
+    yield {"checked_kernels": name, "interpreted": interpret}
+    for check in checks(name, interpret):
         times = {"seconds": check.seconds, "xla_seconds": check.reference_seconds}
         yield {check.op: times | ({"error": check.problem} if check.problem else {})}
-    yield {"sampling_seconds": _samplers(native, rows, vocab)}
 
 
 def with_torch_topk(logits: torch.Tensor) -> torch.Tensor:

@@ -60,12 +60,17 @@ def parts(tiny: bool, kernels: str = "auto") -> dict[str, list[Step]]:
         )
         for rows, vocab in ([(2, 300)] if tiny else SAMPLER_SIZES)
     ]
+    model_ops = [
+        Step(group, "report.kernels:measure_model_ops", {"group": group, "tiny": tiny}, ALONE)
+        for group in ("attention", "products")
+    ]
     exactness = [
         Step(name, f"report.exactness:{name}", {"tiny": tiny, "kernels": kernels}, BESIDE_TORCH)
         for name in ("greedy", "joint_law")
     ]
     return {
         "kernels": samplers,
+        "model-kernels": model_ops,
         "exactness": exactness,
         "llama": ours(1, config=llama),
         "llama-transformers": theirs(1, config=llama),

@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 from deployments import Deployment, build
 from jax import Array
-from jspec.models.fused import choose_fused
 
 from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
 from jspec.decoding.state import Models, State, empty_state, is_cache
 from jspec.drafters.eagle import EagleDrafter
-from jspec.models import buffers
-from jspec.models.cache import KVCache
+from jspec.models.cache import consecutive_pages
+from jspec.models.kernels import Kernels
 from jspec.models.layers import RMSNorm
 from jspec.models.matrices import Dense, Quantized
 
@@ -30,6 +29,13 @@ def _draw(seed: int, shape: tuple[int, ...], dtype: jnp.dtype, scale: float) -> 
 
 def normal(shape: tuple[int, ...], dtype: jnp.dtype, scale: float = 1.0) -> Array:
     return _draw(next(_seeds), shape, dtype, scale)
+
+
+@partial(jax.jit, static_argnames=("shape", "dtype", "stored"))
+def _random_pages(shape: tuple[int, ...], dtype: jnp.dtype, stored: jnp.dtype) -> Array:
+    """A few thousand pages repeat, since noise for all of them at once would not fit."""
+    some = _draw(0, (min(shape[0], 4096), *shape[1:]), dtype, 1.0).view(stored)
+    return some[jnp.arange(shape[0]) % len(some)]
 
 
 def _randomised(module: Any) -> Any:
@@ -47,16 +53,17 @@ def _randomised(module: Any) -> Any:
     return jax.tree.map(new, module, is_leaf=lambda x: isinstance(x, RMSNorm | Dense | Quantized))
 
 
-def random_models(config: dict[str, Any], fp8: bool) -> Models:
-    """Return the model with an EAGLE-3 head, and the attention that a load would choose."""
-    models = build(Deployment(config, jnp.float8_e4m3fn if fp8 else None), fill=_randomised)
+def random_models(config: dict[str, Any], fp8: bool, kernels: Kernels) -> Models:
+    """Return the model with an EAGLE-3 head."""
+    models = build(
+        Deployment(config, jnp.float8_e4m3fn if fp8 else None), kernels, fill=_randomised
+    )
     verifier = models.verifier
     # As large as the layers' outputs, so that tokens differ, and spread over the experts.
     verifier.embedding = Dense(
         normal((config["vocab_size"], config["hidden_size"]), verifier.dtype)
     )
     cast(EagleDrafter, models.drafter).embedding = verifier.embedding
-    verifier.fused = choose_fused(verifier.config, verifier.dtype)
     return models
 
 
@@ -67,13 +74,16 @@ def random_state(models: Models, rows: int, capacity: int, length: int) -> State
     def new(part: Any) -> Any:
         if not is_cache(part):
             return jnp.zeros(part.shape, part.dtype)
-        return KVCache(*(buffers.to_bits(normal(x.shape, models.verifier.dtype)) for x in part))
+        return replace(
+            part, pages=_random_pages(part.pages.shape, models.verifier.dtype, part.pages.dtype)
+        )
 
     settings = Settings.of_row(vocab, seed=request_seed(0), limit=capacity, temperature=0.0)
     return jax.tree.map(new, abstract, is_leaf=is_cache)._replace(
         settings=jax.tree.map(lambda x: jnp.repeat(x, rows, axis=0), settings),
         tokens=jax.random.randint(jax.random.key(0), (rows, capacity), 0, vocab),
         length=jnp.full(rows, length, jnp.int32),
+        page_tables=consecutive_pages(rows, capacity)[0],
     )
 
 

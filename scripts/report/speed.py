@@ -12,15 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from bandwidth import read_bandwidth
-from jspec.decoding.batch import LONG_CHUNK
 
 from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan, State
 from jspec.drafters import growth
 from jspec.drafters.tree import Shape
 from jspec.engine.choices import ACCELERATOR_DRAFTS, ACCELERATOR_TREES
+from jspec.engine.limits import ACCELERATOR_CHUNKS
 from jspec.models.buffers import size_in_bytes
+from jspec.models.cache import consecutive_pages
 from jspec.models.experts import Experts
+from jspec.models.kernels import Kernels
 from report import device
 from report.random_models import abstract_state, random_models, random_state
 from report.runner import Json, Results, attempt
@@ -29,6 +31,7 @@ TURNS = 3  # timed calls for each round
 ROUNDS, CALL_SECONDS = 8, 2.0  # A call has this many rounds, or fewer if they would take longer.
 ROOM = 128  # A row starts this far from the end of its cache.
 PLAIN, PREFILL = "plain", "prefill"
+CHUNK = ACCELERATOR_CHUNKS[1]
 
 
 def measure(
@@ -37,11 +40,10 @@ def measure(
     yield (setup := device.describe(tiny, kernels))
     bandwidth = read_bandwidth(2**20 if tiny else 2**32)
     yield {"memory_bytes_per_second": bandwidth}
-    models = random_models(config, fp8)
+    models = random_models(config, fp8, Kernels(**setup["model_kernels"]))
     abstract = abstract_state(models, rows, context)
     weights, cache = size_in_bytes(models.verifier), size_in_bytes(abstract.cache)
     yield {
-        "attention": models.verifier.fused or "xla",
         "weight_bytes": weights,
         "cache_bytes": cache,
     }
@@ -75,7 +77,7 @@ def measure(
             results[name]["plain_steps"] = own / results[PLAIN]["seconds"]
         yield {"programs": results, "peak_bytes": _peak_bytes()}
     if PREFILL in calls:
-        bench.prefill(calls[PREFILL], LONG_CHUNK)
+        bench.prefill(calls[PREFILL], 1)
         results[PREFILL]["tokens_per_second"] = context / bench.prefill(calls[PREFILL], context)
         yield {"programs": results, "peak_bytes": _peak_bytes()}
 
@@ -92,21 +94,30 @@ def _plans(kernels: str) -> dict[str, Plan]:
     return {PLAIN: Plan(Shape.chain(0), kernels, "coupled", defers=True), **drafts}
 
 
+def _batch(state: State, slots: np.ndarray) -> programs.Batch:
+    tables = np.asarray(consecutive_pages(len(state.length), state.capacity)[0])
+    return programs.Batch(*jax.device_put((slots[None].astype(np.int32), tables[slots][None])))
+
+
+def _segments(state: State, start: int) -> tuple[programs.Batch, np.ndarray]:
+    """Return a whole chunk of the first row's prompt."""
+    starts = start + CHUNK.size * np.arange(CHUNK.segments, dtype=np.int32)
+    return _batch(state, 0 * starts), starts[None]
+
+
 def _compile(
     models: Models, state: State, plans: dict[str, Plan]
 ) -> tuple[dict[str, Any], dict[str, Json]]:
     """Compile in parallel, to save the chip's time. Return the programs, and a report on each."""
-    (layout, leaves), rows = programs.ModelDef.of(models), len(state.length)
+    (model, weights), rows = programs.ModelDef.of(models), len(state.length)
+    inputs = (_batch(state, np.arange(rows)), np.ones(1, np.int32))
     lowerings = {
-        name: partial(
-            programs.rounds.lower, layout, leaves, state, np.ones(rows, bool), np.int32(1), plan
-        )
+        name: partial(programs.rounds.lower, model, weights, state, *inputs, plan)
         for name, plan in plans.items()
     }
-    if rows == 1:  # The engine reads one prompt at a time, whatever its batch.
-        start = np.zeros(1, np.int32)
+    if rows == 1:  # A chunk has the same shape, whatever the batch.
         lowerings[PREFILL] = partial(
-            programs.prefill.lower, layout, leaves, state, start, None, LONG_CHUNK
+            programs.prefill.lower, model, weights, state, *_segments(state, 0), None, CHUNK.size
         )
     calls = {}
 
@@ -146,10 +157,10 @@ class _Bench:
 
     def rounds(self, call: Any, count: int) -> float:
         """Return the time of one round, from a call that loops on the device as the engine's do."""
-        state, wanted = self._take(self._length), np.ones(self._rows, bool)
-        started = time.perf_counter()
-        state, (progress, done) = call(self._leaves, state, wanted, np.int32(count))
-        ran = int(done)
+        state = self._take(self._length)
+        batch, started = _batch(state, np.arange(self._rows)), time.perf_counter()
+        state, (progress, done) = call(self._leaves, state, batch, np.full(1, count, np.int32))
+        ran = int(done[0])
         seconds = time.perf_counter() - started
         if not np.all(progress.active):
             raise RuntimeError(f"A row failed or ended after {ran} of {count} rounds.")
@@ -158,9 +169,11 @@ class _Bench:
 
     def prefill(self, call: Any, length: int) -> float:
         """Return the time to read a prompt. Like the engine, this waits for each chunk."""
-        state, started = self._take(length), time.perf_counter()
-        for start in range(0, length, LONG_CHUNK):
-            state, scores = call(self._leaves, state, np.array([start], np.int32), None)
+        state = self._take(length)
+        chunks = [_segments(state, x) for x in range(0, length, CHUNK.segments * CHUNK.size)]
+        started = time.perf_counter()
+        for chunk in chunks:
+            state, scores = call(self._leaves, state, *chunk, None)
             jax.block_until_ready(scores)
         self._state = state
         return time.perf_counter() - started

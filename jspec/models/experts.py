@@ -7,19 +7,19 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jspec.models.config import ExpertsConfig
-from jspec.models.layers import Mlp, RMSNorm
+from jspec.models.layers import Linear, Mlp, RMSNorm
 from jspec.models.matrices import Matrix
 from jspec.models.parallel import MODEL, summed
-from jspec.models.products import lookup
+from jspec.models.products import lookup, on_cpu
 
-TILE = 32  # the most tokens in one product
+TILE = 32  # the most tokens in one product of the CPU's loop
 
 
 class Experts(nnx.Module):
     """A norm and the mixture, with the residual connection around them.
 
-    `jax.lax.ragged_dot` takes plain weights, so it would need every expert expanded. This loop
-    takes one expert's matrices at a time, however they are stored.
+    On GPU and TPU, each projection is one grouped product over all the chosen experts. On CPU, a
+    loop takes one expert at a time.
     """
 
     def __init__(
@@ -41,7 +41,8 @@ class Experts(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch H"]) -> Float[Array, "*batch H"]:
         tokens = self.norm(x).reshape(-1, x.shape[-1])
-        return x + summed(self._mix(tokens, *self._route(tokens)), self.sharded).reshape(x.shape)
+        mix = self._mix_in_a_loop if on_cpu() else self._mix_grouped
+        return x + summed(mix(tokens, *self._route(tokens)), self.sharded).reshape(x.shape)
 
     def _route(self, tokens: Float[Array, "M H"]) -> tuple[Int[Array, "M K"], Float[Array, "M K"]]:
         logits = self.router.project(tokens)
@@ -51,11 +52,29 @@ class Experts(nnx.Module):
         weights = jnp.take_along_axis(scores, chosen, axis=-1)
         return chosen, weights / weights.sum(-1, keepdims=True) if self.config.normed else weights
 
-    def _mix(
+    def _own(self) -> Int[Array, " E"]:
+        """Return the numbers of this shard's experts."""
+        held = len(jax.tree.leaves(self.experts)[0])
+        return jnp.arange(held) + (lax.axis_index(MODEL) * held if self.sharded else 0)
+
+    def _mix_grouped(
         self, tokens: Float[Array, "M H"], chosen: Int[Array, "M K"], weights: Float[Array, "M K"]
     ) -> Float[Array, "M H"]:
-        held, size = len(jax.tree.leaves(self.experts)[0]), min(len(tokens), TILE)
-        own = jnp.arange(held) + (lax.axis_index(MODEL) * held if self.sharded else 0)
+        own, choices = self._own(), chosen.ravel()
+        sizes = (choices == own[:, None]).sum(1)
+        # Choices of other shards' experts are sorted to the end, where the products are zero.
+        order = jnp.argsort((choices - own[0]) % self.config.count)
+        rows = tokens[order // self.config.active]
+        gate, up = jnp.split(_project_groups(self.experts.gate_up, rows, sizes), 2, axis=-1)
+        outputs = _project_groups(self.experts.down, jax.nn.silu(gate) * up, sizes)
+        # A gather sums in the same order on every run, which a scatter on GPU does not.
+        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+        return (outputs[places.reshape(chosen.shape)] * weights[..., None]).sum(1)
+
+    def _mix_in_a_loop(
+        self, tokens: Float[Array, "M H"], chosen: Int[Array, "M K"], weights: Float[Array, "M K"]
+    ) -> Float[Array, "M H"]:
+        own, size = self._own(), min(len(tokens), TILE)
         # Sort the choices by expert, and cut each expert's run into tiles.
         order = jnp.argsort(chosen.ravel())
         starts = (chosen.ravel() < own[:, None]).sum(1)
@@ -74,3 +93,8 @@ class Experts(nnx.Module):
             return total.at[rows].add(outputs, mode="drop")
 
         return lax.fori_loop(0, ends[-1], add_tile, jnp.zeros_like(tokens))
+
+
+def _project_groups(stack: Linear, rows: Float[Array, "M I"], sizes: Int[Array, " E"]) -> Array:
+    assert stack.bias is None and not stack.summed, "An expert is whole, and has no biases."
+    return jnp.concatenate([matrix.project_groups(rows, sizes) for matrix in stack.matrices], -1)

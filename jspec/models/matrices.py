@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,22 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int, Int8, Shaped
 
-from jspec.models.products import lookup, product, project, two_or_more
+from jspec.models import kernels
+from jspec.models.products import as_batch, as_rows, lookup, on_cpu, product, project, two_or_more
+from pallas_kernels.products import (
+    FP8,
+    Rows,
+    Weights,
+    grouped_product,
+    matrix_product,
+    round_rows,
+    xla,
+)
 
 STATIC = {"static": True}
 ROTATION_BLOCK = 64
 ROWS_AT_ONCE = 1024  # while quantizing, so that no float32 copy of a whole matrix is made
+EXPANDED_ON_CPU = 2**19  # weights at a time, so that they stay in a core's cache
 
 
 @jax.tree_util.register_dataclass
@@ -28,7 +39,20 @@ class Dense:
         return self.weight.dtype
 
     def project(self, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
+        """This is `prepare` and then `multiply`, with a faster gradient than theirs."""
         return project(x, self.weight)
+
+    def prepare(self, x: Float[Array, "*batch I"]) -> Rows:
+        """Do the part of `project` that reads no array of the matrix."""
+        return Rows(as_rows(x, self.dtype))
+
+    def multiply(self, prepared: Rows) -> Float[Array, "N O"]:
+        """Do the rest of `project`. On CPU, a single row is followed by one of padding."""
+        return product("mi,oi->mo", prepared.values, self.weight)
+
+    def project_groups(self, x: Float[Array, "M I"], sizes: Int[Array, " E"]) -> Array:
+        """Multiply by a stack of E matrices, each of which takes the next `sizes[e]` rows."""
+        return grouped_product(Rows(x.astype(self.dtype)), Weights(self.weight), sizes, **_chosen())
 
     def rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch I"]:
         return lookup(self.weight, ids).astype(jnp.float32)
@@ -48,27 +72,39 @@ class Quantized:
     order: Int[Array, " I"] | None  # the input that each column reads, if they are shuffled
     inputs: int = field(metadata=STATIC)
     group_size: int = field(metadata=STATIC)
-    dtype: jnp.dtype = field(metadata=STATIC)  # of products
-    int8_inputs: bool = field(default=False, metadata=STATIC)  # in a bfloat16 model
+    dtype: jnp.dtype = field(metadata=STATIC)  # the model's, which unrounded products are taken in
+    int8_inputs: bool = field(default=False, metadata=STATIC)  # whether the scheme is W8A8
     block: int = field(default=1, metadata=STATIC)  # of the `rotate` that the rows went through
 
     def project(self, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
-        # Unless the codes depend on `x`, XLA expands them all ahead of the loop, and keeps them.
-        codes, scales, x = lax.optimization_barrier((self.codes, self.scales, x))
-        one = lax.platform_dependent(x, cpu=_one_after, default=lambda _: jnp.float32(1))
-        x = x if self.order is None else x[..., self.order]
-        x = rotate(x, self.block)
-        if codes.dtype == jnp.uint8 or self.zeros is not None or scales.shape[1] > 1:
-            return project(x, self._expand(codes, one * scales, self.zeros).astype(self.dtype))
-        # Rounded inputs would magnify the differences between a block pass and a one-token pass.
-        # bfloat16 has those anyway, and float32 promises not to.
-        if self.int8_inputs and self.dtype != jnp.float32:
-            return _project_int8(x, codes) * scales[:, 0]
-        return project(x, one.astype(self.dtype) * codes.astype(self.dtype)) * scales[:, 0]
+        return as_batch(self.multiply(self.prepare(x)), x)
+
+    def prepare(self, x: Float[Array, "*batch I"]) -> Rows:
+        """Do the part of `project` that reads no array of the matrix."""
+        if self.order is not None:  # All else must follow the shuffle, which reads `order`.
+            return Rows(as_rows(x, jnp.dtype(jnp.float32)))
+        return jax.tree.map(two_or_more, self._rounded(x.reshape(-1, x.shape[-1])))
+
+    def multiply(self, prepared: Rows) -> Float[Array, "N O"]:
+        """Do the rest of `project`. On CPU, a single row is followed by one of padding."""
+        if self.order is not None:
+            prepared = self._rounded(prepared.values[:, self.order])
+        # Unless the codes depend on the rows, XLA may expand them all ahead of a loop of decoding
+        # steps, and keep them.
+        weights, prepared = lax.optimization_barrier((self._weights, prepared))
+        if on_cpu():
+            return _multiply_on_cpu(prepared, weights)
+        return matrix_product(prepared, weights, **_chosen())
+
+    def project_groups(self, x: Float[Array, "M I"], sizes: Int[Array, " E"]) -> Array:
+        """Multiply by a stack of E matrices, each of which takes the next `sizes[e]` rows."""
+        if self.order is not None:
+            orders = jnp.repeat(self.order, sizes, axis=0, total_repeat_length=len(x))
+            x = jnp.take_along_axis(x, orders, axis=1)
+        return grouped_product(self._rounded(x), self._weights, sizes, **_chosen())
 
     def rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch I"]:
-        parts = jax.tree.map(lambda x: lookup(x, ids), (self.codes, self.scales, self.zeros))
-        rows = self._expand(*parts)
+        rows = jax.tree.map(lambda x: lookup(x, ids), self._weights).expand(self.inputs)
         rows = rotate(rows, self.block)
         return rows if self.order is None else rows[..., jnp.argsort(self.order)]
 
@@ -76,19 +112,22 @@ class Quantized:
         zeros = None if self.zeros is None else self.zeros[ids]
         return replace(self, codes=self.codes[ids], scales=self.scales[ids], zeros=zeros)
 
-    def _expand(
-        self,
-        codes: Shaped[Array, "*rows C"],
-        scales: Float[Array, "*rows G"],
-        zeros: Int8[Array, "*rows G"] | None,
-    ) -> Float[Array, "*rows I"]:
-        def spread(per_group: Array) -> Array:
-            return jnp.repeat(per_group, self.group_size, axis=-1)[..., : self.inputs]
+    @property
+    def _weights(self) -> Weights:
+        return Weights(self.codes, self.scales, self.zeros, self.group_size)
 
-        if codes.dtype == jnp.uint8:
-            codes = jnp.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
-        values = codes[..., : self.inputs].astype(jnp.float32)
-        return (values if zeros is None else values - spread(zeros)) * spread(scales)
+    def _rounded(self, x: Float[Array, "M I"]) -> Rows:
+        """Rotate the rows, and round them to the type that the product is taken in."""
+        x, groups = rotate(x, self.block), self.scales.shape[-1]
+        # Rounded inputs would magnify the differences between a pass over several tokens and a pass
+        # over one. bfloat16 has those anyway, and float32 promises not to.
+        if self.dtype != jnp.float32 and self.zeros is None:
+            if self.int8_inputs and not self._weights.needs_expanding:
+                return round_rows(x, jnp.int8)
+            even = groups == 1 or groups * self.group_size == self.inputs
+            if self.codes.dtype == FP8 and kernels.current().fp8 and even:
+                return round_rows(x, FP8, groups)
+        return Rows(x.astype(self.dtype))
 
 
 Weight = Dense | Quantized  # as a checkpoint holds it
@@ -129,11 +168,31 @@ class Unrotated:
         return Unrotated(self.rotated.select(ids), self.rotation)
 
 
+def _chosen() -> dict[str, Any]:
+    """Return the keywords that choose an op's implementation."""
+    current = kernels.current()
+    return {"implementation": current.products, "interpret": current.interpret}
+
+
+def _multiply_on_cpu(rows: Rows, weights: Weights) -> Float[Array, "N O"]:
+    x, codes, scales = rows.values, weights.codes, weights.scales
+    assert scales is not None
+    if x.dtype == jnp.int8 and jax.__version_info__ >= (0, 12):
+        # The left operand is read where it lies, and the right one is first copied into tiles.
+        sums = jnp.einsum("oi,mi->om", codes, x, preferred_element_type=jnp.int32)
+        return lax.optimization_barrier(sums).T * rows.scales * scales[:, 0]
+    if weights.needs_expanding:
+        weights = replace(weights, scales=_one_after(x) * scales)
+    elif rows.scales is None:
+        weights = replace(weights, codes=_one_after(x).astype(x.dtype) * codes.astype(x.dtype))
+    return xla.matrix_product(rows, weights, EXPANDED_ON_CPU)
+
+
 def _one_after(x: Array) -> Float[Array, ""]:
-    """Return 1, once `x` is known.
+    """Return 1, in such a way that XLA cannot compute it before `x`.
 
     XLA on CPU drops barriers before it orders the work, and would expand every matrix at the start
-    of a pass.
+    of a pass. Weights that are multiplied by this are expanded only when their input is ready.
     """
     bits = lax.bitcast_convert_type(x.ravel()[0].astype(jnp.float32), jnp.uint32)
     return 1 + (bits & lax.optimization_barrier(jnp.uint32(0))).astype(jnp.float32)
@@ -151,29 +210,12 @@ def rotate(x: Float[Array, "*batch I"], size: int) -> Float[Array, "*batch I"]:
     return product("mi,oi->mo", x.reshape(-1, size), hadamard).reshape(x.shape)
 
 
-def _round_to_int8(x: Float[Array, "*rows I"]) -> tuple[Int8[Array, "*rows I"], Array]:
-    """Return codes, and a `[*rows, 1]` scale, which is NaN for a row that holds one."""
-    scales = jnp.abs(x).max(axis=-1, keepdims=True) / 127 + 0 * x.sum(axis=-1, keepdims=True)
-    return jnp.round(x / jnp.maximum(scales, 1e-30)).astype(jnp.int8), scales
-
-
-def _project_int8(x: Float[Array, "*batch I"], codes: Int8[Array, "O I"]) -> Array:
-    rows, scales = _round_to_int8(x.reshape(-1, x.shape[-1]))
-    multiply = partial(jnp.einsum, "mi,oi->mo", preferred_element_type=jnp.int32)
-    if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12):
-        # The left operand is read where it lies, and the right one is first copied into tiles.
-        sums = lax.optimization_barrier(multiply(codes, two_or_more(rows))).T
-    else:
-        sums = multiply(two_or_more(rows), codes)
-    return (sums[: len(rows)] * scales).reshape(*x.shape[:-1], len(codes))
-
-
 @partial(jax.jit, static_argnames="unit")
 def to_int8(matrix: Dense, unit: int) -> Quantized:
     """Rotate each row within runs of `unit`, and round it to int8 with a scale of its own."""
     block = math.gcd(unit, ROTATION_BLOCK)
     codes, scales = lax.map(
-        lambda row: _round_to_int8(rotate(row, block)), matrix.weight, batch_size=ROWS_AT_ONCE
+        lambda row: round_rows(rotate(row, block), jnp.int8), matrix.weight, batch_size=ROWS_AT_ONCE
     )
     inputs = codes.shape[1]
     return Quantized(

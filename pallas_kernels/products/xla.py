@@ -1,0 +1,69 @@
+"""The products in plain JAX. They define the kernels' results, and take every shape and type.
+
+`lax.ragged_dot` is not used: it takes no scales, and XLA on GPU turns it into a dense product over
+all the experts, after transposing their stack.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.products.operands import Rows, Weights
+from pallas_kernels.products.tiles import Tiles, over_tiles, tile_height
+
+VALUES_AT_ONCE = 2**22  # that a step of the loop over a matrix may expand
+
+
+def _einsum(spec: str, left: Array, right: Array) -> Array:
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    sums = jnp.int32 if left.dtype == jnp.int8 else jnp.float32
+    right = right.astype(left.dtype)
+    return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=sums)
+
+
+def _at_once(rows: Rows, weights: Weights) -> Array:
+    x, codes, scales = rows.values, weights.codes, weights.scales
+    if not weights.needs_expanding:
+        sums = _einsum("mi,oi->mo", x, codes)
+        sums = sums if rows.scales is None else sums * rows.scales
+        return sums if scales is None else sums * scales[:, 0]
+    if rows.scales is None:
+        return _einsum("mi,oi->mo", x, weights.expand(x.shape[1]))
+    assert scales is not None
+    x, codes = (side.reshape(len(side), scales.shape[1], -1) for side in (x, codes))
+    sums = _einsum("mgi,ogi->gmo", x, codes)
+    return (sums * rows.scales.T[:, :, None] * scales.T[:, None, :]).sum(0)
+
+
+def matrix_product(rows: Rows, weights: Weights, values_at_once: int = VALUES_AT_ONCE) -> Array:
+    """See `products.matrix_product`. Weights are expanded for a few outputs at a time."""
+    count, inputs = rows.values.shape
+    # Rounded rows expand nothing, but give a sum for each row and group.
+    each = inputs if rows.scales is None else max(inputs, rows.scales.size // 4)
+    size = max(values_at_once // each // 16, 1) * 16
+    if size >= weights.outputs or not weights.needs_expanding:
+        return _at_once(rows, weights)
+
+    def step(index: Array, out: Array) -> Array:
+        start = jnp.minimum(index * size, weights.outputs - size)  # The last step overlaps.
+        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), weights)
+        return lax.dynamic_update_slice_in_dim(out, _at_once(rows, part), start, axis=1)
+
+    empty = jnp.zeros((count, weights.outputs), jnp.float32)
+    return lax.fori_loop(0, -(-weights.outputs // size), step, empty)
+
+
+def grouped_product(rows: Rows, weights: Weights, sizes: Array) -> Array:
+    """See `products.grouped_product`. A loop takes one tile of rows, and its expert, at a time."""
+    height = tile_height(len(rows.values), len(sizes), least=16)
+
+    def multiply(padded: Rows, tiles: Tiles) -> Array:
+        def step(tile: Array, out: Array) -> Array:
+            own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, tile * height, height), padded)
+            expert = jax.tree.map(lambda x: x[tiles.experts[tile]], weights)
+            return lax.dynamic_update_slice_in_dim(out, _at_once(own, expert), tile * height, 0)
+
+        empty = jnp.zeros((len(padded.values), weights.outputs), jnp.float32)
+        return lax.fori_loop(0, tiles.count[0], step, empty)
+
+    return over_tiles(multiply, rows, sizes, height)

@@ -26,7 +26,6 @@ from pallas_kernels.products import (
 STATIC = {"static": True}
 ROTATION_BLOCK = 64
 ROWS_AT_ONCE = 1024  # while quantizing, so that no float32 copy of a whole matrix is made
-EXPANDED_ON_CPU = 2**19  # weights at a time, so that they stay in a core's cache
 
 
 @jax.tree_util.register_dataclass
@@ -185,7 +184,7 @@ def _multiply_on_cpu(rows: Rows, weights: Weights) -> Float[Array, "N O"]:
         weights = replace(weights, scales=_one_after(x) * scales)
     elif rows.scales is None:
         weights = replace(weights, codes=_one_after(x).astype(x.dtype) * codes.astype(x.dtype))
-    return xla.matrix_product(rows, weights, EXPANDED_ON_CPU)
+    return xla.matrix_product(rows, weights, cpu=True)
 
 
 def _one_after(x: Array) -> Float[Array, ""]:

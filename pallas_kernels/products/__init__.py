@@ -54,7 +54,7 @@ def matrix_product(
 
 def _kernels(implementation: str, rows: Rows, weights: Weights) -> Any:
     """Return the module whose kernel takes these operands, or None."""
-    if implementation == "xla":
+    if implementation == "xla" or not len(rows.values):
         return None
     # Imported on use: Pallas takes a second to load.
     kernels = importlib.import_module(f"{__name__}.{implementation}")

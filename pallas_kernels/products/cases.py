@@ -13,6 +13,7 @@ from pallas_kernels.products import grouped_product, matrix_product
 from pallas_kernels.products.operands import FP8, Rows, Weights, round_rows
 
 TOLERANCE = 0.01  # XLA rounds expanded weights to bfloat16, and the kernels mostly do not.
+FLOAT32_TOLERANCE = 1e-4  # A product that is taken in bfloat16 fails this.
 
 
 class Storage(NamedTuple):
@@ -20,15 +21,18 @@ class Storage(NamedTuple):
     codes: Any
     group_size: int | None = None  # None for a scale for each output
     zeros: bool = False
-    rounded: bool = False  # whether the rows have the type of the codes, or else bfloat16
+    rows: Any = jnp.bfloat16
 
 
 PLAIN = Storage("bfloat16", jnp.bfloat16)
-INT8 = Storage("int8 W8A8", jnp.int8, rounded=True)
-BLOCK_FP8 = Storage("block-FP8 W8A8", FP8, 128, rounded=True)
+FLOAT32 = Storage("float32", jnp.float32, rows=jnp.float32)
+INT8 = Storage("int8 W8A8", jnp.int8, rows=jnp.int8)
+BLOCK_FP8 = Storage("block-FP8 W8A8", FP8, 128, rows=FP8)
 BLOCK_FP8_WEIGHTS = Storage("block-FP8 W8A16", FP8, 128)
 FOUR_BITS = Storage("4-bit", jnp.uint8, 128, zeros=True)
-SMALL_GROUPS = Storage("4-bit in groups of 32", jnp.uint8, 32, zeros=True)
+FOUR_BITS_FLOAT32 = Storage("4-bit by float32", jnp.uint8, 128, zeros=True, rows=jnp.float32)
+SMALL_GROUPS = Storage("4-bit in groups of 32", jnp.uint8, 32)
+INT8_GROUPS = Storage("int8 W8A16 in groups of 64", jnp.int8, 64, zeros=True)
 
 
 def _noise(seed: int, *shape: int) -> Array:
@@ -44,8 +48,10 @@ def _arguments(storage: Storage, count: int, shape: tuple[int, ...]) -> tuple[An
     *outputs, inputs = shape
     size = storage.group_size or inputs
     x = 2 * _noise(1, count, inputs) - 1
-    rows = Rows(x.astype(jnp.bfloat16))
-    if storage.rounded:  # The rows' scales must differ, or one could stand in for another.
+    rows = Rows(x.astype(storage.rows))
+    if (
+        rows.values.itemsize == 1
+    ):  # The rows' scales must differ, or one could stand in for another.
         values = round_rows(x, storage.codes, inputs // size).values
         rows = Rows(values, 0.5 + _noise(2, count, inputs // size))
     if storage.codes == jnp.uint8:
@@ -67,18 +73,25 @@ def _arguments(storage: Storage, count: int, shape: tuple[int, ...]) -> tuple[An
 def _case(label: str, storage: Storage, count: int, *shape: int) -> Case:
     op = grouped_product if len(shape) == 3 else matrix_product
     name = f"{label}, {storage.name}, {count} rows"
-    return Case(name, op, partial(_arguments, storage, count, shape), TOLERANCE)
+    tolerance = FLOAT32_TOLERANCE if storage.rows == jnp.float32 else TOLERANCE
+    return Case(name, op, partial(_arguments, storage, count, shape), tolerance)
 
 
-def checked() -> list[Case]:
-    """Return small cases that between them reach every branch of the kernels."""
+def checked(fp8: bool = True) -> list[Case]:
+    """Return small cases that between them reach every branch of the kernels.
+
+    Without `fp8`, none multiplies FP8 by FP8, which an older chip's compiler may refuse.
+    """
     return [
         _case("experts", PLAIN, 20, 4, 128, 640),  # Its buffers are refilled.
         _case("experts", INT8, 20, 4, 128, 256),
-        _case("experts", BLOCK_FP8, 20, 4, 128, 256),
+        _case("experts", BLOCK_FP8 if fp8 else BLOCK_FP8_WEIGHTS, 20, 4, 128, 256),
         _case("matrix", BLOCK_FP8_WEIGHTS, 130, 128, 384),  # It has two tiles of the full height.
         _case("matrix", FOUR_BITS, 3, 128, 1024),  # Two blocks share its inputs.
-        _case("matrix", SMALL_GROUPS, 3, 128, 256),
+        _case("matrix", SMALL_GROUPS, 3, 64, 256),
+        _case("matrix", INT8_GROUPS, 3, 64, 256),
+        _case("experts", FLOAT32, 4, 3, 128, 128),  # Only the TPU's kernels take float32.
+        _case("matrix", FOUR_BITS_FLOAT32, 3, 128, 128),
     ]
 
 
@@ -88,6 +101,8 @@ def timed(tiny: bool) -> list[Case]:
         return [_case("experts", PLAIN, 4, 3, 128, 128), _case("matrix", FOUR_BITS, 4, 128, 128)]
     cases = []
     for tokens in (4, 512):
-        cases += [_case("Qwen3-30B-A3B experts", x, 8 * tokens, 128, 1536, 2048) for x in (PLAIN, BLOCK_FP8)]
-        cases += [_case("Llama-3.1-8B MLP", x, tokens, 28672, 4096) for x in (BLOCK_FP8, FOUR_BITS)]
+        for storage in (PLAIN, BLOCK_FP8):  # Each token makes a row for each of its 8 experts.
+            cases.append(_case("Qwen3-30B-A3B experts", storage, 8 * tokens, 128, 1536, 2048))
+        for storage in (BLOCK_FP8, FOUR_BITS):
+            cases.append(_case("Llama-3.1-8B MLP", storage, tokens, 28672, 4096))
     return cases

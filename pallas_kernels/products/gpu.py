@@ -92,7 +92,9 @@ def _launch(weights: Weights, height: int, chip: Hopper, rows: Rows, tiles: Tile
 
             def add_step(step: Array, total: Array) -> Array:
                 slot = lax.rem(step, stages)
-                factors = _Factors(chip, rows, weights, expert, outputs, tokens, part * steps + step)
+                factors = _Factors(
+                    chip, rows, weights, expert, outputs, tokens, part * steps + step
+                )
                 plgpu.barrier_wait(arrived.at[slot])
                 lefts = factors.convert(codes_buffer.at[slot], x.dtype)
                 sums = chip.multiply(lefts, [x_buffer.at[slot, half] for half in range(halves)])

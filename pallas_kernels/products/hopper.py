@@ -23,13 +23,13 @@ class Hopper:
 
     @property
     def _basic(self) -> bool:
-        """The older interpreters have no layouts, no transposed refs and no operand in registers."""
+        """Older interpreters have no layouts, transposed refs or operands in registers."""
         return self.interpret and jax.__version_info__ < (0, 12)
 
     def kernel(
         self, body: Callable[..., None], blocks: int, out: tuple[int, ...], scratch: Sequence[Any]
     ) -> Callable[..., Array]:
-        """Return a kernel that runs `body(*input refs, output ref, *scratch refs)` in each block."""
+        """Return a kernel whose blocks run `body(*input refs, output ref, *scratch refs)`."""
         options: dict[str, Any] = {}
         if self.interpret:
             # jax has no public name for this interpreter's settings.

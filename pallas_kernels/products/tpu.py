@@ -63,8 +63,10 @@ def _plain(x: Array, stack: Array, sizes: Array, height: int, interpret: bool) -
 def _step(x: Array, codes_ref: Any, step: int) -> Array:
     """Multiply 128 columns of the rows by their codes."""
     if codes_ref.dtype == jnp.uint8:
-        start = step * LANES // 2
-        codes = codes_ref[:, start : start + LANES // 2].astype(jnp.int32)
+        # Loads start at a multiple of 128 bytes, which hold the codes of two steps.
+        start, offset = step // 2 * LANES, step % 2 * LANES // 2
+        pair = codes_ref[:, start : min(start + LANES, codes_ref.shape[1])].astype(jnp.int32)
+        codes = pair[:, offset : offset + LANES // 2]
         codes = jnp.concatenate([codes & 15, codes >> 4], axis=1)
     else:
         codes = codes_ref[:, step * LANES : (step + 1) * LANES]

@@ -12,6 +12,7 @@ from pallas_kernels.products.operands import Rows, Weights
 from pallas_kernels.products.tiles import Tiles, over_tiles, tile_height
 
 VALUES_AT_ONCE = 2**22  # that a step of the loop over a matrix may expand
+VALUES_AT_ONCE_ON_CPU = 2**20  # so that they stay in its cache
 
 
 def _einsum(spec: str, left: Array, right: Array) -> Array:
@@ -27,26 +28,38 @@ def _at_once(rows: Rows, weights: Weights) -> Array:
         sums = _einsum("mi,oi->mo", x, codes)
         sums = sums if rows.scales is None else sums * rows.scales
         return sums if scales is None else sums * scales[:, 0]
+    if weights.packed and x.shape[1] % 2 == 0 and weights.group_size % 2 == 0:
+        # The low and the high 4 bits are two matrices, which saves interleaving them.
+        low, high = (
+            Weights(half.astype(jnp.int8), scales, weights.zeros, weights.group_size // 2)
+            for half in (codes & 15, codes >> 4)
+        )
+        return _at_once(Rows(x[:, 0::2]), low) + _at_once(Rows(x[:, 1::2]), high)
     if rows.scales is None:
         return _einsum("mi,oi->mo", x, weights.expand(x.shape[1]))
     assert scales is not None
     x, codes = (side.reshape(len(side), scales.shape[1], -1) for side in (x, codes))
     sums = _einsum("mgi,ogi->gmo", x, codes)
+    # Without the flat copy, XLA on GPU transposes all the scales ahead of a loop, and keeps them.
+    scales = lax.optimization_barrier(scales.ravel()).reshape(scales.shape)
     return (sums * rows.scales.T[:, :, None] * scales.T[:, None, :]).sum(0)
 
 
-def matrix_product(rows: Rows, weights: Weights, values_at_once: int = VALUES_AT_ONCE) -> Array:
+def matrix_product(rows: Rows, weights: Weights, cpu: bool = False) -> Array:
     """See `products.matrix_product`. Weights are expanded for a few outputs at a time."""
     count, inputs = rows.values.shape
     # Rounded rows expand nothing, but give a sum for each row and group.
     each = inputs if rows.scales is None else max(inputs, rows.scales.size // 4)
-    size = max(values_at_once // each // 16, 1) * 16
+    size = max((VALUES_AT_ONCE_ON_CPU if cpu else VALUES_AT_ONCE) // each // 16, 1) * 16
     if size >= weights.outputs or not weights.needs_expanding:
         return _at_once(rows, weights)
 
     def step(index: Array, out: Array) -> Array:
         start = jnp.minimum(index * size, weights.outputs - size)  # The last step overlaps.
-        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), weights)
+        whole = weights
+        if cpu:  # Unless FP8 codes depend on the step, XLA converts all of them ahead of the loop.
+            whole, start = lax.optimization_barrier((whole, start))
+        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), whole)
         return lax.dynamic_update_slice_in_dim(out, _at_once(rows, part), start, axis=1)
 
     empty = jnp.zeros((count, weights.outputs), jnp.float32)

@@ -1,5 +1,7 @@
 """A mixture of experts that reads only the experts that its tokens chose."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,7 +10,7 @@ from jaxtyping import Float, Int
 
 from jspec.models.config import ExpertsConfig
 from jspec.models.layers import Linear, Mlp, RMSNorm
-from jspec.models.matrices import Matrix
+from jspec.models.matrices import Matrix, Weight
 from jspec.models.parallel import MODEL, summed
 from jspec.models.products import lookup, on_cpu
 
@@ -97,4 +99,5 @@ class Experts(nnx.Module):
 
 def _project_groups(stack: Linear, rows: Float[Array, "M I"], sizes: Int[Array, " E"]) -> Array:
     assert stack.bias is None and not stack.summed, "An expert is whole, and has no biases."
-    return jnp.concatenate([matrix.project_groups(rows, sizes) for matrix in stack.matrices], -1)
+    matrices = cast(tuple[Weight, ...], stack.matrices)
+    return jnp.concatenate([matrix.project_groups(rows, sizes) for matrix in matrices], axis=-1)

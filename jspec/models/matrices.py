@@ -82,15 +82,18 @@ class Quantized:
         """Do the part of `project` that reads no array of the matrix."""
         if self.order is not None:  # All else must follow the shuffle, which reads `order`.
             return Rows(as_rows(x, jnp.dtype(jnp.float32)))
-        return jax.tree.map(two_or_more, self._rounded(x.reshape(-1, x.shape[-1])))
+        values, scales = self._rounded(x.reshape(-1, x.shape[-1]))
+        return Rows(two_or_more(values), scales)  # A single row's scale serves its padding too.
 
     def multiply(self, prepared: Rows) -> Float[Array, "N O"]:
         """Do the rest of `project`. On CPU, a single row is followed by one of padding."""
         if self.order is not None:
             prepared = self._rounded(prepared.values[:, self.order])
-        # Unless the codes depend on the rows, XLA may expand them all ahead of a loop of decoding
-        # steps, and keep them.
-        weights, prepared = lax.optimization_barrier((self._weights, prepared))
+        weights = self._weights
+        if prepared.scales is None:
+            # Unless the codes depend on the rows, XLA may convert them all ahead of a loop of
+            # decoding steps, and keep them.
+            weights, prepared = lax.optimization_barrier((weights, prepared))
         if on_cpu():
             return _multiply_on_cpu(prepared, weights)
         return matrix_product(prepared, weights, **_chosen())

@@ -77,7 +77,7 @@ def _launch(weights: Weights, height: int, chip: Hopper, rows: Rows, tiles: Tile
         tile, strip = lax.div(block, parts * strips), lax.rem(block, strips)
         part = lax.rem(lax.div(block, strips), parts)
 
-        @pl.when(tile < tiles.count[0])
+        @pl.when(tile < tiles.used[0])
         def _() -> None:
             tokens, outputs = pl.ds(tile * height, height), pl.ds(strip * OUTPUTS, OUTPUTS)
             expert = tiles.experts[tile]
@@ -132,8 +132,8 @@ class _Factors:
         rows: Rows,
         weights: Weights,
         expert: Array,
-        outputs: pl.Slice,
-        tokens: pl.Slice,
+        outputs: Any,
+        tokens: Any,
         step: Array,
     ):
         size = weights.group_size or STEP

@@ -13,10 +13,10 @@ TALLEST = 128
 
 
 class Tiles(NamedTuple):
-    """There is room for the worst routing. Only the first `count` tiles are multiplied."""
+    """There is room for the worst routing. Only the first `used` tiles are multiplied."""
 
     experts: Array  # int32 [N]: the expert of each tile
-    count: Array  # int32 [1]
+    used: Array  # int32 [1]
 
 
 def tile_height(rows: int, experts: int, least: int) -> int:

@@ -96,18 +96,18 @@ def _quantized(weights: Weights, height: int, interpret: bool, rows: Rows, tiles
     columns = weights.codes.shape[2]
     width = _part(weights.outputs, min(WEIGHT_BYTES // columns, 512))
     # With the outputs along the lanes, the few groups are not padded to 128.
-    factors = jax.tree.map(lambda x: x.swapaxes(1, 2), (weights.scales, weights.zeros))
+    scales, zeros = jax.tree.map(lambda x: x.swapaxes(1, 2), (weights.scales, weights.zeros))
     row_specs = jax.tree.map(
         lambda x: pl.BlockSpec((height, x.shape[1]), lambda tile, *_: (tile, 0)), rows
     )
     codes_spec: Any = pl.BlockSpec(
         (None, width, columns), lambda tile, strip, experts: (experts[tile], strip, 0)
     )
-    factor_specs = jax.tree.map(
+    scales_spec, zeros_spec = jax.tree.map(
         lambda x: pl.BlockSpec(
             (None, x.shape[1], width), lambda tile, strip, experts: (experts[tile], 0, strip)
         ),
-        factors,
+        (scales, zeros),
     )
     blocks = height * rows.values.shape[1] * rows.values.itemsize + width * columns
     return pl.pallas_call(
@@ -115,8 +115,8 @@ def _quantized(weights: Weights, height: int, interpret: bool, rows: Rows, tiles
         out_shape=jax.ShapeDtypeStruct((len(rows.values), weights.outputs), jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(jnp.maximum(tiles.count[0], 1), weights.outputs // width),
-            in_specs=[row_specs, Weights(codes_spec, *factor_specs, weights.group_size)],
+            grid=(jnp.maximum(tiles.used[0], 1), weights.outputs // width),
+            in_specs=[row_specs, Weights(codes_spec, scales_spec, zeros_spec, weights.group_size)],
             out_specs=pl.BlockSpec((height, width), lambda tile, strip, _: (tile, strip)),
         ),
         compiler_params=pltpu.CompilerParams(
@@ -125,4 +125,4 @@ def _quantized(weights: Weights, height: int, interpret: bool, rows: Rows, tiles
         ),
         interpret=interpret,
         name="grouped_product_tpu",
-    )(tiles.experts, rows, Weights(weights.codes, *factors, weights.group_size))
+    )(tiles.experts, rows, Weights(weights.codes, scales, zeros, weights.group_size))

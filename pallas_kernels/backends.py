@@ -18,6 +18,7 @@ from pallas_kernels.filtering import Filters, Form
 
 IMPLEMENTATIONS = ("auto", "xla", "gpu", "tpu")
 HOPPER = (9,)  # Mosaic GPU needs an NVIDIA card of this compute capability or later.
+BLACKWELL = (10,)
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,12 @@ def native_implementation() -> str:
     if device.platform == "tpu":
         return "tpu"
     return "gpu" if compute_capability(device) >= HOPPER else "xla"
+
+
+def native_for(group: str) -> str:
+    """The GPU kernels of a model's ops use Hopper's own instructions, which later cards lack."""
+    later = group != "sampling" and compute_capability(jax.devices()[0]) >= BLACKWELL
+    return "xla" if later else native_implementation()
 
 
 def compute_capability(device: Any) -> tuple[int, ...]:

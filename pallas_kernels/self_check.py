@@ -65,7 +65,7 @@ def first_line(error: BaseException) -> str:
 
 
 def cases_of(group: str) -> Any:
-    """Return the module whose `checked()` and `timed(tiny)` list the cases of a model's kernels."""
+    """Return the module whose `checked(kernels)` and `timed(tiny)` list a group's cases."""
     return importlib.import_module(f"pallas_kernels.{group}.cases")
 
 
@@ -112,4 +112,4 @@ def _model_checks(group: str, backend: Backend) -> list[tuple[str, Callable[[], 
         ours, right = (case_on(x, case)(*inputs) for x in (backend, Backend("xla")))
         return case_difference(ours, right, case)
 
-    return [(case.name, partial(check, case)) for case in cases_of(group).checked()]
+    return [(case.name, partial(check, case)) for case in cases_of(group).checked(backend.name)]

@@ -55,8 +55,8 @@ def doctor(
     vocab = vocab if vocab_size is None else check_int("--vocab-size", vocab_size, 1, MAX_VOCAB)
     print(f"Device    {len(devices)} x {devices[0].device_kind} ({devices[0].platform})")
     print(f"Versions  Python {platform.python_version()}, {', '.join(_versions())}")
-    if native != "xla" and not loading:
-        for group in verdicts.GROUPS:
+    for group in verdicts.GROUPS:
+        if backends.native_for(group) != "xla" and not loading:
             verdicts.check_again(native, group)
     print(f"Back end  {backends.resolve('auto')}", flush=True)
     if loading:
@@ -73,7 +73,8 @@ def _check_kernels(native: str, interpret: bool, rows: int, vocab: int) -> None:
     for kernels in ("tpu", "gpu") if interpret else (native,):
         print(f"\n{_title(kernels, interpret)}\nBatch {rows}, vocabulary {vocab:,}")
         print(f"{'Op':<34}{'Time, us':>12}{'XLA, us':>10}  Result", flush=True)
-        of_models = (check_model_ops(kernels, interpret, group) for group in verdicts.GROUPS[1:])
+        groups = [x for x in verdicts.GROUPS[1:] if interpret or backends.native_for(x) == kernels]
+        of_models = (check_model_ops(kernels, interpret, group) for group in groups)
         for check in chain(check_ops(kernels, interpret, rows, vocab), *of_models):
             print(_line(check, kernels), flush=True)
             failed |= check.problem is not None

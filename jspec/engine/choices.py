@@ -36,10 +36,10 @@ def choose_kernels(kernels: str, mesh: Mesh | None = None) -> tuple[str, Kernels
 
 
 def _checked(kernels: str, group: str, mesh: Mesh | None) -> str:
-    if kernels == "xla":
-        return kernels
+    native = backends.native_for(group)
+    if kernels == "xla" or native != backends.native_implementation():
+        return "xla"
     # Each process checks its own device, but all must compile the same programs, or all raise.
-    native = backends.native_implementation()
     failed = in_any_process(native != "xla" and bool(verdicts.problem(native, group)), mesh)
     try:
         chosen = backends.resolve(kernels, group)

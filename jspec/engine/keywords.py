@@ -22,7 +22,7 @@ ADVICE = {
         "quantization_config load_in_8bit load_in_4bit": 'use LLM(quantization="int8")',
         "device device_map": "JAX chooses the device; to shard, use tensor_parallel_size or mesh",
         "data_parallel_size pipeline_parallel_size": "use LLM(mesh=...)",
-        "gpu_memory_utilization": "max_num_seqs and max_model_len set the memory",
+        "gpu_memory_utilization": "use LLM(kv_cache_memory_bytes=...)",
         "trust_remote_code": "leave it out, since jspec never runs a checkpoint's code",
         "enforce_eager": "leave it out, since jspec always compiles",
         "tokenizer tokenizer_mode": "the tokenizer is the model's own, at llm.tokenizer",

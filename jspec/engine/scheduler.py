@@ -182,7 +182,7 @@ class Scheduler:
         most = most if self.shrinks else self._largest_batch
         size = next(size for size in self._limits.batch_sizes if size >= most)
         length, params = max(len(x.tokens) for x in rows), [x.job.request.params for x in rows]
-        plan = pacer.choose(size, length, seeded=any(x.seed is not None for x in params))
+        plan = pacer.choose(size, length, any(x.seed is not None for x in params))
         # Only the host can see a stop string.
         watched = any(row.job.streaming for row in rows) or any(x.stop for x in params)
         count = 1 if watched else pacer.rounds_per_call(plan, size, length)

@@ -6,6 +6,7 @@ where they are, and only the products are in branches that the loop's index choo
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +16,8 @@ from jaxtyping import Float, Int
 
 from jspec.models.experts import Experts
 from jspec.models.matrices import Dense, Quantized
+from jspec.models.products import as_batch
+from pallas_kernels.products import Rows
 
 Layer = TypeVar("Layer")
 
@@ -27,10 +30,16 @@ class _OneOf:
     index: Int[Array, ""]
 
     def project(self, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
-        return lax.switch(self.index, [matrix.project for matrix in self.options], x)
+        branches = [partial(_multiply, matrix) for matrix in self.options]
+        return as_batch(lax.switch(self.index, branches, self.options[0].prepare(x)), x)
 
     def __call__(self, x: Float[Array, "*batch H"]) -> Float[Array, "*batch H"]:
         return lax.switch(self.index, [mixture.__call__ for mixture in self.options], x)
+
+
+@jax.jit  # All the branches then share one trace.
+def _multiply(matrix: Dense | Quantized, rows: Rows) -> Float[Array, "N O"]:
+    return matrix.multiply(rows)
 
 
 def _is_large(node: object) -> bool:

@@ -49,9 +49,7 @@ def _arguments(storage: Storage, count: int, shape: tuple[int, ...]) -> tuple[An
     size = storage.group_size or inputs
     x = 2 * _noise(1, count, inputs) - 1
     rows = Rows(x.astype(storage.rows))
-    if (
-        rows.values.itemsize == 1
-    ):  # The rows' scales must differ, or one could stand in for another.
+    if rows.values.itemsize == 1:  # Scales must differ, or one could stand in for another.
         values = round_rows(x, storage.codes, inputs // size).values
         rows = Rows(values, 0.5 + _noise(2, count, inputs // size))
     if storage.codes == jnp.uint8:
@@ -77,15 +75,15 @@ def _case(label: str, storage: Storage, count: int, *shape: int) -> Case:
     return Case(name, op, partial(_arguments, storage, count, shape), tolerance)
 
 
-def checked(fp8: bool = True) -> list[Case]:
+def checked(kernels: str) -> list[Case]:
     """Return small cases that between them reach every branch of the kernels.
 
-    Without `fp8`, none multiplies FP8 by FP8, which an older chip's compiler may refuse.
+    Only on a GPU does one multiply FP8 by FP8, which a TPU's compiler may refuse.
     """
     return [
         _case("experts", PLAIN, 20, 4, 128, 640),  # Its buffers are refilled.
         _case("experts", INT8, 20, 4, 128, 256),
-        _case("experts", BLOCK_FP8 if fp8 else BLOCK_FP8_WEIGHTS, 20, 4, 128, 256),
+        _case("experts", BLOCK_FP8 if kernels == "gpu" else BLOCK_FP8_WEIGHTS, 20, 4, 128, 256),
         _case("matrix", BLOCK_FP8_WEIGHTS, 130, 128, 384),  # It has two tiles of the full height.
         _case("matrix", FOUR_BITS, 3, 128, 1024),  # Two blocks share its inputs.
         _case("matrix", SMALL_GROUPS, 3, 64, 256),

@@ -11,10 +11,11 @@ from report.runner import Json
 
 def describe(tiny: bool, kernels: str = "auto") -> Json:
     """Name the device, and the kernels that a load would take there."""
-    device, native = jax.devices()[0], backends.native_implementation()
+    device = jax.devices()[0]
     if device.platform == "cpu" and not tiny:
         raise RuntimeError("JAX finds no accelerator here. To rehearse on the CPU, pass --tiny.")
     for group in verdicts.GROUPS:
+        native = backends.native_for(group)
         if "xla" not in (kernels, native) and not verdicts.file_of(native, group).exists():
             # Should the check end this process, later steps find this verdict, and take XLA.
             verdicts.store(native, "the check crashed, or was stopped", group)

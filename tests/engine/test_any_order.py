@@ -40,7 +40,7 @@ def arguments(text, length, max_tokens, seed):
     return TEXTS[text][:length], SamplingParams(max_tokens=max_tokens, seed=seed, **options)
 
 
-@pytest.mark.parametrize("examples", tiered([25, 300], quick=[25]))
+@pytest.mark.parametrize("examples", tiered([40, 400], slow=[40]))
 def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatch, examples):
     plans = [
         Plan(Shape.chain(0), "xla", "coupled", defers=True),

@@ -1,6 +1,6 @@
-import gc
 import json
 import logging
+import weakref
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ import pytest
 from jspec import LLM, JspecError, SamplingParams
 from jspec.engine.llm import engine_of
 from tests import tiny
-from tests.helpers import compilations
+from tests.helpers import assert_no_page_is_held, compilations, variant
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -139,18 +139,22 @@ def test_new_settings_and_prompts_compile_nothing(llm):
     assert events == []
 
 
-def test_a_closed_stream_frees_its_cache_and_leaves_no_trace(llm):
-    def live_bytes():
-        gc.collect()
-        return sum(array.nbytes for array in jax.live_arrays())
-
+def test_a_closed_stream_returns_its_pages_and_leaves_no_trace(llm):
     expected = llm.generate("abc", seeded())[0].token_ids
-    before, stream = live_bytes(), llm.stream("other", seeded(2, max_tokens=200))
+    stream = llm.stream("other", seeded(2, max_tokens=200))
     next(stream)
-    assert live_bytes() > before
     assert llm.generate("abc", seeded())[0].token_ids == expected
+    assert any(engine_of(llm).scheduler.pools[0].holders)
     stream.close()
-    assert live_bytes() <= before
+    assert_no_page_is_held(engine_of(llm))
+
+
+def test_deleting_an_llm_frees_its_cache_at_once(llm):
+    other = variant(llm)
+    other.generate("abc", seeded())
+    pages = weakref.ref(engine_of(other).runner.state.cache.pages)
+    del other
+    assert pages() is None
 
 
 def test_the_choices_are_reported(llm, model):
@@ -249,7 +253,7 @@ def test_a_bad_request_is_refused_before_it_runs(llm_with, call, message):
 
 def test_more_slots_than_memory_holds_are_refused(model, monkeypatch):
     monkeypatch.setattr("os.sysconf", lambda _: 2**14)
-    with pytest.raises(JspecError, match="max_num_seqs=50000 is too many: memory holds about 2"):
+    with pytest.raises(JspecError, match="max_num_seqs=50000 is too many: memory holds about 19"):
         LLM(model, max_num_seqs=50_000)
 
 

@@ -38,7 +38,8 @@ def test_a_reused_prefix_gives_the_same_tokens_and_the_same_drafts(llm_with, mod
     # The next turn, then texts that part inside a page, at its end, and one token after that.
     prompts = [TEXT[:70] + first.token_ids + [7], *([*TEXT[:n], 299, 5] for n in (40, 48, 49))]
     ours = [llm.generate(prompt, SEEDED)[0] for prompt in prompts]
-    fresh = variant(llm, prefix_caching=False).generate(prompts, SEEDED)
+    without = variant(llm, prefix_caching=False)
+    fresh = [without.generate(prompt, SEEDED)[0] for prompt in prompts]
     assert [x.stats.num_cached_tokens for x in (first, *ours)] == [0, 96, 32, 32, 48]
     assert [x.stats.num_cached_tokens for x in fresh] == [0] * 4
     assert list(map(story, ours)) == list(map(story, fresh))

@@ -125,6 +125,7 @@ def test_memory_does_not_grow_with_the_number_of_prompts(llm_with, monkeypatch):
 
         def measuring(runner):
             results = wait(runner)
+            runner._fetcher.submit(int).result()  # It has let go of the last results.
             sizes.append(sum(x.nbytes for x in jax.live_arrays()))
             return results
 

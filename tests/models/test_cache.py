@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jspec.drafters.tree import lineage
+from jspec.models.buffers import stored_type
 from jspec.models.cache import PAGE_SIZE, KVCache, Placement, consecutive_pages
 from jspec.models.kernels import Kernels
 from pallas_kernels.attention import xla
@@ -61,11 +62,17 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(monkeypatch, attention, broke
     cache, q = KVCache(jnp.zeros((2, PAGE_SIZE, 2, 8)), layers=1), jnp.ones((1, 1, 1, 6, 8))
     k, v = (q[0].at[:, :, 2, 0].set(jnp.nan if x == broken else 1) for x in ("keys", "values"))
     tables, one = jnp.array([[1]]), q[..., :1, :]
-    with Kernels("cpu", attention).in_use():
+
+    @jax.jit
+    def run(cache):
         at = Placement.tree(tables, jnp.array([0]), lineage(jnp.array([PARENTS])))
         mixed, cache = cache.attend(0, at, None, q, k, v)
         after = Placement.chain(tables, jnp.array([1]), 1)  # The entry is now stale.
-        assert np.isfinite(cache.attend(0, after, None, one, one[0], one[0])[0]).all()
+        return mixed, *cache.attend(0, after, None, one, one[0], one[0])
+
+    with Kernels("cpu", attention).in_use():
+        mixed, later, cache = run(cache)
+    assert np.isfinite(later).all()
     assert np.isnan(mixed).any(-1).ravel().tolist() == [False, False, True, True, False, True]
     assert np.isfinite(cache.pages).all() == (attention == "tpu")
 
@@ -73,7 +80,7 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(monkeypatch, attention, broke
 def test_an_idle_row_and_tokens_past_a_rows_pages_write_only_the_null_page():
     cache, new = KVCache(jnp.zeros((3, PAGE_SIZE, 2, 8)), layers=1), jnp.ones((2, 1, 4, 8))
     at = Placement.chain(jnp.array([[2], [0]]), jnp.array([PAGE_SIZE - 1, 3]), 4)
-    _, after = cache.attend(0, at, None, new[:, :, None], new, new)
+    _, after = jax.jit(KVCache.attend)(cache, 0, at, None, new[:, :, None], new, new)
     assert after.pages.any(axis=(2, 3)).sum(axis=1)[1:].tolist() == [0, 1]
 
 
@@ -89,5 +96,5 @@ def test_scratch_memory_does_not_grow_with_the_cache(count):
         path = at.cache_indices + (mixed.sum() > 0)  # As in a round, it follows from the pass.
         return cache.moved(tables, path, at.cache_indices), mixed[:, :, 0]
 
-    cache = KVCache(jnp.zeros((2 * pages, PAGE_SIZE, 8, 64), jnp.uint16), layers=2)
+    cache = KVCache(jnp.zeros((2 * pages, PAGE_SIZE, 8, 64), stored_type(jnp.bfloat16)), layers=2)
     assert scratch_bytes(step, (cache, jnp.ones((1, 4, count, 64)))) < cache.pages.nbytes / 16

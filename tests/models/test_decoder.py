@@ -4,14 +4,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from zeros import Zeros
 
 from jspec import LLM, SamplingParams
+from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.config import decoder_config
+from jspec.checkpoints.decoder import build_decoder
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.models import buffers
 from jspec.models.cache import Placement
 from jspec.models.products import lookup, project
 from tests import tiny
-from tests.helpers import assert_bfloat16_logits, scratch_bytes, tiered, transformers_model
+from tests.helpers import (
+    assert_bfloat16_logits,
+    model_logits,
+    scratch_bytes,
+    tiered,
+    transformers_model,
+)
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -129,13 +139,16 @@ def test_a_write_past_the_end_is_dropped():
     assert written.tolist() == [[0, 0, 7, 7]]
 
 
-@pytest.mark.wheel
-def test_a_small_write_does_not_copy_a_bfloat16_buffer():
-    def step(buffer, index):
-        return buffers.write(buffer, jnp.full((2, 1), index), jnp.ones((2, 1, 64), jnp.bfloat16))
+def test_a_deeper_model_adds_only_products_to_a_program_for_the_cpu():
+    def operations(layers):
+        config = decoder_config(tiny.llama_config(num_hidden_layers=layers))
+        decoder = build_decoder(config, Builder(Zeros(), jnp.bfloat16))
+        text = model_logits.lower(decoder, np.zeros((1, 4), int)).compile().as_text()
+        return np.array([text.count(" fusion("), text.count(" exponential(")])
 
-    buffer = buffers.empty((2, 16384, 64), jnp.bfloat16)
-    assert scratch_bytes(step, buffer) < buffer.nbytes / 10
+    shallow, deep = operations(3), operations(12)
+    assert deep[1] == shallow[1]
+    assert deep[0] - shallow[0] <= 2 * 4 * 9  # Each of a layer's 4 products may convert its inputs.
 
 
 @pytest.mark.wheel

@@ -122,7 +122,7 @@ def test_a_models_kernels_fail_alone(monkeypatch, group, factor):
         def op(x, implementation, interpret):
             return x * factor if (own, implementation) == (group, "tpu") else x
 
-        return SimpleNamespace(checked=lambda: [Case("a case", op, lambda: (LOGITS,), 0.01)])
+        return SimpleNamespace(checked=lambda _: [Case("a case", op, lambda: (LOGITS,), 0.01)])
 
     monkeypatch.setattr(self_check, "cases_of", cases_of)
     verdicts.store("tpu", None)

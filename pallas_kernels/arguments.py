@@ -34,7 +34,7 @@ def _array(name: str, value: Any, kinds: Sequence[type], wanted: str) -> Any:
 
 
 def rows(name: str, value: Any, *axes: str) -> Array:
-    """Return floats with the given axes, the last of which is the vocabulary."""
+    """Return a float array with the given axes, the last of which is the vocabulary."""
     array = _array(name, value, [jnp.floating], "floats")
     if array.ndim != len(axes) or not 0 < array.shape[-1] <= MAX_VOCAB:
         raise ValueError(
@@ -67,7 +67,7 @@ def setting(name: str, value: Any, count: int) -> Any:
     low, high = _RANGES[name]
     value = _OFF.get(name) if value is None else value
     if type(value) in ((int,) if name == "top_k" else (int, float)) and low <= value <= high:
-        return np.float32(value)  # The usual case, for which the checks below are slow.
+        return np.float32(value)  # Fast path: the checks below are slow.
     if name == "top_k":
         array = _array(name, value, [jnp.integer], "integers")
     else:
@@ -94,18 +94,20 @@ def keys(key: Any, count: int) -> Array:
 
 
 def backend(implementation: Any, interpret: Any, values: Array) -> Backend:
-    if isinstance(implementation, Backend):  # from the checks, which must reach a faulty kernel too
+    # The kernel checks pass a `Backend`, so that they can run a kernel that is faulty.
+    if isinstance(implementation, Backend):
         return implementation
     name = choice("implementation", implementation, backends.IMPLEMENTATIONS)
     if not choice("interpret", interpret, (False, True)):
         name = backends.resolve(name)
     elif (name := backends.native_implementation() if name == "auto" else name) == "xla":
         raise ValueError('interpret=True needs implementation="gpu" or "tpu"')
-    # A traced call may be on its way to another device's compiler.
+    # A traced call may be compiled for a device that is not present, so it is not checked.
     runs_here = not interpret and not isinstance(values, jax.core.Tracer)
     if runs_here and name not in ("xla", backends.native_implementation()):
         raise ValueError(
             f"implementation={name!r} cannot run on {jax.devices()[0].device_kind}; use "
             '"auto", or pass interpret=True'
         )
-    return Backend(name, interpret) if len(values) else Backend("xla")  # No grid can be empty.
+    # A Pallas grid cannot be empty, so an empty batch uses XLA.
+    return Backend(name, interpret) if len(values) else Backend("xla")

@@ -1,4 +1,4 @@
-"""A distribution as its input and five numbers a row, so that it need not be written out."""
+"""A distribution stored as its input values and five numbers per row, not as probabilities."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,27 +7,28 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-# Inside the passes, ids are float32, because the chips reduce floats but not all integers.
+# The kernels hold token ids as float32, which is exact up to this size, because the accelerators
+# can reduce floats but not all integer types.
 MAX_VOCAB = 2**24
 
 
 class Summary(NamedTuple):
-    """What turns a row's values into probabilities. All are float32, one for each row."""
+    """The numbers that turn a row's values into probabilities. Each is one float32 per row."""
 
     best: Array
     sharpness: Array  # 1 / temperature
-    cut: Array  # the least value that stays
-    scale: Array  # 1 / the weight of what stays; 0 for a greedy row, and NaN for a broken one
-    only: Array  # a greedy row's id, else -1
+    cut: Array  # the smallest value that the filters keep
+    scale: Array  # 1 / the total weight kept; 0 for a greedy row, and NaN for an invalid one
+    only: Array  # the argmax id of a greedy row, else -1
 
 
 def weight(x: Array, best: Array, sharpness: Array, logits: bool) -> Array:
-    """Return unnormalised probabilities. A NaN stays one, and padding (`-inf`) weighs nothing."""
+    """Return unnormalised probabilities. NaN propagates, and padding (`-inf`) gets weight 0."""
     return jnp.exp((x - best) * sharpness) if logits else jnp.where(x < 0.0, 0.0, x)
 
 
 def probability(x: Array, ids: Array, row: Summary, logits: bool) -> Array:
-    """Return the probabilities of the values `x`, which stand at `ids` in their row."""
+    """Return the probabilities of the values `x`, whose token ids are `ids`."""
     kept = jnp.where(x < row.cut, 0.0, weight(x, row.best, row.sharpness, logits))
     return jnp.where(ids == row.only, 1.0, kept * row.scale)
 
@@ -43,7 +44,7 @@ class Distribution:
 
     @classmethod
     def given(cls, probs: Array) -> "Distribution":
-        """Take `[..., V]` probabilities as they are."""
+        """Wrap `[..., V]` probabilities without filtering or renormalising them."""
         unchanged = Summary(*(jnp.full(probs.shape[:-1], x, "float32") for x in (0, 1, 0, 1, -1)))
         return cls(probs, unchanged, logits=False)
 
@@ -52,7 +53,7 @@ class Distribution:
         return self.values.shape[-1]
 
     def at(self, ids: Array) -> Array:
-        """Return the probabilities of `[..., N]` ids. Those past the vocabulary have none."""
+        """Return the probabilities of `[..., N]` ids. Ids outside the vocabulary get 0."""
         columns = Summary(*(x[..., None] for x in self.summary))
         x = take(self.values, ids, -jnp.inf)
         return probability(x, ids.astype(jnp.float32), columns, self.logits)

@@ -1,8 +1,9 @@
-"""The parts of a draw that all back ends share.
+"""The parts of token sampling that all back ends share.
 
-A draw is Gumbel-max in two stages: a block of 128 ids by its mass, then an id inside the block.
-Unlike an inverse CDF it survives rounding, and it needs only V/128 + 128 noise values a row. A back
-end's pass over the vocabulary gives the masses.
+Sampling is Gumbel-max in two stages: it picks a block of 128 ids by the block's probability mass,
+then an id inside that block. Unlike inverse-CDF sampling, it is robust to rounding errors, and it
+needs only V/128 + 128 noise values per row. Each back end computes the block masses in one pass
+over the vocabulary.
 """
 
 from typing import NamedTuple
@@ -17,22 +18,22 @@ BLOCK = 128
 
 
 class Noise(NamedTuple):
-    """Factors `exp(Gumbel)`: the largest `weight * factor` is a draw, and a zero never wins."""
+    """`exp(Gumbel)` factors. The argmax of `weight * factor` is a sample; weight 0 never wins."""
 
     blocks: Array  # [..., ceil(V / BLOCK)]
     lanes: Array  # [..., min(V, BLOCK)]
 
 
 class Deduction(NamedTuple):
-    """Turns `[B, K + 1, V]` probabilities `p` into `max(share * p - q, 0)`, where it applies."""
+    """Turns `[B, K + 1, V]` target probabilities `p` into the residual `max(share * p - q, 0)`."""
 
     q: Array  # [B, K, V]
     share: Array  # [B, K + 1]
-    applies: Array  # [B, K + 1], 1.0 or 0.0; never at the last position
+    applies: Array  # [B, K + 1]: 1.0 for the residual, 0.0 for `p`; 0.0 at the last position
 
 
 def make_noise(keys: Array, vocab: int) -> Noise:
-    """Return the noise for one draw per key. It is made outside the kernels, so all agree."""
+    """Return noise for one sample per key. It is made outside the kernels, so back ends agree."""
     lanes = min(vocab, BLOCK)
     count = lanes + -(-vocab // BLOCK)
     gumbel = jax.vmap(lambda key: jax.random.gumbel(key, (count,), jnp.float32))(keys.ravel())
@@ -41,9 +42,10 @@ def make_noise(keys: Array, vocab: int) -> Noise:
 
 
 def residual(p: Array, q: Array, share: Array, applies: Array) -> Array:
-    """Return a `Deduction`'s weights, or a multiple of `p` where rounding left nothing.
+    """Return the residual `max(share * p - q, 0)` where `applies` is set, and `p` elsewhere.
 
-    The floor is far below float32's resolution of any residual that is not empty.
+    The residual is clamped below at `p * 2**-60`, so that sampling falls back to `p` if rounding
+    makes it all zero. That term is far below float32's resolution of any nonzero residual.
     """
     left, floor = share * p - q, p * 2.0**-60
     return jnp.where(
@@ -52,7 +54,7 @@ def residual(p: Array, q: Array, share: Array, applies: Array) -> Array:
 
 
 def weights_at(dist: Distribution, deduction: Deduction | None, ids: Array) -> Array:
-    """Return the weight that a draw gives to each of `[..., N]` ids."""
+    """Return the sampling weight of each of `[..., N]` ids."""
     if deduction is None:
         return dist.at(ids)
     q = jnp.pad(take(deduction.q, ids[:, :-1], 0.0), ((0, 0), (0, 1), (0, 0)))
@@ -60,7 +62,7 @@ def weights_at(dist: Distribution, deduction: Deduction | None, ids: Array) -> A
 
 
 def pick(masses: Array, dist: Distribution, deduction: Deduction | None, noise: Noise) -> Array:
-    """Finish the draws whose blocks have `[..., blocks]` masses; -1 for a NaN or an empty row."""
+    """Sample ids, given `[..., blocks]` block masses. A row with a NaN or no mass yields -1."""
     first = BLOCK * jnp.argmax(masses * noise.blocks, axis=-1).astype(jnp.int32)
     lanes = jnp.arange(noise.lanes.shape[-1], dtype=jnp.int32)
     weights = weights_at(dist, deduction, first[..., None] + lanes)

@@ -1,8 +1,9 @@
-"""Temperature, min-p, top-k and top-p without a sort, for any way of reading a row.
+"""Temperature, min-p, top-k and top-p without a sort, shared by all back ends.
 
-Every filter keeps the values at or above some cut, so the work is to find that cut. One pass, the
-survey, gathers a row's softmax statistics and a few candidates. The cut is then sought among the
-candidates, and the row is read again only if the cut lies below them.
+Every filter keeps the values at or above some threshold, the cut, so the work is to find it. A
+first pass, the survey, gathers a row's softmax statistics and a few of its largest values, the
+candidates. The cut is searched for among the candidates, and the row is read again only if the cut
+lies below them.
 
 A per-row value is a scalar in the GPU kernel, and a column in the TPU kernel and in XLA.
 """
@@ -31,17 +32,17 @@ MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
 
 @dataclass(frozen=True)
 class Form:
-    """What a pass is compiled for."""
+    """The static options that a kernel is compiled for."""
 
-    logits: bool  # or else probabilities
-    order: Order | None  # `None` leaves the filters out
+    logits: bool  # whether the values are logits rather than probabilities
+    order: Order | None  # `None` compiles the kernel without filters
 
 
 class Filters(NamedTuple):
     """Each row's settings, as float32 and ready for a kernel. Zeros turn every filter off."""
 
     sharpness: Array  # 1 / temperature
-    reach: Array  # how far below the best logit min-p cuts
+    reach: Array  # min-p's threshold, as a distance below the largest logit
     use_min_p: Array
     top_k: Array
     use_top_p: Array
@@ -73,21 +74,21 @@ class Filters(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """What one pass learns about each row."""
+    """The statistics that the first pass gathers for each row."""
 
     best: Array
-    best_id: Array  # the lowest that holds `best`
-    total: Array  # the weight of the whole row; NaN if it holds one
+    best_id: Array  # the lowest id whose value is `best`
+    total: Array  # the weight of the whole row; NaN if the row has a NaN
     floor: Array  # Every value above this one is a candidate.
 
 
 class Settled(NamedTuple):
-    """A back end's answer for each row."""
+    """The result of filtering each row."""
 
     best: Array
     best_id: Array
     cut: Array
-    total: Array  # the weight of what stays
+    total: Array  # the total weight of the values that are kept
 
     def summary(self, filters: Filters, greedy: Array) -> Summary:
         valid = _is_valid(self.best, self.total)
@@ -109,17 +110,17 @@ def _any(flags: Array) -> Array:
 class _Bracket(NamedTuple):
     low: Array
     high: Array
-    surplus: Array  # of weight at `low`; 0 until measured
-    shortfall: Array  # of weight above `high`; 0 until measured
+    surplus: Array  # weight kept at `low`, minus the goal; 0 until measured
+    shortfall: Array  # the goal, minus the weight above `high`; 0 until measured
     raised: Array  # 1.0 if the last pass moved `low`, else 0.0
 
 
 def search(fold: Fold, weigh: Weight, goal: Array, low: Array, high: Array) -> Array:
-    """Return the largest cut in `[low, high]` whose values weigh at least `goal`, else `low`.
+    """Return the largest cut in `[low, high]` that keeps a weight of at least `goal`, else `low`.
 
-    Each pass moves a bound onto a value of the row, so the search ends exactly, and costs nothing
-    when `low == high`. Pivots follow the Illinois method, which needs about half as many passes
-    as bisection on a flat row.
+    Each pass moves a bound onto a value that occurs in the row, so the result is exact. No pass
+    runs if `low == high`. Pivots follow the Illinois variant of regula falsi, which needs about
+    half as many passes as bisection on a flat distribution.
     """
 
     def narrow(bracket: _Bracket) -> _Bracket:
@@ -138,7 +139,8 @@ def search(fold: Fold, weigh: Weight, goal: Array, low: Array, high: Array) -> A
             ("sum", "min", "max"),
         )
         apart, enough = low < high, mass >= goal
-        # A surplus of 0 would creep over values too light to change the sum, one pass for each.
+        # Keep the surplus above 0. Otherwise the search would spend one pass on each value whose
+        # weight is too small to change the sum.
         excess = mass - goal * (1.0 - 2.0**-20)
         return _Bracket(
             low=jnp.where(apart & enough, above, low),
@@ -157,7 +159,7 @@ def unfiltered(survey: Survey) -> Settled:
 
 
 def settle(survey: Survey, candidates: Fold, row: Fold, filters: Filters, form: Form) -> Settled:
-    """Find each row's cut, and the weight of what stays."""
+    """Find each row's cut, and the total weight of the values that it keeps."""
     best, floor, valid = survey.best, survey.floor, _is_valid(survey.best, survey.total)
 
     def weigh(x: Array) -> Array:
@@ -169,12 +171,12 @@ def settle(survey: Survey, candidates: Fold, row: Fold, filters: Filters, form: 
 
         cuts = wanted & valid & (cut > -jnp.inf)
         few, deep = total(candidates), cuts & (cut <= floor)
-        # A row's sum must not depend on whether its neighbours needed the pass.
+        # Select per row, so that a row's sum does not depend on whether others needed a full pass.
         many = lax.cond(_any(deep), lambda: total(row), lambda: few)
         return jnp.where(deep, many, jnp.where(cuts, few, survey.total))
 
     def apply(step: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Apply top-k, and then top-p. As steps of a loop, they share their compiled code."""
+        """Apply top-k at step 0 and top-p at step 1. The loop lets them share compiled code."""
         (cut, total), counting = found, jnp.broadcast_to(step, best.shape) == 0
 
         def measure(x: Array) -> Array:
@@ -183,7 +185,7 @@ def settle(survey: Survey, candidates: Fold, row: Fold, filters: Filters, form: 
         wanted = valid & (jnp.where(counting, filters.top_k, filters.use_top_p) > 0.0)
         goal = jnp.where(counting, filters.top_k, filters.top_p * total)
         cut = search(candidates, measure, goal, cut, jnp.where(wanted, best, cut))
-        # The row's other values can only raise that cut, and no higher than the floor.
+        # Values that are not candidates can only raise the cut, and at most to `floor`.
         cut = search(row, measure, goal, cut, jnp.where(wanted, jnp.maximum(cut, floor), cut))
         summed = jnp.where(counting, after_min_p, cut) if form.order == "joint" else cut
         return cut, weight_from(summed, ~counting | (filters.use_top_p > 0.0))

@@ -1,6 +1,7 @@
 """Pallas kernels for Mosaic GPU. Each pass splits a row over blocks, so one row can use many SMs.
 
-A last tile that would overhang its row is moved back, so nothing is read or written outside it.
+If a row's last tile would run past its end, the tile is shifted back to overlap the previous one,
+so nothing is read or written out of bounds.
 """
 
 from collections.abc import Sequence
@@ -17,13 +18,14 @@ from pallas_kernels.filtering import REDUCE, Filters, Form, Reduction, Settled
 from pallas_kernels.lanes import Lanes, depth, fold_tiles, iota, pack
 from pallas_kernels.mosaic_gpu import launch, load, load_rows
 
-LANES = 256  # that one block surveys: two for each thread
+LANES = 256  # lanes per thread block in the survey pass: two for each thread
 LOADS_IN_FLIGHT = 8
-MOST_PARTS, FEWEST_PARTS = 8, 4  # Each part adds candidates, which one block must then hold.
+# Thread blocks per row in the survey. Each adds candidates, and one block must then hold them all.
+MOST_PARTS, FEWEST_PARTS = 8, 4
 BLOCKS_TO_FILL = 256
-TILE = 2048  # ids that a block searches at a time
+TILE = 2048  # ids that a thread block reads at a time while it searches for the cut
 WRITE_TILE = 4096
-MASS_TILE = 64  # blocks of ids, the height of the layout that sums rows within a warp
+MASS_TILE = 64  # 128-id blocks per tile: the height of the layout that sums rows within a warp
 
 
 def _rows(values: Array, tile: int, fill: float) -> Array:
@@ -45,7 +47,7 @@ def _start(ref: Any, tile: Array, size: int) -> Array:
 
 
 def _read(ref: Any, row: Array, tile: Array, size: int) -> tuple[Array, Array]:
-    """Return a tile and its ids. What an earlier tile has covered reads as padding."""
+    """Return a tile and its ids. Ids that the previous tile covered are masked to `-inf`."""
     start = _start(ref, tile, size)
     ids = iota((size,)) + start
     x = jnp.where(ids >= tile * size, load(ref.at[row, pl.ds(start, size)]), -jnp.inf)
@@ -57,7 +59,7 @@ def _across(reduction: Reduction, x: Array) -> Array:
 
 
 def _survey(rows: Array, sharpness: Array, form: Form, interpret: bool) -> Array:
-    """Return each row's `Lanes`, as `[R, fields, lanes]`. Its parts take the tiles in turn."""
+    """Return each row's `Lanes` as `[R, fields, lanes]`. Thread blocks take tiles round-robin."""
     tiles = pl.cdiv(rows.shape[1], LANES)
     parts = MOST_PARTS if len(rows) * FEWEST_PARTS < BLOCKS_TO_FILL else FEWEST_PARTS
     parts = min(parts, pl.cdiv(tiles, LOADS_IN_FLIGHT))
@@ -81,7 +83,7 @@ def _survey(rows: Array, sharpness: Array, form: Form, interpret: bool) -> Array
 
 
 def settle_rows(values: Array, filters: Filters, form: Form, *, interpret: bool) -> Settled:
-    """See `xla.settle_rows`. The blocks of a row survey it, and then one joins their results."""
+    """See `xla.settle_rows`. Several thread blocks survey a row, then one merges their results."""
     rows = _rows(values, TILE, -jnp.inf)
 
     def kernel(
@@ -137,7 +139,8 @@ def block_masses(dist: Distribution, deduction: Deduction | None, *, interpret: 
         x = load_rows(values_ref.at[row, part], interpret)
         weights = probability(x, ids, Summary(*numbers[:fields]), dist.logits)
         if deduction is not None:
-            # A draft has one row fewer than its target, whose last position ignores this one.
+            # `q` has no row for the target's last position, which loads the previous row and
+            # ignores it.
             count = deduction.q.shape[1]
             own = lax.div(row, count + 1) * count + jnp.minimum(lax.rem(row, count + 1), count - 1)
             q = load_rows(refs[0].at[own, part], interpret)

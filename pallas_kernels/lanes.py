@@ -1,7 +1,7 @@
-"""How both kernels read a row: tile by tile, with each lane of a tile keeping its own results.
+"""How the GPU and TPU kernels read a row: tile by tile, with separate accumulators for each lane.
 
-Nothing crosses lanes until the row ends. So any group of lanes can run on its own, which is how a
-GPU splits a row.
+There is no cross-lane reduction until the end of the row. Any group of lanes can therefore run
+independently, which is how the GPU kernel splits a row over thread blocks.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +23,8 @@ from pallas_kernels.filtering import (
     unfiltered,
 )
 
-# The values that a lane keeps. All but the last are candidates, and the last bounds the rest.
+# How many of its largest values each lane keeps. All but the last are candidates for the cut, and
+# the last is an upper bound on the lane's other values.
 DEPTH = 4
 LOWEST = float(jnp.finfo(jnp.float32).min)
 _COMBINE: dict[Reduction, tuple[Callable[[Array, Array], Array], float]] = {
@@ -36,11 +37,11 @@ Across = Callable[[Reduction, Array], Array]  # reduces the lanes of each row
 
 
 class Lanes(NamedTuple):
-    """An online softmax, and the best few values, of what each lane has seen."""
+    """Each lane's online-softmax state, and the few largest values that it has seen."""
 
-    mass: Array  # relative to the lane's best
+    mass: Array  # the sum of weights, relative to the lane's maximum
     best_id: Array
-    levels: tuple[Array, ...]  # best first
+    levels: tuple[Array, ...]  # the lane's largest values, in descending order
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], form: Form) -> "Lanes":
@@ -48,10 +49,11 @@ class Lanes(NamedTuple):
         return cls(zero, zero, (nothing,) * depth(form))
 
     def absorb(self, x: Array, ids: Array, sharpness: Array, form: Form) -> "Lanes":
-        """Take in a tile. Ids must rise from one tile to the next."""
+        """Accumulate one tile. Ids must increase from one tile to the next."""
         best = self.levels[0]
         if form.logits:
-            # One exponential serves either case: it rescales the mass, or weighs the new value.
+            # One exponential covers both cases: it rescales the sum if `x` is a new maximum, and
+            # is the weight of `x` otherwise.
             gap = x - jnp.maximum(best, LOWEST)
             factor = jnp.exp(jnp.minimum(gap, -gap) * sharpness)
             mass = jnp.where(x > best, self.mass * factor + 1.0, self.mass + factor)
@@ -64,7 +66,7 @@ class Lanes(NamedTuple):
         return Lanes(mass, best_id, tuple(levels))
 
     def settle(self, across: Across, row: Fold, filters: Filters, form: Form) -> Settled:
-        """Join the lanes of each row, and filter it."""
+        """Reduce across the lanes of each row, and find the row's cut."""
         best, mass = across("max", self.levels[0]), self.mass
         if form.logits:
             mass *= weight(self.levels[0], best, filters.sharpness, logits=True)
@@ -101,7 +103,7 @@ def fold_tiles(
     across: Across,
     unroll: int = 1,
 ) -> Fold:
-    """Return a pass over `read(0)` to `read(tiles - 1)`, each of the given shape."""
+    """Return a `Fold` over the tiles `read(0)` to `read(tiles - 1)`, each of the given shape."""
 
     def fold(terms: Terms, reductions: Sequence[Reduction]) -> list[Array]:
         def step(tile: Array, partials: list[Array]) -> list[Array]:
@@ -119,7 +121,7 @@ def iota(shape: tuple[int, ...], axis: int = -1) -> Array:
 
 
 def pack(numbers: Sequence[Array], shape: tuple[int, ...]) -> Array:
-    """Put per-row numbers in the first lanes of a vector, since the chips store whole vectors."""
+    """Put per-row numbers in the first lanes of a vector, as accelerators store whole vectors."""
     packed = jnp.zeros(shape, jnp.float32)
     for lane, number in enumerate(numbers):
         packed = jnp.where(iota(shape) == lane, number, packed)

@@ -31,8 +31,8 @@ def softmax(
 ) -> Array:
     """Turn `[B, V]` logits into `[B, V]` float32 probabilities.
 
-    Temperature 0 is greedy: one-hot at the lowest best id. A row with a NaN, `+inf` or no finite
-    logit comes back as NaN.
+    Temperature 0 is greedy: one-hot at the argmax, where the lowest id wins a tie. A row with a
+    NaN, `+inf` or no finite logit comes back as NaN.
     """
     values, single = arguments.one_or_more_rows("logits", logits)
     settings = _settings(values, temperature=temperature)
@@ -54,9 +54,9 @@ def filtered_probs(
 ) -> Array:
     """Return `softmax` after min-p, top-k and top-p, renormalised.
 
-    Ties at a filter's edge all stay. A `top_k` of 0, -1 or at least V is off. With "top_k_first",
-    top-p is a share of what top-k left. With "joint" it is a share of what min-p left, and a token
-    must pass both.
+    Tokens that tie at a filter's threshold are all kept. A `top_k` of 0, -1 or at least V disables
+    top-k. With "top_k_first", top-p applies to the renormalised result of top-k. With "joint", both
+    apply to the result of min-p, and a token must pass both.
     """
     values, single = arguments.one_or_more_rows("logits", logits)
     settings = _settings(values, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
@@ -77,7 +77,7 @@ def top_k_top_p_sampling_from_logits(
     implementation: str = "auto",
     interpret: bool = False,
 ) -> Array:
-    """Draw `[B]` ids from `filtered_probs(logits)`, without writing those out.
+    """Sample `[B]` ids from `filtered_probs(logits)`, without materialising the probabilities.
 
     A row with a NaN, `+inf` or no finite logit yields -1.
     """
@@ -112,7 +112,7 @@ def top_k_top_p_sampling_from_probs(
     """
     values, single = arguments.one_or_more_rows("probs", probs)
     settings = _settings(values, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    # Temperature and min-p are defined on logits. Where both are known to be off, spare that pass.
+    # Temperature and min-p are defined on logits. If both are known to be off, skip the log.
     plain = all(
         not isinstance(settings[name], Array) and np.all(settings[name] == off)
         for name, off in (("temperature", 1), ("min_p", 0))
@@ -137,7 +137,7 @@ def chain_speculative_sampling(
     implementation: str = "auto",
     interpret: bool = False,
 ) -> tuple[Array, Array]:
-    """Accept a prefix of each draft and draw one more token, so that all follow the target.
+    """Accept a prefix of each draft and sample one more token, preserving the target distribution.
 
     Args:
         key: Independent of the keys that drew the drafts, and new for each call.
@@ -145,8 +145,8 @@ def chain_speculative_sampling(
             for a draft that was chosen by argmax or copied.
         draft_token_ids: `[B, K]`; -1 ends a row's draft.
         target_probs: `[B, K + 1, V]`.
-        rule: "token" tests each draft alone. "block" tests whole prefixes, and on average never
-            keeps fewer.
+        rule: "token" is standard rejection sampling, one draft token at a time. "block" (block
+            verification) tests whole prefixes, and on average accepts at least as many tokens.
 
     Returns:
         Token ids `[B, K + 1]` padded with -1, and the accepted prefix length `[B]`. A position with
@@ -185,7 +185,7 @@ def _written(backend: Backend, form: Form, values: Array, settings: dict[str, Ar
 
 @_written.defjvp
 def _written_jvp(backend: Backend, form: Form, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """This is softmax's own derivative, over the tokens that stay. A greedy row has none."""
+    """Return softmax's derivative over the tokens that the filters keep; 0 for a greedy row."""
     (values, settings), (of_values, of_settings) = primals, tangents
     probs = _written(backend, form, values, settings)
     temperature, warming = (jnp.reshape(x["temperature"], (-1, 1)) for x in (settings, of_settings))

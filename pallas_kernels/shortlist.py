@@ -1,6 +1,6 @@
-"""The XLA path's draw under a small top-k, which reads the vocabulary only once.
+"""The XLA back end's fast path for sampling with a small top-k, which reads the vocabulary once.
 
-What top-k keeps lies among a row's best few values, so the filters and the draw need only those.
+Top-k keeps only a row's largest few values, so filtering and sampling need only that shortlist.
 """
 
 from collections.abc import Callable
@@ -14,9 +14,9 @@ from pallas_kernels.drawing import BLOCK, Noise, pad_vocab, pick
 from pallas_kernels.filtering import Filters, Form, Settled
 from pallas_kernels.xla import best_of
 
-LENGTHS = (32, 48, 64, 128)  # of the shortlists that are compiled
-SPARE = 8  # places past top-k, for ties at its edge
-GROUP = 16  # values that one peak stands for
+LENGTHS = (32, 48, 64, 128)  # the shortlist lengths that are compiled
+SPARE = 8  # extra entries beyond top-k, for ties with the k-th value
+GROUP = 16  # values per group, of which the first pass keeps only the maximum
 SHORTEST_ROW = GROUP * LENGTHS[-1]
 
 
@@ -28,10 +28,10 @@ def draw(
     noise: Noise,
     in_full: Callable[[], Array],
 ) -> Array:
-    """Return `[B]` ids for `[B, V]` values. If any row needs more, return `in_full()` instead."""
+    """Sample `[B]` ids from `[B, V]` values, or call `in_full()` if no shortlist covers a row."""
     if values.shape[1] < SHORTEST_ROW or not len(values):
         return in_full()
-    # In the joint order, top-p is a share of the whole row.
+    # In the joint order, top-p needs the total weight of the whole row.
     joint = (filters.use_top_p > 0.0) & (form.order == "joint")
     top_k = jnp.where(
         greedy, 1.0, jnp.where((filters.top_k > 0.0) & ~joint, filters.top_k, jnp.inf)
@@ -46,12 +46,12 @@ def draw(
 
 def _best(values: Array, count: int) -> tuple[Array, Array, Array]:
     """Return each row's `count` best values in order, their ids, and its maximum (inf for NaN)."""
-    # The members of a group lie far apart, so the peaks are a maximum of whole vectors. Unlike a
-    # reduction on a CPU, that keeps every NaN.
+    # Groups are strided, so their maxima (`peaks`) are an elementwise maximum of whole vectors.
+    # Unlike a reduction on a CPU, that propagates every NaN.
     stride = -(-values.shape[1] // GROUP)
     parts = (values[:, i * stride : (i + 1) * stride].astype(jnp.float32) for i in range(GROUP))
     peaks = reduce(jnp.maximum, (pad_vocab(part, stride, -jnp.inf) for part in parts))
-    # The best values lie in the groups with the best peaks.
+    # The `count` largest values lie in the `count` groups with the largest maxima.
     tops, groups = best_of(jnp.where(jnp.isnan(peaks), jnp.inf, peaks), count)
     members = lax.collapse(groups[..., None] + stride * jnp.arange(GROUP, dtype=jnp.int32), 1)
     best, places = best_of(take(values, members, -jnp.inf), count)
@@ -61,7 +61,7 @@ def _best(values: Array, count: int) -> tuple[Array, Array, Array]:
 def _attempt(
     values: Array, filters: Filters, greedy: Array, form: Form, noise: Noise, count: int
 ) -> tuple[Array, Array]:
-    """Return ids, and whether `count` values held all that every row keeps."""
+    """Return ids, and whether a shortlist of `count` held every token that the filters keep."""
     listed, ids, best = _best(values, count)
     top_k = jnp.maximum(filters.top_k, 1.0).astype(jnp.int32)[:, None]
     cut = jnp.take_along_axis(listed, top_k - 1, axis=1, mode="clip")[:, 0]

@@ -1,7 +1,7 @@
-"""Pallas kernels for TPU. A program takes eight rows, one to a sublane.
+"""Pallas kernels for TPU. Each program handles eight rows, one per sublane.
 
-Inputs keep their shape and type, since on this chip a reshape or a padding is a copy. So a block
-may overhang its array: Pallas moves only the part inside, and the kernels mask the rest.
+Inputs keep their shape and dtype, since reshaping or padding copies the array on a TPU. A block may
+therefore extend past its array: Pallas transfers only the part inside, and kernels mask the rest.
 """
 
 import math
@@ -21,9 +21,9 @@ from pallas_kernels.filtering import REDUCE, Filters, Form, Reduction, Settled
 from pallas_kernels.lanes import Lanes, fold_tiles, iota, pack
 
 ROWS = 8
-LANES = 256  # of the survey: with more, its results would not stay in registers
-UNROLL = 4  # registers of a row in flight, since the compiler overlaps no loop steps
-SPAN = BLOCK * BLOCK  # the ids of a program that streams: their masses fill one register
+LANES = 256  # lanes in the survey pass; with more, its accumulators would spill from registers
+UNROLL = 4  # vector registers in flight per row, as the compiler does not overlap loop iterations
+SPAN = BLOCK * BLOCK  # ids per program in a streaming pass; their block masses fill one register
 VMEM_MARGIN = 2**21
 
 Reader = Callable[..., tuple[Array, Array]]  # `_read`, with an input bound
@@ -34,7 +34,7 @@ def _loadable(values: Array) -> Array:
 
 
 def _grouped(values: Array) -> Array:
-    """Return `[G, T, V]`. Rows that stand alone share one group, so that they fill the sublanes."""
+    """Return `[G, T, V]`. `[B, V]` and `[B, 1, V]` become `[1, B, V]`, to fill the sublanes."""
     alone = values.ndim == 2 or values.shape[1] == 1
     return _loadable(values.reshape(1, -1, values.shape[-1]) if alone else values)
 
@@ -50,22 +50,22 @@ def _call(
 ) -> Array:
     """Run `kernel(columns, *readers, output ref)` on every 8 rows by `span` ids of the inputs.
 
-    `out` is the width of the whole output, and that of a program's part.
+    `out` is (the width of the whole output, the width of one program's output block).
     """
     groups, count, vocab = inputs[0].shape
-    # Rows past the end get zeros, which ask for no search.
+    # Padding rows get all-zero settings, which turn the filters off, so they cause no search.
     packed = jnp.stack([column.reshape(groups, count) for column in columns], axis=-1)
     packed = jnp.pad(packed, ((0, 0), (0, -count % ROWS), (0, 0)))
 
     def spec(rows: int, width: int) -> pl.BlockSpec:
-        last = (rows - 1) // ROWS  # A draft has one row fewer than its target.
+        last = (rows - 1) // ROWS  # The draft's `q` has one row fewer than the target.
         return pl.BlockSpec((None, ROWS, width), lambda g, r, s: (g, jnp.minimum(r, last), s))
 
     def unpacking(packed_ref: Any, *refs: Any) -> None:
         readers = (partial(_read, ref, pl.program_id(2) * span, vocab) for ref in refs[:-1])
         kernel([packed_ref[:, i : i + 1] for i in range(len(columns))], *readers, refs[-1])
 
-    buffers = 2 * 4 * ROWS * (span * len(inputs) + out[1])  # Pallas holds two of each block.
+    buffers = 2 * 4 * ROWS * (span * len(inputs) + out[1])  # Pallas double-buffers blocks.
     return pl.pallas_call(
         unpacking,
         out_shape=jax.ShapeDtypeStruct((groups, count, out[0]), jnp.float32),
@@ -103,7 +103,7 @@ def _across(reduction: Reduction, x: Array) -> Array:
 
 
 def settle_rows(values: Array, filters: Filters, form: Form, *, interpret: bool) -> Settled:
-    """See `xla.settle_rows`. The rows stay in VMEM, so even a deep search reads HBM once."""
+    """See `xla.settle_rows`. Rows stay in VMEM, so even a search of whole rows reads HBM once."""
     span = round_up(values.shape[-1], UNROLL * BLOCK)
 
     def kernel(columns: list[Array], read: Reader, out_ref: Any) -> None:
@@ -112,7 +112,7 @@ def settle_rows(values: Array, filters: Filters, form: Form, *, interpret: bool)
         def absorb(tile: Array, lanes: Lanes) -> Lanes:
             return lanes.absorb(*read(tile, LANES), settings.sharpness, form)
 
-        # The search holds much in registers, which leaves room for half the usual unrolling.
+        # The search needs many registers, which leaves room for only half the usual unrolling.
         start, unroll = Lanes.empty((ROWS, LANES), form), max(_unroll(interpret) // 2, 1)
         lanes = lax.fori_loop(0, span // LANES, absorb, start, unroll=unroll)
         row = fold_tiles(lambda i: read(i)[0], span // BLOCK, (ROWS, BLOCK), _across, unroll)

@@ -52,10 +52,10 @@ def best_of(rows: Array, count: int) -> tuple[Array, Array]:
 
 
 def _in_groups(function: Callable[..., Any], *inputs: Any) -> Any:
-    """Apply `function` along the first axis of trees, whose first leaf is the large one.
+    """Apply `function` to pytrees batched along their first axis. The first leaf is the largest.
 
-    A CPU takes a few entries at a time. Its intermediates then stay in cache, and no row waits
-    for the deep search of another.
+    On a CPU, the batch is processed a few rows at a time. The intermediates then stay in cache, and
+    a row that needs a long search for its cut does not slow down the whole batch.
     """
     values = jax.tree.leaves(inputs)[0]
     count = len(values)
@@ -91,7 +91,7 @@ def _settle(rows: Array, columns: Filters, form: Form) -> Settled:
     survey = Survey(best, (block * BLOCK + lane).astype(jnp.float32), total, floor=best)
 
     def filtered() -> Settled:
-        # The best values lie in the blocks with the best peaks.
+        # The largest values lie in the blocks with the largest maxima.
         chosen = jnp.take_along_axis(blocks, best_of(peaks, CANDIDATES)[1][..., None], axis=1)
         candidates, _ = best_of(lax.collapse(chosen, 1), CANDIDATES)
         selected = survey._replace(floor=candidates[:, -1:])
@@ -111,7 +111,7 @@ def write_rows(dist: Distribution) -> Array:
 
 
 def block_masses(dist: Distribution, deduction: Deduction | None) -> Array:
-    """Return `[..., blocks]` sums of the weights that a draw uses."""
+    """Return `[..., blocks]`: the sum of the sampling weights in each block of 128 ids."""
     return _in_groups(_masses, dist, deduction)
 
 

@@ -54,7 +54,7 @@ QK_NORMS: dict[str, Literal["head", "whole"]] = {
 
 
 def model_config(written: Mapping[str, Any]) -> DecoderConfig:
-    """Read the config of a whole model, which may use less than a head's."""
+    """Read a whole model's config. Any head may use partial RoPE, but of models only MiniMax-M2."""
     if "transformer_layer_config" in written or "draft_vocab_size" in written:
         raise JspecError("This is a draft head, not a model; pass it as the drafter.")
     if text := check_object("text_config", written.get("text_config")):

@@ -15,7 +15,7 @@ SMALL_FILES = [
 
 
 class Source(NamedTuple):
-    """A checkpoint's folder. From the hub, it starts with only the small files."""
+    """A checkpoint's folder. For a hub id, only configs and tokenizer are downloaded at first."""
 
     folder: Path
     role: str  # what to call it in errors
@@ -89,7 +89,7 @@ def _download(repo_id: str, role: str, patterns: list[str], **options: Any) -> P
             f"Unknown {role} {repo_id!r}: it is neither a folder nor a hub id that you can read. "
             "Check the spelling, and HF_TOKEN if it is private."
         ) from error
-    except Exception as error:  # Each HTTP library that the hub client has used raises its own.
+    except Exception as error:  # The exception type depends on the hub client's HTTP library.
         raise JspecError(
             f"Could not download the {role} {repo_id!r}; check the name and the network, or give "
             f"a local folder ({first_line(error.__cause__ or error)})."

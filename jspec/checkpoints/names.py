@@ -17,19 +17,19 @@ RENAMED = {
 }
 # One tensor for all the experts of a layer, as `save_original_format=False` writes them.
 FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_activation_scale)?")
-VALUE_HEAD = "v_head."  # TRL saves it beside a policy. Generation never reads it.
+VALUE_HEAD = "v_head."  # TRL's value head, which generation never uses
 
 
 def with_common_names(tensors: Tensors, config: DecoderConfig) -> Tensors:
     """Return a model's tensors under the names that a Llama or Qwen3-MoE would give them."""
     tensors.rename(_common_name)
     tensors.discard(*(name for name in tensors if name.startswith(VALUE_HEAD)))
-    # Of two tied tensors, `safetensors.torch.save_model` keeps the first in the alphabet.
+    # Of two tied tensors, `safetensors.torch.save_model` keeps the alphabetically first: `lm_head`.
     if config.tied_head and not any(name.startswith("model.embed_tokens.") for name in tensors):
         tensors.rename(lambda name: re.sub(r"^lm_head\.", "model.embed_tokens.", name))
     for fused in filter(None, map(FUSED_EXPERTS.fullmatch, tensors)):
         experts, kinds, suffix = fused.groups("")
-        if suffix == "_activation_scale":  # Activations are never quantized with a stored scale.
+        if suffix == "_activation_scale":  # jspec does not use static activation scales.
             tensors.discard(fused[0])
         else:
             parts = [f"{experts}.{{}}.{kind}_proj.weight{suffix}" for kind in kinds.split("_")]

@@ -8,7 +8,7 @@ import numpy as np
 
 from jspec.errors import JspecError, check_int, check_number, check_object
 
-# The last two have the frequencies of the first: "dynamic" does within the context's limit.
+# "mrope" has the frequencies of "default". So does "dynamic", within the unscaled context length.
 KINDS = ("default", "linear", "llama3", "yarn", "dynamic", "mrope")
 DEFAULT_THETA = 10000.0
 ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -16,7 +16,7 @@ ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 class Rope(NamedTuple):
     frequencies: tuple[float, ...]
-    scale: float  # of rotated queries and keys
+    scale: float  # multiplies the rotated queries and keys
     max_positions: int
     sections: tuple[int, ...]
 
@@ -35,7 +35,7 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope
         value = default if rope.get(key) is None else rope[key]
         return check_number(f"{key}", value, 0, above=True)
 
-    head_dim = int(head_dim * min(number("partial_rotary_factor", 1.0), 1.0))  # that are turned
+    head_dim = int(head_dim * min(number("partial_rotary_factor", 1.0), 1.0))  # the rotary dim
     if head_dim % 2 or not head_dim:
         raise JspecError(f"RoPE turns pairs of channels, so it cannot turn {head_dim} of a head.")
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -46,7 +46,8 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope
     if kind == "linear":
         frequencies /= number("factor")
     elif kind == "llama3":
-        # Channels that turn often within the original context stay; slow ones are stretched.
+        # Channels with many rotations within the original context keep their frequency, and slow
+        # ones are divided by `factor`.
         turns = number(ORIGINAL_LENGTH, max_positions) * frequencies / (2 * np.pi)
         band = [number("low_freq_factor"), number("high_freq_factor")]
         frequencies *= np.interp(turns, band, [1 / number("factor"), 1.0])
@@ -70,7 +71,7 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope
 def _yarn_band(
     number: Callable[..., float], head_dim: int, original: float, whole: bool
 ) -> list[float]:
-    """Return the channel pairs between which frequencies pass from kept to stretched."""
+    """Return the range of channel pairs over which YaRN ramps from original to scaled frequency."""
     per_pair = 2 * math.log(number("rope_theta", DEFAULT_THETA)) / head_dim
     first, last = (
         math.log(original / (2 * math.pi * turns)) / per_pair

@@ -1,6 +1,7 @@
 """Cutting matrices into shards on the host, and sending each shard straight to its devices.
 
-A shard is a list of rows or columns. Where they do not divide evenly, -1 stands for one of zeros.
+A shard is a list of row or column indices. If they do not divide evenly among the shards, the index
+-1 stands for a padding row or column of zeros.
 """
 
 import math
@@ -18,7 +19,7 @@ from jspec.errors import JspecError
 from jspec.models.matrices import Dense, Weight
 from jspec.models.parallel import MODEL
 
-Picks = Int[np.ndarray, "S N"]  # for each shard
+Picks = Int[np.ndarray, "S N"]  # the indices that each shard takes
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,15 @@ class Shards:
         return 1 if self.mesh is None else self.mesh.shape[MODEL]
 
     def even(self, size: int, unit: int = 1) -> Picks:
-        """Give each shard an equal run, which is a multiple of `unit`."""
+        """Give each shard a contiguous range of the same length, which is a multiple of `unit`."""
         each = size if self.count == 1 else -(-size // (self.count * unit)) * unit
         picks = np.arange(self.count * each).reshape(self.count, each)
         return np.where(picks < size, picks, -1)
 
     def heads(self, queries: int, keys: int) -> tuple[Picks, Picks]:
-        """Return each shard's query heads and key heads. Too few key heads are repeated."""
+        """Return each shard's query and KV heads. KV heads are replicated if there are too few."""
         group, copies = queries // keys, max(self.count // keys, 1)
-        of_keys = self.even(keys * copies)  # Each copy serves a part of its head's queries.
+        of_keys = self.even(keys * copies)  # The replicas of a KV head split its query heads.
         each = -(-group // copies)
         members = (of_keys % copies)[..., None] * each + np.arange(each)
         of_queries = (of_keys // copies)[..., None] * group + members
@@ -46,9 +47,9 @@ class Shards:
         return of_queries.reshape(self.count, -1), np.where(of_keys < 0, -1, of_keys // copies)
 
     def place(self, tree: Any, axis: int | None = None, rank: int = 2) -> Any:
-        """Split the arrays of `rank` axes along `axis`, and give every device the others whole.
+        """Shard the arrays that have `rank` axes along `axis`, and replicate the others.
 
-        This waits for the copies, so that the host holds one matrix at a time.
+        This waits for the transfers, so that the host holds only one matrix at a time.
         """
         if self.mesh is None:
             return jax.block_until_ready(jax.device_put(tree))
@@ -61,7 +62,7 @@ class Shards:
         return jax.block_until_ready(jax.tree.map(put, tree))
 
     def stack(self, size: int, read: Callable[[range], Any]) -> Any:
-        """Place `size` things along a first axis. A process reads only those of its own devices."""
+        """Shard a stack of `size` items on axis 0. A process reads only its own devices' items."""
         if self.mesh is None:
             return self.place(read(range(size)))
         sharding = self._sharding(0)
@@ -114,7 +115,10 @@ def take_rows(matrix: Weight, picks: Picks) -> Weight:
 
 
 def take_columns(matrix: Weight, picks: Picks, unit: int) -> Weight:
-    """Return the shards side by side, described as one of them. `picks` come in runs of `unit`."""
+    """Concatenate the shards' columns. `picks` come in contiguous runs of `unit`.
+
+    The result's `inputs` and `group_size` describe a single shard.
+    """
     if isinstance(matrix, Dense) or len(picks) == 1:
         return jax.tree.map(lambda x: take(x, picks, 1), matrix)
     if matrix.order is not None:
@@ -126,7 +130,7 @@ def take_columns(matrix: Weight, picks: Picks, unit: int) -> Weight:
     codes = take(matrix.codes, picks[:, ::2] // 2 if packed else picks, 1)
     if matrix.scales.shape[1] == 1 and matrix.zeros is None:
         size, groups = inputs, np.zeros((len(picks), 1), int)
-    else:  # A group that two shards share is cut into smaller ones.
+    else:  # A quantization group that spans two shards is split into smaller groups.
         size = math.gcd(matrix.group_size, unit) if matrix.scales.shape[1] > 1 else unit
         groups = picks[:, ::size] // matrix.group_size
     scales, zeros = jax.tree.map(lambda x: take(x, groups, 1), (matrix.scales, matrix.zeros))

@@ -19,7 +19,7 @@ class Stored(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The elements from the first to the last."""
+        """The number of elements from the tensor's first to its last, including gaps of strides."""
         if self.strides is None or 0 in self.shape:
             return math.prod(self.shape)
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
@@ -32,7 +32,7 @@ class Stored(NamedTuple):
         return Stored(self.path, self.offset + skipped, self.dtype, shape, tuple(steps[1:]))
 
     def read(self) -> np.ndarray:
-        # Not mapped, because mapped pages would count towards the process's memory.
+        # Avoid mmap, because mapped pages would count towards the process's memory use.
         dtype = jnp.dtype(self.dtype)
         data = np.empty(self.span * dtype.itemsize, np.uint8)
         try:

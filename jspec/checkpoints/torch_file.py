@@ -1,7 +1,8 @@
 """The tensors of a `pytorch_model.bin`, found without torch and without running its code.
 
 The file is a zip archive: a pickle that describes the tensors, and one entry for each storage. A
-pickle can only call what `find_class` hands it, and here that is never anything that it names.
+pickle can only call what `find_class` returns, and here that is always a stand-in, never the
+function or class that the pickle names.
 """
 
 import pickle
@@ -67,7 +68,8 @@ class _Reader(pickle.Unpickler):
         entry = self._archive.getinfo(f"{self._storages}/{key}")
         if entry.compress_type != zipfile.ZIP_STORED:
             raise ValueError("its entries are compressed, which torch.save never does")
-        with self._path.open("rb") as file:  # The entry's own header ends with two lengths.
+        # The zip entry's local header ends with the lengths of its name and its extra field.
+        with self._path.open("rb") as file:
             file.seek(entry.header_offset + 26)
             start = sum(struct.unpack("<HH", file.read(4))) + file.tell()
         return _Storage(start, start + entry.file_size, dtype)

@@ -63,13 +63,13 @@ def list_tensors(source: Source) -> tuple[dict[str, Stored], Path]:
         if not _is_file_name(named):
             raise JspecError(f"transformers_weights in {source.config_file} must name a file.")
         formats = {named.removesuffix(".index.json"): _safetensors_index}
-    # What is already here comes first, so that a cached checkpoint needs no further request.
+    # Try formats that are already on disk first, so that a cached checkpoint needs no hub request.
     for whole in sorted(formats, key=lambda name: not any(source.folder.glob(f"{name}*"))):
         single, listing = source.folder / whole, source.folder / f"{whole}.index.json"
         shards = _shards(listing) if listing.exists() and not single.exists() else []
         if shards and source.has(shards):
             return _merge([source.folder / name for name in shards], formats[whole]), listing
-        if source.has([whole]):  # Quantizers may leave the original's index beside it.
+        if source.has([whole]):  # Quantizers may leave a stale shard index beside a single file.
             return _merge([single], formats[whole]), single
         if lost := [name for name in shards if not (source.folder / name).exists()]:
             raise JspecError(f"{source.folder} has no {lost[0]}, which {listing.name} lists.")

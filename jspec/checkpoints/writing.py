@@ -1,4 +1,4 @@
-"""Writing files so that each is either whole or absent."""
+"""Writing files atomically."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from jspec.errors import JspecError
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Replace `path` in one step, so that a kill leaves the old file or the new."""
+    """Replace `path` atomically, so that a killed process leaves the old file or the new one."""
     unfinished = path.with_name(f".{path.name}.partial")
     with unfinished.open("wb") as file:
         file.write(data)

@@ -18,7 +18,8 @@ from jspec.engine.limits import DEFAULT_SLOTS
 from jspec.text.prompt_files import FilePrompt, read_prompts
 from jspec.text.templates import ChatOptions
 
-LOADING = ("revision", "quantization", "dtype", "max_model_len", "raw")  # that change answers
+# The loading options that change the answers.
+LOADING = ("revision", "quantization", "dtype", "max_model_len", "raw")
 
 
 def generate_file(
@@ -71,9 +72,10 @@ def _answer_the_rest(
 def _digests(
     context: Context, prompts: list[FilePrompt], params: SamplingParams, chat: ChatOptions
 ) -> list[str]:
-    """The drafter, the kernels and the like may change between runs, since the answers stay exact.
+    """Hash each prompt with the settings that determine its answer.
 
-    Settings at their defaults are left out, so that a later release can add some.
+    The drafter, the kernels and the like are left out, since they do not affect exactness and may
+    change between runs. Settings at their defaults are too, so that a later release can add some.
     """
     usual, model = asdict(SamplingParams()) | asdict(ChatOptions()), context.params["model"]
     shared = {k: x for k, x in (asdict(params) | asdict(chat)).items() if x != usual[k]}

@@ -18,7 +18,7 @@ LINE_START = b'{"index": '
 
 
 class Results:
-    """`digests` has a hash for each prompt, of all that decides its answer."""
+    """`digests` has a hash for each prompt, of everything that determines its answer."""
 
     def __init__(self, file: TextIO, digests: Sequence[str], finished: dict[int, object]):
         self._file, self._digests = file, digests
@@ -40,7 +40,7 @@ def open_results(path: Path | None, digests: Sequence[str]) -> Iterator[Results]
     try:
         with ExitStack() as stack:
             finished: dict[int, object] = {}
-            if path.is_file() or not path.exists():  # A pipe or a device has no past.
+            if path.is_file() or not path.exists():  # A pipe or a device cannot be resumed.
                 stack.enter_context(_locked(path.resolve()))
                 finished = _resume(path, digests) if path.exists() else {}
             yield Results(stack.enter_context(path.open("a", encoding="ascii")), digests, finished)
@@ -62,7 +62,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _resume(path: Path, digests: Sequence[str]) -> dict[int, object]:
-    """Return what is finished. Only when every line is in order, drop a last one that was cut."""
+    """Return finish reasons by index. Drop a truncated last line if all other lines are valid."""
     finished: dict[int, object] = {}
     line, cut = b"\n", False
     with path.open("rb") as file:

@@ -12,12 +12,12 @@ from jaxtyping import Float, Int, UInt32
 
 from pallas_kernels.drawing import Noise, make_noise
 
-# Named, so that a program's own default generator cannot change or weaken the streams.
+# Explicit, so that the application's default JAX PRNG cannot change or weaken the random streams.
 GENERATOR = "threefry2x32"
 
 
 class Purpose(enum.IntEnum):
-    """Draws that share noise bias the output, while acceptance still looks normal."""
+    """Separate streams of noise. Sharing one biases the output, while acceptance looks normal."""
 
     DRAFT = 0
     ACCEPT = 1
@@ -26,7 +26,7 @@ class Purpose(enum.IntEnum):
 
 
 class Randomness(NamedTuple):
-    """All that a round of K drafts uses."""
+    """All the random numbers that a round of K draft tokens uses."""
 
     noise: Noise  # [B, K + 1] rows: one for each draft, and one for the token after them
     uniforms: Float[Array, "B K"]  # one for each accept test
@@ -36,7 +36,7 @@ class Randomness(NamedTuple):
 
 
 def request_seed(seed: int | Array | None, choice: int = 0) -> UInt32[np.ndarray, " 3"]:
-    """Return key data from a 64-bit integer, a JAX key or fresh entropy, and then `choice`."""
+    """Return two words of key data, from a 64-bit seed, a JAX key or entropy, and then `choice`."""
     if isinstance(seed, Array):
         return np.array([*np.asarray(_key_bits(seed)), choice], np.uint32)
     number = secrets.randbits(64) if seed is None else seed % 2**64
@@ -82,8 +82,9 @@ def for_round(
     seeds: UInt32[Array, "B 3"], length: Int[Array, " B"], count: int, vocab: int
 ) -> Randomness:
     """Return the token or block rule's randomness, for the round that starts at `length`."""
-    # Keyed by the round's start, where no later round starts. The block rule looks at positions
-    # that it does not keep, so noise keyed by position would come back to bias them.
+    # Keys depend on the round's start position, which no later round shares. The block rule also
+    # uses the noise of positions that it does not commit, so with keys by token position, the next
+    # round would reuse that noise and bias the output.
     purposes = np.array([*[Purpose.DRAFT] * count, Purpose.RESIDUAL, *[Purpose.ACCEPT] * count])
     slots = np.array([*range(count), 0, *range(count)])
     keys = derive(seeds, jnp.repeat(length[:, None], len(slots), axis=1), purposes, slots)

@@ -31,7 +31,7 @@ def distributions(
     state: State,
     plan: Plan,
 ) -> Distribution:
-    """Apply each row's settings at T positions, each of which follows `earlier` of the drafts."""
+    """Apply each row's sampling settings at T positions. `earlier[t]` drafts precede position t."""
     s, counts = state.settings, state.counts[:, None]
     for slot, token in enumerate(drafts.T):
         counts += (slot < earlier[:, None]) & (token[:, None, None] == jnp.arange(logits.shape[2]))
@@ -47,7 +47,7 @@ def penalised(
     state: State,
     beside: Callable[[Array], Array],
 ) -> Float[Array, "B T C"]:
-    """Add bias and penalties. `beside` lays a `[B, V]` setting out like the logits."""
+    """Apply bias and penalties. `beside` aligns a `[B, V]` setting with the `[B, T, C]` logits."""
     s = state.settings
     logits += beside(s.bias)
     repetition = s.repetition_penalty[:, None, None]
@@ -76,7 +76,7 @@ def output_logprobs(
 def logprobs(
     wanted: Bool[Array, " B"], values: Callable[[], Array], tokens: Int[Array, "B T"]
 ) -> Logprobs:
-    """Look `tokens` and the best ids up in `[B, T, V]` logprobs, if any row wants them."""
+    """Return the logprobs of `tokens` and of the top ids, or zeros if no row asked for them."""
     shape = (*tokens.shape, MAX_TOP_LOGPROBS)
 
     def compute() -> Logprobs:

@@ -1,7 +1,7 @@
-"""The two ways to draft and accept. Each gives the verifier's own distribution.
+"""The two ways to draft and verify. Both preserve the verifier's distribution exactly.
 
-A request must keep one rule throughout. A tree is shaped by the coupled rule's noise for later
-positions, so switching to the other rule after such a round would bias the output.
+A request must keep one rule throughout. Under the coupled rule, a draft tree depends on the noise
+of later positions, so switching to rejection sampling after such a round would bias the output.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from pallas_kernels.drawing import BLOCK
 
 
 class Outcome(NamedTuple):
-    """The verifier's block is the last token and then the nodes, so node `i` is at `i + 1`."""
+    """A round's result. The verifier's block starts with the last token: node `i` is at `i + 1`."""
 
     accepted: Int[Array, " B"]
     tokens: Int[Array, "B T"]  # the accepted drafts, one drawn token, and then -1
@@ -78,9 +78,9 @@ class Rejection:
 
 
 class Coupled:
-    """Draw the verifier's own tokens, and go on while the tree has them (Daliri et al. 2024).
+    """Sample from the verifier, and descend the tree while it has that token (Daliri et al. 2024).
 
-    The draws never look at the tree, so the drafter may use their noise to guess them.
+    The samples never depend on the tree, so the drafter may use the same noise to predict them.
     """
 
     def __init__(self, state: State, plan: Plan):
@@ -121,7 +121,7 @@ class Coupled:
     def _rank(
         self, logits: Float[Array, "B W C"], ids: Int[Array, "B W C"], depth: Int[Array, ""]
     ) -> Float[Array, "B W C"]:
-        """Score a few candidates as a draw would. An error here only costs acceptance."""
+        """Estimate each candidate's chance to be sampled. An error here only lowers acceptance."""
         state, s, noise = self._state, self._state.settings, self._noise(depth)
 
         def beside(values: Array, indices: Array = ids) -> Array:
@@ -141,7 +141,7 @@ def _with_noise(
     block_noise: Float[Array, "B W C"],
     lane_noise: Float[Array, "B W C"],
 ) -> Float[Array, "B W C"]:
-    """Return scores on the scale of the logits. The best is what these alone would draw."""
+    """Return logit-scale scores, whose argmax is what sampling among the candidates would pick."""
     temperature = jnp.maximum(s.temperature, 1e-6)[:, None, None]
     top_k, top_p, min_p = (x[:, None, None] for x in (s.top_k, s.top_p, s.min_p))
     weights = jnp.exp((logits - logits.max(axis=2, keepdims=True)) / temperature)
@@ -149,7 +149,7 @@ def _with_noise(
     kept = ((top_k <= 0) | (better.sum(axis=3) < top_k)) & (weights >= min_p)
     kept &= (better * weights[:, :, None]).sum(axis=3) < top_p * (kept * weights).sum(2)[..., None]
 
-    # A draw takes a block of ids by its mass, and then an id inside it.
+    # Mirror the two-stage sampler: pick a block of ids by its mass, and then an id inside it.
     def in_block(values: Array) -> Float[Array, "B W C C"]:
         together = (ids[..., None] // BLOCK == ids[:, :, None] // BLOCK) & kept[:, :, None]
         return jnp.where(together, values[:, :, None], -jnp.inf)

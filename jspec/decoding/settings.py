@@ -13,7 +13,8 @@ class Settings(NamedTuple):
     limit: Int[Array, " B"]  # the length at which the row ends
     min_length: Int[Array, " B"]
     stop_tokens: Bool[Array, "B V"]
-    banned_early: Bool[Array, "B V"]  # below `min_length`: stop tokens, and ignored end tokens too
+    # Masked below `min_length`: the stop tokens, and the end tokens even with `ignore_eos`.
+    banned_early: Bool[Array, "B V"]
     bias: Float[Array, "B V"]
     in_prompt: Bool[Array, "B V"]
     repetition_penalty: Float[Array, " B"]

@@ -1,1 +1,1 @@
-"""Whatever proposes tokens, behind one interface."""
+"""The drafters, which propose tokens, and their common interface."""

@@ -1,4 +1,4 @@
-"""What the round needs from a drafter."""
+"""The interface between a round of speculative decoding and a drafter."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from jspec.drafters.tree import Shape, Tree
 from jspec.models.attention import Positions
 from jspec.models.cache import PageTables
 
-# (logits [B, V], the earlier drafts, each [B]) -> ids [B], and what [B, V] they were drawn from.
+# (logits [B, V], the earlier draft tokens, each [B]) -> sampled ids [B], and the distribution
+# [B, V] that they were sampled from.
 Sample = Callable[[Array, Sequence[Array]], tuple[Array, Array]]
 # (the logits [B, W, C] and ids [B, W, C] of candidates, best first, and how many drafts come before
 # them) -> the chance [B, W, C] that the verifier draws each.
@@ -35,7 +36,7 @@ class Context(NamedTuple):
 
 
 class Verified(NamedTuple):
-    """A block that the verifier has run, of which each row's first `final` positions will stay."""
+    """A block of tokens that the verifier has run. Each row commits its first `final` positions."""
 
     page_tables: PageTables
     start: Int[Array, " B"]
@@ -43,11 +44,11 @@ class Verified(NamedTuple):
     features: Sequence[Float[Array, "B T H"]]  # one for each of the drafter's taps
     tokens: Int[Array, "B T"]
     next_tokens: Int[Array, "B T"]  # the token that follows each position
-    next_positions: Positions  # that token's rotary position, which after an image is not its index
+    next_positions: Positions  # that token's RoPE position; after an image, not its cache index
 
 
 class Drafter(nnx.Module):
-    """A drafter that keeps nothing and proposes nothing, which gives plain decoding."""
+    """The base drafter. It has no state and proposes nothing, which gives plain decoding."""
 
     def __init__(self, vocab_size: int, taps: Sequence[int] = ()):
         self.vocab_size = vocab_size
@@ -61,17 +62,17 @@ class Drafter(nnx.Module):
     def empty_state(self, rows: int, pages: int) -> Any:
         """Return a pytree of arrays with a first axis of `rows`, and of `KVCache`s of `pages`.
 
-        Requests share pages, so entry `t` of a cache may depend only on tokens up to `t + 1`. After
-        one `observe`, the arrays of a row must not depend on what they held before.
+        Requests share cache pages, so cache entry `t` may depend only on tokens up to `t + 1`.
+        After one `observe`, a row's arrays must not depend on what they held before.
         """
         return ()
 
     def gave_nan(self, state: Any) -> Bool[Array, " B"] | bool:
-        """Return whether the logits for the start of a row's draft have ever held a NaN."""
+        """Return whether the logits for a row's first draft token have ever held a NaN."""
         return False
 
     def observe(self, state: Any, block: Verified) -> Any:
-        """Take in a piece of the prompt, or what a round committed."""
+        """Update the state with a prefill chunk, or with the tokens that a round committed."""
         return state
 
     def propose(
@@ -81,7 +82,7 @@ class Drafter(nnx.Module):
         count: int,
         sample: Sample,
     ) -> tuple[Draft, Any]:
-        """Draw up to `count` tokens to follow each row's context, for a `p / q` test."""
+        """Sample up to `count` tokens after each row's context, for rejection sampling."""
         shape = (len(context.tokens), count)
         probs = jnp.zeros((*shape, self.vocab_size), jnp.float32)
         return Draft(jnp.full(shape, -1, jnp.int32), probs), state

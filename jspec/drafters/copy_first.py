@@ -1,4 +1,4 @@
-"""Copying where the text repeats itself, and asking another drafter elsewhere."""
+"""Drafting by n-gram lookup where the text repeats itself, and with another drafter elsewhere."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ SHORTEST_MATCH = 3
 
 
 class CopyFirstDrafter(Drafter):
-    """A tree holds both drafts, and a chain one of them.
+    """A tree merges both drafts. A chain is the n-gram draft if there is one, else the other.
 
     The choice depends only on tokens already committed, so it cannot bias the output.
     """

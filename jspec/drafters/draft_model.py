@@ -24,7 +24,8 @@ class ModelDrafter(StepwiseDrafter):
         return StepState.empty(self.model.empty_cache(pages), rows, self.model.config.hidden_size)
 
     def observe(self, state: StepState, block: Verified) -> StepState:
-        # It runs one token ahead of the verifier, so this pass also gives the first draft.
+        # The draft model runs one token ahead of the verifier, so this pass also yields the hidden
+        # state for the first draft token.
         tokens = jnp.concatenate([block.tokens[:, :1], block.next_tokens], axis=1)
         at = Placement.chain(block.page_tables, block.start, tokens.shape[1])
         new = self.step(state, tokens, at)

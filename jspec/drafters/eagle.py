@@ -30,7 +30,10 @@ class EagleDrafter(StepwiseDrafter):
         token_ids: Int[np.ndarray, " W"],
         rotation: Float[Array, "F F"] | None = None,
     ):
-        """`token_ids` has the verifier's id for each output row. `rotation` is to be undone."""
+        """`token_ids` maps each row of `lm_head` to the verifier's token id.
+
+        `rotation` is the verifier's QuaRot matrix, which is undone on the input features.
+        """
         super().__init__(head.config.layer.vocab_size, head.config.taps)
         self.head = head
         self.rotation = nnx.data(rotation)
@@ -56,10 +59,11 @@ class EagleDrafter(StepwiseDrafter):
         return self.head.fuse(features)
 
     def observe(self, state: StepState, block: Verified) -> StepState:
-        # This also overwrites the slots of accepted drafts, which came from the head's own states.
+        # This also overwrites the cache entries of accepted drafts, which were computed from the
+        # head's own hidden states rather than the verifier's.
         at = Placement.chain(block.page_tables, block.start, block.next_tokens.shape[1])
         last, shift = jnp.maximum(block.final - 1, 0), state.shift
-        if self.head.config.layer.rope_sections:  # Other heads were trained on plain indices.
+        if self.head.config.layer.rope_sections:  # Heads without M-RoPE were trained on indices.
             at = at._replace(positions=block.next_positions - 1)
             shift = at_slot(at.positions, last).reshape(len(last), -1)[:, 0] - (block.start + last)
         outputs, cache = self._run(state.cache, self._fuse(block.features), block.next_tokens, at)
@@ -71,7 +75,7 @@ class EagleDrafter(StepwiseDrafter):
         return state._replace(cache=cache, output=output)
 
     def logits(self, output: Float[Array, "B H"]) -> Float[Array, "B V"]:
-        """Tokens outside the draft vocabulary read the padding, and so are never drawn."""
+        """Tokens outside the draft vocabulary get `-inf`, and so are never drafted."""
         logits = self.lm_head.project(self.head.readout(output))
         if logits.shape[1] == self.vocab_size:
             return logits

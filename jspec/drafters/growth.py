@@ -1,6 +1,6 @@
-"""Growing a tree with a network: expand each level's likeliest nodes, and keep the best of all.
+"""Growing a draft tree: expand each level's likeliest nodes, then keep the likeliest overall.
 
-This is EAGLE-2 (Li et al. 2024, arXiv 2406.16858), which here stops early where the head is unsure.
+This is EAGLE-2 (Li et al. 2024, arXiv 2406.16858), with an early stop when the drafter is unsure.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,8 @@ from jspec.models import buffers
 from pallas_kernels.xla import best_of
 
 MOST_LEVELS = 6
-LEAST_CHANCE = 0.55  # of a whole level. Below this, the next one does not repay its time.
+# If a level's acceptance chances sum to less than this, the next level is not worth its time.
+LEAST_CHANCE = 0.55
 
 
 class Guesses(NamedTuple):
@@ -28,10 +29,10 @@ class Guesses(NamedTuple):
     chances: Float[Array, "B W C"]
 
 
-# (outputs [B, W, H], the drafts before their children) -> the candidates for those children.
+# (outputs [B, W, H], how many draft tokens precede their children) -> the children's candidates.
 Guess = Callable[[Array, Array], Guesses]
-# (cache, the parents' outputs [B, W, H], tokens [B, W], the lineage [B, E, E] of all nodes that are
-# ever expanded, where these W start among them) -> outputs [B, W, H], and the cache.
+# (cache, the parents' outputs [B, W, H], tokens [B, W], the ancestor mask [B, E, E] of all expanded
+# nodes, the index of the first of these W among them) -> outputs [B, W, H], and the cache.
 Expand = Callable[[Any, Array, Array, Array, Array], tuple[Array, Any]]
 
 
@@ -41,7 +42,7 @@ class _Growth(NamedTuple):
     outputs: Float[Array, "B W H"]  # of the nodes that were expanded last
     newest: Tree  # their children
     pool: Tree  # every level so far, each as wide as `newest`
-    expanded: Int[Array, "B E"]  # the parent of each expanded node, among those
+    expanded: Int[Array, "B E"]  # each expanded node's parent, as an index into the expanded nodes
 
 
 def lookahead(shape: Shape) -> int:
@@ -57,14 +58,15 @@ def grow(
     guess: Guess,
     expand: Expand,
 ) -> tuple[Tree, Any]:
-    """`output` is the root's, and `first_level` holds the guesses from it."""
+    """Grow a tree from the drafter's `output` at the root, whose candidates are `first_level`."""
     rows, width = len(output), shape.width
     fan, levels = (width + 2, min(shape.depth, MOST_LEVELS)) if shape.branches else (1, shape.depth)
 
     def children(guesses: Guesses, nodes: Array, chances: Array) -> Tree:
-        """Return the best `fan` of each of `[B, W]` nodes, side by side."""
+        """Return the `fan` likeliest children of each of `[B, W]` nodes, as `[B, W * fan]`."""
         ids, shares = guesses.ids, jnp.nan_to_num(guesses.chances) * chances[..., None]
-        shares = jnp.pad(shares, ((0, 0), (0, 0), (0, fan)), constant_values=-1)  # for few ids
+        # Pad, in case there are fewer than `fan` candidates.
+        shares = jnp.pad(shares, ((0, 0), (0, 0), (0, fan)), constant_values=-1)
         shares, order = best_of(shares, fan)
         ids = jnp.where(shares < 0, -1, jnp.take_along_axis(ids, order, axis=2, mode="clip"))
         parents = jnp.repeat(nodes, fan, axis=1)

@@ -16,10 +16,10 @@ EVEN_MATCH = 3.0  # After a match of this length, the next token is as likely to
 
 
 class NgramDrafter(Drafter):
-    """Proposes what followed the longest, then latest, earlier match of the text's ending."""
+    """Proposes what followed the longest earlier match of the text's suffix; the latest if tied."""
 
     def __init__(self, vocab_size: int, shortest_match: int = 2):
-        """`shortest_match` is for chains. A tree has room for what follows a single token."""
+        """`shortest_match` applies to chains. In a tree, a match of one token is enough."""
         super().__init__(vocab_size)
         self.shortest_match = shortest_match
 
@@ -54,7 +54,7 @@ class NgramDrafter(Drafter):
 def copy(
     tokens: Int[Array, "B S"], length: Int[Array, " B"], count: int, shortest: int
 ) -> tuple[Int[Array, "B K"], Int[Array, " B"]]:
-    """Return the copies, or -1 after a match below `shortest`, and the length of each match."""
+    """Return the copied tokens (-1 if the match is under `shortest`), and each match's length."""
     capacity = tokens.shape[1]
     source = jnp.arange(capacity)  # where a copy would start
     matching = source < length[:, None]
@@ -64,7 +64,7 @@ def copy(
         matching &= (source >= back) & (jnp.roll(tokens, back, axis=1) == ending)
         matched += matching
     start = jnp.argmax(matched * capacity + source, axis=1).astype(jnp.int32)
-    # A copy that runs into the end of the text goes on with itself, as a loop would.
+    # A copy that reaches the end of the text wraps around, and so repeats the copied span.
     period = jnp.maximum(length - start, 1)[:, None]
     copied = buffers.read(tokens, start[:, None] + buffers.span(0 * start, count) % period)
     longest = matched.max(axis=1)

@@ -1,4 +1,4 @@
-"""What every drafter with a network shares: it draws a token, runs on it, and draws again."""
+"""The autoregressive drafting loop that EAGLE heads and draft models share."""
 
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ CANDIDATES = 32  # tokens that are ranked at each node of a tree
 
 class StepState(NamedTuple):
     cache: Any  # a `KVCache`, or one for each layer
-    output: Float[Array, "B 1 H"]  # of the last final slot, which gives the first draft
-    shift: Int[Array, " B"]  # rotary position less cache index, from that slot on
+    output: Float[Array, "B 1 H"]  # at the last committed position; gives the first draft token
+    shift: Int[Array, " B"]  # RoPE position minus cache index, from that position on
     gave_nan: Bool[Array, " B"]
 
     @classmethod
@@ -28,13 +28,13 @@ class StepState(NamedTuple):
         return cls(cache, output, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool))
 
     def after(self, block: Verified, new: "StepState") -> "StepState":
-        """Take `new`, but for the output of a row that had nothing in the block."""
+        """Return `new`, but keep the old `output` and `shift` for rows that committed nothing."""
         idle = block.final == 0
         output = jnp.where(idle[:, None, None], self.output, new.output)
         return new._replace(output=output, shift=jnp.where(idle, self.shift, new.shift))
 
     def noting(self, first_logits: Float[Array, "B C"]) -> "StepState":
-        """Only a draft's first logits are judged, since later ones depend on drafted tokens."""
+        """Record a NaN in a draft's first logits. Later logits depend on drafts, so are ignored."""
         return self._replace(gave_nan=self.gave_nan | ~(first_logits < jnp.inf).all(axis=1))
 
 
@@ -43,7 +43,7 @@ def at_slot(values: Shaped[Array, "B T ..."], slots: Int[Array, " B"]) -> Shaped
 
 
 class StepwiseDrafter(Drafter):
-    lag = 0  # a token's place in the text, less its index in the drafter's cache
+    lag = 0  # a token's position in the text, minus its index in the drafter's cache
 
     def gave_nan(self, state: StepState) -> Bool[Array, " B"]:
         return state.gave_nan
@@ -59,7 +59,7 @@ class StepwiseDrafter(Drafter):
         return best_of(self.logits(output), CANDIDATES)
 
     def step(self, state: StepState, tokens: Int[Array, "B T"], at: Placement) -> StepState:
-        """Take in drafts. `state.output` holds the output of each one's parent."""
+        """Run the drafter on draft tokens. `state.output` holds the output of each one's parent."""
         raise NotImplementedError
 
     def propose(

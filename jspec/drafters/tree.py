@@ -1,4 +1,4 @@
-"""Drafts whose tokens are chosen by rank. A chain is a tree of width 1."""
+"""Draft trees, whose tokens are chosen by rank, not sampled. A chain is a tree of width 1."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class Tree(NamedTuple):
 
     tokens: Int[Array, "B N"]  # -1 where there is no node
     parents: Int[Array, "B N"]
-    chances: Float[Array, "B N"]  # an estimate, that the path to the node is accepted
+    chances: Float[Array, "B N"]  # the estimated chance that the path to the node is accepted
 
     @classmethod
     def chain(cls, tokens: Int[Array, "B N"], chances: Float[Array, "B N"] | None = None) -> "Tree":
@@ -60,7 +60,7 @@ class Tree(NamedTuple):
         return Tree(tokens, parents, chances)
 
     def merged(self, path: "Tree") -> "Tree":
-        """Add a chain. Where the tree already has its start, those nodes gain its evidence."""
+        """Add a chain. Nodes that the tree already has are shared, and their chances combined."""
         size, slots = self.tokens.shape[1], jnp.arange(self.tokens.shape[1])
 
         def add(carry: Any, node: Any) -> Any:
@@ -70,7 +70,8 @@ class Tree(NamedTuple):
                 & (self.tokens == token[:, None])
                 & (self.tokens >= 0)
             )
-            either = 1 - (1 - chances) * (1 - chance[:, None])  # Rounding could put it below both.
+            # Rounding could put this below both chances, hence the maximum that follows.
+            either = 1 - (1 - chances) * (1 - chance[:, None])
             chances = jnp.where(
                 same, jnp.maximum(either, jnp.maximum(chances, chance[:, None])), chances
             )

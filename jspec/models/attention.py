@@ -16,8 +16,8 @@ from jspec.models.parallel import summed
 
 Positions = Int[Array, "B T *axes"]  # in an image: time, row and column
 Memory = TypeVar("Memory")
-# Scaled queries [B, N, G, T, D], keys and values [B, N, T, D] -> outputs like the queries, and
-# whatever remembers the keys. N counts key heads, and G the query heads that share each.
+# Scaled queries [B, N, G, T, D], keys and values [B, N, T, D] -> outputs shaped like the queries,
+# and the updated KV store. N is the number of KV heads, and G the query heads per KV head.
 Attend = Callable[[Array, Array, Array], tuple[Array, Memory]]
 
 
@@ -33,12 +33,12 @@ class Rotary(NamedTuple):
             axes = np.arange(len(config.rope_sections)) % 3
             positions = positions[..., np.repeat(axes, config.rope_sections)]
         angles = positions[:, None] * jnp.array(config.rope_frequencies, jnp.float32)
-        # Without the barrier, XLA computes them again for every head of every layer.
+        # Without the barrier, XLA recomputes cos and sin for every head of every layer.
         waves = (jnp.cos(angles) * config.rope_scale, jnp.sin(angles) * config.rope_scale)
         return cls(*map(jax.lax.optimization_barrier, waves))
 
     def apply(self, x: Float[Array, "B N T D"]) -> Float[Array, "B N T D"]:
-        """Channels past the last frequency's pair stay as they are."""
+        """Apply RoPE. With partial RoPE, channels past the rotary dimension are unchanged."""
         pairs = self.cos.shape[-1]
         a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         turned = [a * self.cos - b * self.sin, b * self.cos + a * self.sin]
@@ -60,7 +60,7 @@ class WholeNorms(nnx.Module):
     """An RMS norm over all the query heads together, and one over all the key heads."""
 
     def __init__(self, scales: Sequence[Array], counts: tuple[int, ...], eps: float, sharded: bool):
-        """`counts` are the channels of each on all shards, with those of repeated heads."""
+        """`counts` has the query and key channels over all shards, counting replicated heads."""
         self.scales = nnx.data(tuple(scales))
         self.counts = counts
         self.eps = eps

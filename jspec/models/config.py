@@ -7,10 +7,10 @@ from typing import Literal
 @dataclass(frozen=True)
 class ExpertsConfig:
     count: int
-    active: int  # for each token
+    active: int  # experts per token
     width: int
-    layers: tuple[int, ...]  # The others have a plain MLP.
-    sigmoid: bool  # scores, with a bias that only affects the choice; else softmax
+    layers: tuple[int, ...]  # the MoE layers; the others have a dense MLP
+    sigmoid: bool  # sigmoid routing, with a bias that only affects selection; else softmax
     normed: bool  # whether the chosen scores are divided by their sum
 
 
@@ -22,8 +22,8 @@ class VisionConfig:
     intermediate_size: int
     num_heads: int
     patch_shape: tuple[int, int, int, int]  # colours, frames, rows and columns
-    merge: int  # patches along the side of a token
-    window_tokens: int  # along the side of a window
+    merge: int  # patches merged into one token, along each side
+    window_tokens: int  # tokens along each side of an attention window
     whole_image_blocks: tuple[int, ...]
     rope_theta: float
 
@@ -43,7 +43,7 @@ class DecoderConfig:
     norm_eps: float
     max_positions: int
     rope_frequencies: tuple[float, ...]  # radians per position, one for each pair of channels
-    rope_scale: float  # of rotated queries and keys
+    rope_scale: float  # multiplies the rotated queries and keys
     rope_sections: tuple[int, ...]  # M-RoPE: how many frequencies follow each axis in turn
     windows: tuple[int | None, ...]  # how many tokens each layer sees, its own included
     qkv_bias: bool
@@ -58,8 +58,8 @@ class DecoderConfig:
 class HeadConfig:
     method: Literal["eagle1", "eagle3"]
     layer: DecoderConfig
-    taps: tuple[int, ...]  # the verifier's layer boundaries, as `Decoder` counts them
-    reads_final_state: bool  # one tap, after the last layer, through the verifier's own norm
+    taps: tuple[int, ...]  # the hidden states that the head reads; `b` is the input of layer `b`
+    reads_final_state: bool  # whether it reads only the output of the verifier's final norm
     verifier_hidden_size: int
     draft_vocab_size: int
     fc_bias: bool

@@ -38,7 +38,7 @@ class Head(nnx.Module):
         raise NotImplementedError
 
     def enter(self, state: States, embeddings: States) -> tuple[Float[Array, "B T I"], States]:
-        """Return the first attention's input, and what is added to its output."""
+        """Return the first attention layer's input, and the residual to add to its output."""
         raise NotImplementedError
 
     def readout(self, output: States) -> States:
@@ -56,7 +56,7 @@ class Head(nnx.Module):
         positions: Positions,
         attends: Sequence[Attend[Memory]],
     ) -> tuple[States, tuple[Memory, ...]]:
-        """Take a way to attend for each layer, and return the output and each layer's memory."""
+        """Take an attention function per layer. Return the output and each layer's KV store."""
         rotary = Rotary.at(positions, self.config.layer)
         inputs, skip = self.enter(state, embeddings)
         mixed, memory = self.attention(inputs, rotary, attends[0])

@@ -13,7 +13,7 @@ from jspec.models.parallel import summed
 
 
 class Linear(nnx.Module):
-    """Projections of one input, side by side. Those that are stored alike share a matrix."""
+    """Fused projections of one input. Those stored in the same format share one matrix."""
 
     def __init__(
         self,
@@ -21,7 +21,7 @@ class Linear(nnx.Module):
         bias: Float[Array, " O"] | None = None,
         summed: bool = False,
     ):
-        self.summed = summed  # over shards, each of which has some of the inputs
+        self.summed = summed  # row-parallel: all-reduce the output over the shards
         self.matrices = nnx.data(tuple(matrices))
         self.bias = None if bias is None else nnx.Param(bias)
 

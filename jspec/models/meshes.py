@@ -13,7 +13,7 @@ from jspec.models.parallel import DATA, MODEL
 
 
 def choose_mesh(mesh: object, tensor_parallel_size: object) -> Mesh | None:
-    """Return a mesh with exactly the axes (data, model), of JAX's automatic type."""
+    """Return a mesh with exactly the axes (data, model), both of JAX's `Auto` axis type."""
     if tensor_parallel_size is not None:
         if mesh is not None:
             raise JspecError("Give mesh or tensor_parallel_size, not both.")
@@ -39,7 +39,7 @@ def choose_mesh(mesh: object, tensor_parallel_size: object) -> Mesh | None:
 
 
 def use_mesh(mesh: Mesh | None) -> AbstractContextManager[Any]:
-    """Run on `mesh`, whichever one the program has set for its own work."""
+    """Run on `mesh`, regardless of any mesh that the application has set."""
     return nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 

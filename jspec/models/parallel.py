@@ -21,10 +21,10 @@ def summed(x: Array, sharded: bool) -> Array:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class RowSharded:
-    """A table of tokens, of which each shard holds a run."""
+    """A vocabulary-parallel embedding or LM head. Each shard holds a contiguous range of rows."""
 
     part: Weight
-    count: int = field(metadata=STATIC)  # of all rows, without the last shard's padding
+    count: int = field(metadata=STATIC)  # total rows, without the last shard's padding
 
     @property
     def dtype(self) -> jnp.dtype:

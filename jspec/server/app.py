@@ -23,7 +23,7 @@ from jspec.server.worker import Order, Worker
 from jspec.text.templates import ChatOptions
 
 MAX_BODY_BYTES = 16 * 2**20
-GONE = 499  # nginx's status for a client that has left, and so will not see it
+GONE = 499  # nginx's "client closed request" status; the client never sees it
 
 
 def create_app(
@@ -124,7 +124,7 @@ async def _read(request: Request) -> bytes:
 
 
 async def _close_when_over(request: Request, order: Order) -> None:
-    """The server reports a disconnection both when the client leaves and when the reply is sent."""
+    """Close the order on `http.disconnect`, sent when the client leaves or the reply is done."""
     try:
         while (await request.receive())["type"] != "http.disconnect":
             pass

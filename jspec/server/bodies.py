@@ -1,4 +1,4 @@
-"""What a request may hold. A field that is not named here is refused, never ignored."""
+"""The request schemas. A field that is not listed here is refused, never ignored."""
 
 import json
 from dataclasses import fields, replace
@@ -28,7 +28,7 @@ Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-    # Unsupported fields, with the values that ask for nothing. Clients send these unasked.
+    # Unsupported fields, with the no-op values that are accepted because clients send them anyway.
     idle_values: ClassVar[dict[str, list[Any]]] = {}
 
     @model_validator(mode="before")
@@ -50,7 +50,7 @@ class Body(Strict):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    user: str | None = None  # names the caller, and asks for nothing
+    user: str | None = None  # identifies the caller, and has no effect
     n: int | None = None
     seed: int | None = None
     temperature: float | None = None
@@ -147,7 +147,7 @@ class CalledFunction(Strict):
 
 class ToolCall(Strict):
     id: str | None = None
-    index: int | None = None  # Clients that join a stream's pieces leave it in.
+    index: int | None = None  # Clients that assemble a call from stream chunks leave this in.
     type: Literal["function"] = "function"
     function: CalledFunction
 

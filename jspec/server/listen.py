@@ -1,4 +1,4 @@
-"""The socket, and uvicorn on it."""
+"""Opening the listening socket, and running uvicorn on it."""
 
 import socket
 
@@ -12,7 +12,7 @@ SHUTDOWN_SECONDS = 5  # for clients that have stopped reading
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """Take the port before the model loads, so that a wrong one is found at once."""
+    """Bind the port before the model loads, so that a bad host or port fails at once."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address[:2], family=family)

@@ -9,7 +9,7 @@ SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 class Metrics:
     def __init__(self, depth: int):
-        """`depth` is that of the deepest draft."""
+        """`depth` is the maximum draft depth."""
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
 

@@ -1,4 +1,4 @@
-"""From a request's body to what the engine runs, and the reply that it will fill."""
+"""Turning a request body into engine requests, and the `Reply` that formats their output."""
 
 from functools import partial
 
@@ -11,7 +11,7 @@ from jspec.server.replies import ChatReply, Reply, TextReply
 from jspec.text.templates import ChatOptions
 
 MAX_IMAGES = 16  # Each is decoded before its tokens can be counted.
-# An error that mentions one of these fields is about it.
+# If an error's message mentions one of these fields, the response names it as `param`.
 FIELDS = (
     "logit_bias",
     "stop_token_ids",
@@ -25,7 +25,7 @@ FIELDS = (
 def prepare(
     engine: Engine, name: str, body: Body, params: SamplingParams, chat: ChatOptions
 ) -> Reply:
-    """This tokenizes, and decodes images, so it belongs on a thread."""
+    """Tokenize the prompts and decode their images. This is slow, so run it off the event loop."""
     try:
         if isinstance(body, ChatBody):
             _check_counts(engine, body)

@@ -1,4 +1,7 @@
-"""Chunks in OpenAI's shapes. A whole reply is its stream's pieces joined, so the two agree."""
+"""Formatting engine chunks as OpenAI responses.
+
+A non-streaming response is made by joining the pieces that would be streamed, so the two agree.
+"""
 
 import time
 import uuid
@@ -18,14 +21,14 @@ def _value(record: Logprob) -> float:
 
 
 def _name(record: Logprob) -> str:
-    """Spell out the bytes of part of a character, so that different tokens have different names."""
+    """Return the token's text, or its escaped bytes for a partial character, to keep it unique."""
     if record.token.encode() == record.bytes:
         return record.token
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in record.bytes)
 
 
 class Reply:
-    """It has a choice for each request, and `n` consecutive requests share a prompt."""
+    """A response with one choice per engine request. `n` consecutive requests share a prompt."""
 
     prefix: str
     whole_object: str
@@ -42,7 +45,7 @@ class Reply:
         self._stats: dict[int, Stats] = {}
 
     def piece(self, index: int, chunk: Chunk) -> tuple[str, dict[str, list[Any]] | None]:
-        """Return a chunk's text, and its logprobs as lists that later ones extend."""
+        """Return a chunk's text, and its logprobs as lists that later chunks extend."""
         raise NotImplementedError
 
     def said(self, text: str, first: bool, streamed: bool) -> Json:
@@ -128,7 +131,7 @@ class TextReply(Reply):
         """`echoes` has the text of each prompt, if replies start with it."""
         super().__init__(model, requests)
         self._tokenizer, self._echoes = tokenizer, echoes
-        self._texts = [text_stream(tokenizer, x) for x in requests]  # They count, for offsets.
+        self._texts = [text_stream(tokenizer, x) for x in requests]  # only for `text_offset`
 
     def piece(self, index: int, chunk: Chunk) -> tuple[str, dict[str, list[Any]] | None]:
         request = self.requests[index]
@@ -148,7 +151,7 @@ class TextReply(Reply):
             offsets.append(len(echo) + self._texts[index].length)
             self._texts[index].push(record.token_id)
         values: list[Any] = [_value(record) for record in records]
-        # Written worst first, so that the likelier of two tokens with one name stays.
+        # Insert the least likely first, so that of two tokens with the same text the likelier wins.
         tops: list[Any] = [
             dict(reversed({_name(x): _value(x) for x in [own, *own.top[::-1]]}.items()))
             for own in records
@@ -168,7 +171,7 @@ class TextReply(Reply):
 
 
 def _offsets_in(text: str, records: Sequence[Logprob]) -> list[int]:
-    """Find each token's first character. A tokenizer may have added a start token, or a space."""
+    """Return each token's offset in `text`, allowing for an added BOS token or leading space."""
     data, at, characters, offsets = text.encode(), 0, 0, []
     for record in records:
         inside = at < len(data) and data[at] & 0xC0 == 0x80

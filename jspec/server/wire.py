@@ -1,4 +1,4 @@
-"""JSON on the wire. It is ASCII, so no text can break a line of an event stream."""
+"""JSON and server-sent events. The JSON is ASCII, so no text can break an event's line."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The thread that steps the engine, and the way from it to the event loop."""
+"""The thread that steps the engine, and the delivery of its output to the event loop."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ logger = logging.getLogger("jspec")
 
 
 class Worker:
-    """But for the thread's own loop, everything here runs on the event loop."""
+    """Owns the engine thread. Everything here but `_work` runs on the event loop."""
 
     def __init__(self, engine: Engine, max_queue: int):
         engine.warmup()
@@ -78,7 +78,7 @@ class Worker:
                 continue
             try:
                 self.engine.step()
-            except Exception as error:  # The engine has failed what ran, and can go on.
+            except Exception as error:  # The engine has failed the running requests, and can go on.
                 logger.warning("A round failed: %s", first_line(error))
 
 
@@ -89,7 +89,8 @@ class Order:
         self._worker, self._loop = worker, asyncio.get_running_loop()
         self._queue: asyncio.Queue[tuple[int, Chunk] | Refusal] = asyncio.Queue()
         self._started = time.perf_counter()
-        # Each counts as streaming, so that a round is the longest that anyone waits to be heard.
+        # Mark every job as streaming, so that the engine returns to the host after each round, and
+        # notices a new or cancelled request within one round.
         self.jobs = [worker.engine.job(request, streaming=True) for request in requests]
         self.unfinished = set(range(len(requests)))
         self._unheard = set(self.unfinished)

@@ -1,1 +1,1 @@
-"""What goes in and comes out: tokenizers, conversations, images and prompts files."""
+"""Input and output processing: tokenizers, conversations, images and prompts files."""

@@ -47,7 +47,7 @@ def _check_message(message: Any) -> dict[str, Any]:
             raise JspecError(f"tool_calls must be a list, not {_kind(calls)}.")
         checked["tool_calls"] = [_check_call(call) for call in calls]
         content = "" if content is None else content
-    else:  # Templates take the mere key for a call.
+    else:  # Templates treat the key's presence as a tool call, even if its value is empty.
         checked.pop("tool_calls", None)
     if isinstance(content, list):
         content = [_check_part(part) for part in content]

@@ -15,7 +15,7 @@ from PIL import Image, ImageCms, ImageOps
 from jspec.errors import JspecError, first_line
 
 ImageSource = Image.Image | Path | bytes
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Others may start programs.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Other decoders may run external programs.
 MAX_PIXELS = 80_000_000
 TIFF_PHOTOMETRIC, WHITE_IS_ZERO = 262, 0
 
@@ -44,7 +44,7 @@ def name_of(source: ImageSource) -> str:
 
 
 def open_image(source: ImageSource) -> Image.Image:
-    """Return it as a viewer shows it: upright, in 8-bit sRGB, and on white where it is clear."""
+    """Return the image as a viewer shows it: upright, in 8-bit sRGB, with transparency on white."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             if isinstance(source, Image.Image):
@@ -58,7 +58,7 @@ def open_image(source: ImageSource) -> Image.Image:
         raise _too_large(source) from None
     except Image.UnidentifiedImageError:
         raise JspecError(f"{name_of(source)} is not a {', '.join(FORMATS)} file.") from None
-    except Exception as error:  # Each decoder raises its own.
+    except Exception as error:  # Each decoder has its own exception types.
         cause = getattr(error, "strerror", None) or first_line(error)
         raise JspecError(f"{name_of(source)} could not be read: {cause}.") from error
 
@@ -82,17 +82,17 @@ def _decoded(image: Image.Image, source: ImageSource) -> Image.Image:
 
 
 def _white(image: Image.Image, brightest: float) -> float:
-    """Types wider than 16 bits have no fixed white, so take the usual range that fits."""
+    """Return the value of white. Modes wider than 16 bits fix none, so guess from `brightest`."""
     if ";16" in image.mode:
         return 2**16 - 1
     if image.mode == "I":
         return next(x for x in (255, 2**16 - 1, brightest) if x >= brightest)
-    # Resampling overshoots a little.
+    # A float image is usually in 0-1 or 0-255, but resampling can overshoot the range a little.
     return 1 if brightest < 1.5 else 255 if 64 < brightest < 1.5 * 255 else brightest
 
 
 def _in_8_bits(image: Image.Image, inverted: bool) -> Image.Image:
-    """Scale deep grey, which Pillow would clip."""
+    """Scale high-bit-depth greyscale to 8 bits. Pillow's own conversion would clip it."""
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
     shares = (values / _white(image, values.max())).clip(0, 1)
     grey = Image.fromarray(np.rint(255 * (1 - shares if inverted else shares)).astype(np.uint8))
@@ -106,7 +106,7 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     # By way of RGBA, since Pillow warns when a palette loses its transparency.
     image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
     if profile:
-        with suppress(ImageCms.PyCMSError):  # A viewer also passes over a profile that is damaged.
+        with suppress(ImageCms.PyCMSError):  # Ignore a damaged ICC profile, as viewers do.
             srgb = ImageCms.createProfile("sRGB")
             shown = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
             image = shown or image

@@ -39,7 +39,7 @@ class FilePrompt(NamedTuple):
 
 
 def read_prompts(path: Path, keep_answers: bool = False) -> list[FilePrompt]:
-    """Return every prompt of a file. Unless `keep_answers`, closing assistant messages go."""
+    """Return every prompt of a file. Drop trailing assistant messages, unless `keep_answers`."""
     if kind := OTHER_FORMATS.get(path.suffix.lower()):
         raise JspecError(
             f"{path} is {kind} ({path.suffix}), which jspec does not read; save the prompts as "
@@ -81,7 +81,7 @@ def _read_text(path: Path) -> str:
     if before is not None:
         line = before.count("\n") + 1
         raise JspecError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8.")
-    # Files that were joined have a byte-order mark at the start of each part.
+    # A concatenation of files can have a byte-order mark at the start of each part.
     return re.sub("^\ufeff", "", re.sub("\r\n?", "\n", text), flags=re.MULTILINE)
 
 
@@ -109,7 +109,7 @@ def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _holds_json(text: str, lines: list[str]) -> bool:
-    """Tell records, whole or damaged, from a text whose first prompt only starts like JSON."""
+    """Return whether the file holds JSON records, even malformed ones, rather than plain text."""
     if not re.match(r'\s*(\{\s*"|\[\s*[{"])', text):
         return False
     first = json.loads(lines[0]) if _is_json(lines[0]) else None

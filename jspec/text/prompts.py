@@ -1,4 +1,4 @@
-"""From conversations, with their images, to what a model reads."""
+"""Turning conversations and their images into model inputs."""
 
 import hashlib
 import math
@@ -38,7 +38,7 @@ class PromptReader:
         self.end_token_ids, own = checkpoint.end_token_ids, self.tokenizer.end_token_id
         if own is not None and own < checkpoint.config.vocab_size:
             self.end_token_ids |= {own}
-        self.limit: float = math.inf  # Text that is far over this many tokens is refused unread.
+        self.limit: float = math.inf  # Text far over this many tokens is refused before tokenizing.
 
     def text(self, text: str) -> Encoded:
         return Encoded(self.tokenizer.encode(text, self.limit) if text else [])
@@ -81,8 +81,8 @@ class PromptReader:
         pictures = []
         for token in ids:
             if token == placeholder:
-                # Reading it all now finds a bad image before anything runs. Its patches are large,
-                # so they are made again when its prompt's turn comes.
+                # Preprocess the image now, to find a bad one before anything runs. The patches are
+                # large, so they are dropped here and recomputed when the prompt is scheduled.
                 source = next(waiting)
                 _, rows, columns, digest = self._patches(source)
                 later = partial(self._patches_again, source, digest)
@@ -93,7 +93,7 @@ class PromptReader:
 
     def _patches_again(self, source: ImageSource, digest: bytes) -> np.ndarray:
         patches, _, _, now = self._patches(source)
-        if now != digest:  # Its pages would be cached under the earlier image's name.
+        if now != digest:  # The prefix cache would key its pages by the old image's digest.
             raise JspecError(f"{name_of(source)} changed while its request was waiting.")
         return patches
 

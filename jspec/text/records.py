@@ -1,4 +1,4 @@
-"""From a record of a prompts file to a conversation: OpenAI, MT-Bench, Alpaca and ShareGPT."""
+"""Turning OpenAI, MT-Bench, Alpaca and ShareGPT records of a prompts file into conversations."""
 
 import json
 from collections.abc import Mapping
@@ -78,7 +78,7 @@ def _prompt(fields: Mapping[str, Any]) -> Any:
 
 
 def _question(fields: Mapping[str, Any], key: str) -> str:
-    """Join Alpaca's parts. A "prompt" often has them already."""
+    """Join Alpaca's fields into one message. A "prompt" often contains its "input" already."""
     parts = (
         ["input"] if key == "prompt" else [x for x in ("question", "input", "context") if x != key]
     )
@@ -88,7 +88,7 @@ def _question(fields: Mapping[str, Any], key: str) -> str:
 
 
 def _history(fields: Mapping[str, Any], strict: bool) -> list[Any]:
-    """Return earlier questions and answers in turn. Outside Alpaca, the key may mean anything."""
+    """Flatten Alpaca's "history" pairs. Unless `strict`, a "history" of another form is ignored."""
     history = fields.get("history") or []
     if isinstance(history, list) and all(isinstance(x, list) and len(x) == 2 for x in history):
         return [text for pair in history for text in pair]

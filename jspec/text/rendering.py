@@ -1,6 +1,7 @@
 """Rendering a chat template with transformers.
 
-This file imports nothing of jspec, because it also runs as a script, in a process with limits.
+This file imports nothing from jspec, because it also runs as a script in a subprocess with time and
+memory limits.
 """
 
 import functools
@@ -13,14 +14,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS = 10, 2**31, 2**25  # for a template that is not trusted
-PROBE = "jspec-probe"  # the text of a part that is only rendered to see what becomes of it
+PROBE = "jspec-probe"  # marker text, rendered to test how a template handles content parts
 
 Messages = list[dict[str, Any]]
 _one_at_a_time = threading.Lock()
 
 
 class Rendering(NamedTuple):
-    """All that decides a prompt's text, as plain data."""
+    """Everything that determines a prompt's text, as plain data."""
 
     template: str
     messages: Messages
@@ -29,11 +30,11 @@ class Rendering(NamedTuple):
     variables: dict[str, Any]
 
     def text(self) -> str:
-        """A template is a program, so this can raise anything."""
+        """Render the template. It is arbitrary Jinja code, so this can raise any exception."""
         parsed = list(map(_with_parsed_arguments, self.messages))
         try:
             return self._replace(messages=parsed)._text()
-        except TypeError:  # DeepSeek's templates add the arguments to a string.
+        except TypeError:  # DeepSeek's templates concatenate `arguments`, so they need a string.
             return self._text()
 
     def _text(self) -> str:
@@ -48,7 +49,7 @@ class Rendering(NamedTuple):
         return text
 
     def text_within_limits(self) -> str:
-        """Jinja's sandbox bounds neither time nor memory, so use a process of its own."""
+        """Render in a subprocess, because Jinja's sandbox limits neither time nor memory."""
         command = [sys.executable, "-P", __file__]
         try:
             with _one_at_a_time:
@@ -78,7 +79,10 @@ class Rendering(NamedTuple):
         )
 
     def _renders_parts(self, role: str) -> bool:
-        """Given a list of parts, other templates raise, drop it, or print it as data."""
+        """Return whether the template renders a list of content parts for `role`.
+
+        A template that does not will raise an error, drop the list, or print it as raw data.
+        """
         parts = [{"type": "text", "text": PROBE}]
         messages = [
             x | {"content": parts} if x["role"] == role and _has_text_parts(x) else joined(x)
@@ -94,7 +98,7 @@ class Rendering(NamedTuple):
     def _ignores_tools(self, text: str) -> bool:
         try:
             return self._replace(tools=None)._apply() == text
-        except Exception:  # It cannot do without them.
+        except Exception:  # The template fails without tools, so it does use them.
             return False
 
 
@@ -105,7 +109,7 @@ def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
         if "function" in call:
             return call | {"function": parsed(call["function"])}
         if isinstance(text := call.get("arguments"), str):
-            with suppress(ValueError, RecursionError):  # The model may have written anything.
+            with suppress(ValueError, RecursionError):  # The model's output may not be valid JSON.
                 if isinstance(arguments := json.loads(text.strip() or "{}"), dict):
                     return call | {"arguments": arguments}
         return call
@@ -131,7 +135,7 @@ def joined(message: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _blank_tokenizer() -> Any:
-    """Rendering is a tokenizer's method, but needs no vocabulary."""
+    """Return an empty tokenizer: `apply_chat_template` is its method, but needs no vocabulary."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 

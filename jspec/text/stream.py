@@ -6,21 +6,21 @@ from collections.abc import Sequence
 
 from jspec.text.tokenizer import Tokenizer
 
-# While stop strings are sought, a lone surrogate stands for a special token that the text skips.
-# Decoded text never holds one.
+# Stop strings can match special tokens that the output skips. For matching, each such token
+# is represented by a "mark": a lone surrogate, which never occurs in decoded text.
 SURROGATES = range(0xD800, 0xE000)
 _MARKS = re.compile("[\ud800-\udfff]")
 
 
 class Detokenizer:
-    """Gives, piece by piece, what transformers' `decode` adds to the prompt's text."""
+    """An incremental detokenizer. Its output is what transformers' `decode` adds to the prompt."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool):
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_tokens if skip_special_tokens else {}
         self._first = all(token in self._skipped for token in prompt)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._run = bytearray()  # of fallback bytes, which decode all together or not at all
+        self._run = bytearray()  # consecutive byte-fallback tokens, which decode as one unit
 
     def push(self, token: int) -> str:
         """Add a token, and return the text that no later one can change."""
@@ -34,7 +34,7 @@ class Detokenizer:
         return self._end_run() + self._utf8.decode(data)
 
     def tentative(self) -> str:
-        """Return the whole characters that are waiting for the end of their run of bytes."""
+        """Return the text of the pending byte-fallback tokens, if they are valid UTF-8 so far."""
         try:
             return self._run.decode()
         except UnicodeDecodeError:
@@ -66,26 +66,27 @@ class TextStream:
         named = [token for token, text in skipped.items() if any(text in stop for stop in stops)]
         named.sort(key=lambda token: -len(skipped[token]))
         self._marks = dict(zip(named, map(chr, SURROGATES), strict=False))
-        self._stops = {stop: stop for stop in stops}  # as sought -> as written
+        self._stops = {stop: stop for stop in stops}  # the form to match -> the user's string
         for stop in stops:
             sought = stop
             for token, mark in self._marks.items():
                 sought = sought.replace(skipped[token], mark)
             self._stops[sought] = stop
-        # Marks that a stop string does not name may lie inside it, as other skipped tokens may.
+        # A stop string also matches across marks that it does not contain, as it does across any
+        # other skipped token.
         between = f"{_MARKS.pattern}*" if self._marks else ""
         self._patterns = {
             re.compile(f"(?=({between.join(map(re.escape, sought))}))"): stop
             for sought, stop in self._stops.items()
         }
         self._include_stop = include_stop
-        self._held, self._searched = "", 0  # characters, from the start of what is held
+        self._held, self._searched = "", 0  # `_searched` counts characters from `_held`'s start.
         self._decoded = 0
         self.stopped = False
 
     @property
     def length(self) -> int:
-        """The characters so far, held back or not."""
+        """The number of characters decoded so far, including those held back."""
         return self._decoded + len(self._detokenizer.tentative())
 
     def push(self, token: int, may_stop: bool = True) -> str:
@@ -97,7 +98,8 @@ class TextStream:
             return new
         text = self._held + new + mark
         so_far = text + self._detokenizer.tentative()
-        # The stop string that this token completes first wins, however the text was cut up.
+        # Of the stop strings that this token completes, the one that ends first wins, so the
+        # result does not depend on token boundaries.
         found = [
             (match.end(1), match.start(), stop)
             for pattern, stop in (self._patterns.items() if may_stop else ())

@@ -12,7 +12,8 @@ from typing import Any
 from jspec.errors import JspecError, located
 from jspec.text.records import KEYS, NAMED_KEYS, parsed
 
-# By suffix, the usual one first. Where the decimal mark is a comma, spreadsheets write semicolons.
+# The separators to try for each suffix, the usual one first. Spreadsheets write semicolons in
+# locales whose decimal mark is a comma.
 SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;", ".tab": "\t"}
 JSON_COLUMNS = ("messages", "turns", "conversations", "conversation", "history", "images")
 OTHER_PROMPT_COLUMNS = ("prompts", "user_prompt", "questions", "query", "text")
@@ -60,7 +61,7 @@ def read_table(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _has_columns(path: Path, text: str, separators: str) -> bool:
-    """Return whether one of `separators` cuts every row, and so is no mere punctuation."""
+    """Return whether one of `separators` splits every row, and so is not just punctuation."""
     for separator in separators:
         with suppress(JspecError):
             if min((len(cells) for _, cells in _rows(path, text, separator)), default=0) > 1:
@@ -118,7 +119,7 @@ def _under_header(path: Path, rows: Rows, start: int) -> list[tuple[int, Any]]:
             fields = dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False))
             lists = (key for key in JSON_COLUMNS if fields.get(key, "").startswith("["))
             fields |= {key: parsed(key, fields[key]) for key in lists}
-        if cells != header:  # Files that were joined repeat it.
+        if cells != header:  # A concatenation of files repeats the header.
             records.append((line, fields))
     if start:
         warnings.warn(

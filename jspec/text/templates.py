@@ -16,7 +16,7 @@ RESERVED = ("messages", "conversations")  # besides the arguments of `apply_chat
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """They mean what they do in transformers' `apply_chat_template`."""
+    """The options of transformers' `apply_chat_template`, with the same meanings."""
 
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
@@ -54,7 +54,7 @@ class Templates:
         return bool(self._tokenizer.chat_template) or options != NO_OPTIONS
 
     def render(self, messages: Messages, options: ChatOptions) -> str:
-        """Return a checked conversation's text, up to where the model goes on."""
+        """Render a validated conversation, up to the point where generation starts."""
         template, given = self._choose(options), dict(options.chat_template_kwargs or {})
         self._check_variables(given, template)
         rendering = Rendering(
@@ -78,7 +78,7 @@ class Templates:
             template = self._tokenizer.get_chat_template(
                 options.chat_template, options.tools or None
             )
-        except ValueError as error:  # There are several, and none is the default.
+        except ValueError as error:  # The model has several templates, and none is the default.
             raise JspecError(first_line(error)) from None
         if not re.search(r"\{[{%]", template):
             raise JspecError(

@@ -10,7 +10,7 @@ from jspec.checkpoints.hub import read_json
 from jspec.errors import JspecError, PromptTooLong
 from jspec.text.tokenizer_class import open_tokenizer
 
-PIECE = 2**15  # characters that are counted at a time
+PIECE = 2**15  # characters tokenized at a time when estimating a long text's token count
 SLACK = 1.1  # Cutting a text into pieces changes its count of tokens by far less than this.
 
 
@@ -33,14 +33,14 @@ class Tokenizer:
         self.end_token_id = self._written_end_token(folder)
 
     def _written_end_token(self, folder: Path) -> int | None:
-        """A class adds its usual end token to files that name none. No model learnt that one."""
+        """Return the EOS id, unless it is a tokenizer class's default that the model never saw."""
         end = self.inner.eos_token_id
         paths = (folder / name for name in ("tokenizer_config.json", "special_tokens_map.json"))
         named = any(read_json(path).get("eos_token") for path in paths if path.exists())
         return end if named or (end is not None and end < self.inner.vocab_size) else None
 
     def vocabulary(self) -> dict[str, int]:
-        """Return the ids of ordinary tokens. Models of one family name their added ones freely."""
+        """Return the vocabulary without added tokens, whose names vary within a model family."""
         return self._backend.get_vocab(with_added_tokens=False)
 
     def encode(self, text: str, limit: float = math.inf, special_tokens: bool = True) -> list[int]:
@@ -58,7 +58,7 @@ class Tokenizer:
         return self.inner.encode(text, add_special_tokens=special_tokens, verbose=False)
 
     def _far_longer(self, text: str, limit: float) -> bool:
-        """Tokenizing takes a hundred bytes a character, so count by pieces and stop early."""
+        """Count tokens in pieces and stop early, since tokenizing needs 100 bytes per character."""
         if len(text) <= limit or len(text) > limit * self._longest_token:
             return len(text) > limit
         count = 0

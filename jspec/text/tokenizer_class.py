@@ -15,7 +15,8 @@ from jspec.errors import JspecError, first_line
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 AS_WRITTEN = "TokenizersBackend"  # the class that takes `tokenizer.json` as it is
-# By model_type: the class for files that name none, and the families whose files are overruled.
+# By model_type: the class to use if the files name none, and the model types for which the class
+# that the files name is ignored.
 USUAL_CLASSES = dict.fromkeys(("qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe"), "Qwen2Tokenizer")
 OVERRULED = ("mistral", "minimax_m2", "qwen2")
 
@@ -52,7 +53,7 @@ def open_tokenizer(folder: Path) -> Any:
             if "tiktoken" in cause:  # transformers tries that format last.
                 cause = "tokenizer.model is damaged, or needs: pip install sentencepiece protobuf"
             raise JspecError(f"Could not read the tokenizer in {folder}: {cause}") from error
-    # Vision models keep their template here, and may have one for text alone elsewhere.
+    # Vision-language models keep their template here, and may have a text-only one elsewhere.
     own = folder / "chat_template.json"
     if own.exists() and not own.with_suffix(".jinja").exists():
         tokenizer.chat_template = read_json(own).get("chat_template")
@@ -69,7 +70,8 @@ def _class_name(folder: Path) -> str:
     if not named or family in OVERRULED:
         named = USUAL_CLASSES.get(family, AS_WRITTEN)
     name = str(named).removesuffix("Fast")
-    # Each of these two classes would make nonsense of the other's kind of vocabulary.
+    # Qwen2Tokenizer needs a byte-level vocabulary, and LlamaTokenizer one that is not. Given the
+    # other kind, each produces garbage.
     if name in ("LlamaTokenizer", "Qwen2Tokenizer") and (written := read("tokenizer.json")):
         byte_level = "ByteLevel" in str([written.get("pre_tokenizer"), written.get("decoder")])
         if byte_level != (name == "Qwen2Tokenizer"):

@@ -1,9 +1,10 @@
-"""Finding out whether a head is wired as it was trained, by trying the usual suspects.
+"""Checking that a head's config matches its training, by trying fixes for common mistakes.
 
-The model's greedy answers are run once, keeping every layer's state. Each suspect is then loaded as
-an override would load it, and drafts from every position of those answers in one pass. Its score is
-the overlap of its distribution with the model's, which is the chance that a sampled draft is
-accepted. On a few hundred tokens, a count of matches is too noisy to rank near misses.
+The model runs once on its own greedy answers, and every layer's hidden state is kept. Each variant
+of the config is then loaded as an override, and drafts from every position of those answers in one
+pass. Its score is the overlap of its distribution with the model's, which is the chance that a
+sampled draft is accepted. On a few hundred tokens, counting matches would be too noisy to rank
+variants that are nearly right.
 """
 
 import warnings
@@ -44,7 +45,7 @@ from jspec.training.batches import Examples
 PARAMS = SamplingParams(temperature=0, max_tokens=96)
 DEPTH = 3
 ROPE_BASES = (1e4, 1e5, 5e5, 1e6)
-# A suspect is adopted if it gains both this share and this many standard errors.
+# A change is adopted if the overlap improves by both this fraction and this many standard errors.
 LEAST_GAIN, LEAST_ERRORS = 0.005, 3.0
 
 Overrides = dict[str, Any]
@@ -61,12 +62,12 @@ class Trial(NamedTuple):
 
 
 def answer(engine: Engine, checkpoint: DrafterCheckpoint | None = None) -> list[Completion]:
-    """Answer the built-in prompts with the drafter alone, or with `checkpoint` in its place."""
+    """Answer the built-in prompts, drafting without n-gram lookup, or with `checkpoint` instead."""
     chosen = engine.setup.chosen
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", LOW_ACCEPTANCE)  # The diagnosis says more.
+        warnings.filterwarnings("ignore", LOW_ACCEPTANCE)  # The diagnosis reports this in detail.
         if checkpoint is not None:
-            warnings.simplefilter("ignore", UserWarning)  # They were given at its first load.
+            warnings.simplefilter("ignore", UserWarning)  # The first load already showed these.
             drafter = checkpoint.load(engine.models.verifier)
             chosen = Chosen(drafter, describe(checkpoint, "with overrides"), checkpoint)
         elif isinstance(chosen.drafter, CopyFirstDrafter):
@@ -151,7 +152,7 @@ class Search:
 
     def best(self) -> DrafterCheckpoint:
         """Return the head with the overrides that suit it best, which may be those it came with."""
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # given at its load
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # shown at first load
             first = best = self._try(self._start.overrides)
             while (better := self._sweep(best)) is not best:
                 best = better

@@ -40,11 +40,11 @@ class Question(NamedTuple):
 class Answer(NamedTuple):
     prompt: np.ndarray  # [P] ids
     answer: np.ndarray  # [N] ids
-    features: np.ndarray  # [P + N - 1, F, H]; the last of the F is what the final norm reads
+    features: np.ndarray  # [P + N - 1, F, H]; the last of the F is the final norm's input
 
 
 class Recorder(Drafter):
-    """A drafter that only keeps its features, so training sees what drafting will see."""
+    """A drafter that only records its input features, so training sees the same as drafting."""
 
     def __init__(self, verifier: Decoder, taps: Sequence[int]):
         final = verifier.config.num_layers
@@ -74,7 +74,7 @@ def recording_engine(
     recorder, plans = Recorder(verifier, taps), [Plan(Shape.chain(0), sampling)]
     limits = choose_limits(Models(verifier, recorder), max_num_seqs, max_length, None)
     limits = replace(limits, first_pages=limits.pages)
-    # With reuse, an answer's rounding would depend on where an earlier run had stopped.
+    # Prefix caching is off: with it, rounding would depend on where an interrupted run had stopped.
     parts = (checkpoint, reader, verifier, Chosen(recorder, "recorder"), plans, limits)
     return Engine(Setup(*parts, prefix_caching=False, locations={}))
 
@@ -102,7 +102,7 @@ def answer(engine: Engine, questions: Sequence[Question]) -> Iterator[tuple[int,
 
 
 class AnswerStore:
-    """Answers in shards of bounded size. Memory holds only where each is, and its length."""
+    """Answers in shard files of bounded size. Only each one's path and length stay in memory."""
 
     def __init__(self, folder: Path):
         self._folder = folder

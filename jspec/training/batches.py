@@ -13,12 +13,12 @@ Row = list[int]  # the numbers of the answers that share a row
 
 
 class Examples(NamedTuple):
-    """Rows of answers laid end to end. Entry `t` belongs to the verifier's position `t`."""
+    """Rows of packed sequences. Entry `t` belongs to the verifier's position `t`."""
 
     features: Float[np.ndarray, "B T F H"]
     next_tokens: Int[np.ndarray, "B T"]
     segments: Int[np.ndarray, "B T"]  # which of the row's answers, from 1; 0 is padding
-    answering: Bool[np.ndarray, "B T"]  # whether the next token is one that the verifier chose
+    answering: Bool[np.ndarray, "B T"]  # whether the next token is generated, not in the prompt
 
 
 def pack(lengths: Mapping[int, int], width: int) -> list[Row]:
@@ -36,7 +36,7 @@ def pack(lengths: Mapping[int, int], width: int) -> list[Row]:
 
 
 def rows_for_step(rows: Sequence[Row], step: int, count: int, seed: int) -> list[Row]:
-    """Return a step's rows from its number alone, so that a resumed run sees the same ones."""
+    """Choose a step's rows from the step number alone, so a resumed run sees the same batches."""
     places = [divmod(step * count + i, len(rows)) for i in range(count)]
     orders = {
         epoch: np.random.default_rng([seed, epoch]).permutation(len(rows))
@@ -74,6 +74,6 @@ def draft_vocabulary(
     counts = np.zeros(vocab)
     for number in numbers:
         counts[np.union1d(store.read(number, "prompt"), store.read(number, "answer"))] += 1
-    # BPE gives low ids to frequent tokens, which decides among those that were seen rarely.
+    # BPE gives low ids to frequent tokens, so this prior favours low ids among rarely seen tokens.
     prior = 2.0 * size / (size + np.arange(vocab))
     return np.sort(np.argsort(-(counts + prior), kind="stable")[:size]).astype(np.int32)

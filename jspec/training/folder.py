@@ -1,4 +1,4 @@
-"""The output folder of a run. Every file in it is either whole or absent."""
+"""The output folder of a training run. Every file in it is written atomically."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from jspec.checkpoints.writing import refuse_to_overwrite, write_json, writing_t
 from jspec.errors import JspecError, first_line
 
 FORMAT_VERSION = 1
-TEXT_VERSION = 2  # of the way from a prompts file to ids
+TEXT_VERSION = 2  # the version of how a prompts file is turned into token ids
 WORK, STATE, PROMPTS = "training", "state.safetensors", "prompts_digest"
 
 
@@ -30,10 +30,10 @@ def open_tensors(path: Path) -> Iterator[Any]:
 def claim(
     out: Path, identity: Mapping[str, Any], same_prompts: Callable[[Path], bool]
 ) -> Iterator[Path]:
-    """Lock `out` for the run that `identity` describes, and yield the folder for its work.
+    """Lock `out` for the run that `identity` describes, and yield its working folder.
 
-    A run with no `text_version` may have tokenized the same prompts to other ids. If its digest of
-    them differs, `same_prompts(folder for work)` decides.
+    A saved run without `text_version` may have tokenized the same prompts differently. If its
+    prompts digest differs, `same_prompts(working folder)` decides whether it can be resumed.
     """
     work = out / WORK
     record = work / "run.json"

@@ -20,7 +20,7 @@ from jspec.training.unroll import Borrowed
 from jspec.training.weights import Weights, as_head
 
 WARMUP_STEPS = 30
-DECAY_SHARE = 0.6  # of the run, at its end
+DECAY_SHARE = 0.6  # the last fraction of the run, over which the learning rate decays
 WEIGHT_DECAY = 0.05
 
 

@@ -19,7 +19,7 @@ HANDOVER = 3.0  # how soon the hybrid loss turns from cross-entropy to acceptanc
 
 
 def _softmax(logits: Float[Array, "T W"]) -> tuple[Float[Array, "T W"], Float[Array, "T 1"]]:
-    """Also return the log-sum-exp."""
+    """Return the softmax and the log-sum-exp."""
     top = logits.max(-1, keepdims=True)
     weights = lax.optimization_barrier(jnp.exp(logits - top))
     total = weights.sum(-1, keepdims=True)
@@ -38,14 +38,17 @@ def _distance(
     slope = q * ((q < p) - jnp.where(q < p, q, 0).sum(-1, keepdims=True))
     if kind == "acceptance":
         return -jnp.log(acceptance + 1e-9), -slope / (acceptance + 1e-9)
-    share = jnp.exp(-HANDOVER * acceptance)  # counts as a constant
+    share = jnp.exp(-HANDOVER * acceptance)  # treated as a constant in the gradient
     return share * entropy + (1 - share) * (1 - acceptance), share * (q - p) - (1 - share) * slope
 
 
 def _distances(
     kind: str, hidden: Float[Array, "B J T H"], final: Float[Array, "B T H"], rows: Array
 ) -> Float[Array, "B J T"]:
-    """Take the gradients at once, so that logits exist for only one row of the batch at a time."""
+    """Return each position's loss, computing its gradient in the forward pass.
+
+    That way, logits exist for only one row of the batch at a time.
+    """
     columns = lax.optimization_barrier(rows.T)
 
     def one(row: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -64,7 +67,11 @@ def _distances(
 def loss(
     head: Head, borrowed: Borrowed, examples: Examples, steps: int, kind: str
 ) -> Float[Array, ""]:
-    """EAGLE-1 takes its own output for the verifier's state, so it also pays for their distance."""
+    """Return the training loss.
+
+    EAGLE-1 feeds its output back in place of the verifier's hidden state, so its loss also includes
+    the distance between the two.
+    """
     assert isinstance(borrowed.lm_head, Dense)
     final = borrowed.norm(jnp.asarray(examples.features[:, :, -1]))
     # Move each prediction to the position of its target.

@@ -52,7 +52,10 @@ def digest(prompts: Sequence[Encoded]) -> str:
 
 
 def were_answered(reader: PromptReader, prompts: Sequence[FilePrompt], work: Path) -> bool:
-    """Return whether each stored answer's prompt spells out the last message of its namesake."""
+    """Return whether the answers stored in `work` are for these prompts.
+
+    Each stored prompt, once decoded, must contain the last message of the prompt with its number.
+    """
     store, tokenizer = AnswerStore(work), reader.tokenizer.inner
     numbers, expected = set(store.lengths), set(range(len(prompts)))
     if not numbers <= expected or ((work / STATE).exists() and numbers != expected):

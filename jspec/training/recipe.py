@@ -11,7 +11,7 @@ LOSSES = ("cross-entropy", "acceptance", "hybrid")
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options of `jspec train`, which describes them."""
+    """The options of `jspec train`. See its `--help` for their meanings."""
 
     method: str = "eagle3"
     loss: str = "cross-entropy"

@@ -54,7 +54,7 @@ def train(
     revision: str | None = None,
     chat: ChatOptions = NO_OPTIONS,
 ) -> float:
-    """Train a head into `out`, or go on with the run there. Return its validation acceptance."""
+    """Train a head into `out`, or resume the run there. Return its validation acceptance length."""
     checkpoint = Checkpoint.open(model, dtype, revision=revision)
     vocab = checkpoint.config.vocab_size
     check_int("max_length", recipe.max_length, 1, checkpoint.config.max_positions)
@@ -105,7 +105,7 @@ def train(
             sizes = (slots, recipe.max_length)
             engine = recording_engine(checkpoint, reader, verifier, config.taps, *sizes)
             store.extend(answer(engine, questions), len(encoded))
-            del engine  # and its cache
+            del engine  # Free its KV cache.
 
         training = {n: length for n, length in store.lengths.items() if n not in held_out}
         token_ids = batches.draft_vocabulary(store, training, draft_vocab, vocab)

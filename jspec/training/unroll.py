@@ -59,7 +59,7 @@ def _attend(
 def unroll(
     head: Head, borrowed: Borrowed, examples: Examples, steps: int
 ) -> Iterator[tuple[Float[Array, "B T H"], Bool[Array, "B T"]]]:
-    """Yield what `lm_head` reads at each step, and where its target is in the same answer.
+    """Yield each step's input to `lm_head`, and a mask of where its target is in the same answer.
 
     At step `j`, slot `t` predicts what the verifier does at position `t + 1 + j`.
     """
@@ -71,7 +71,7 @@ def unroll(
         [jnp.asarray(examples.features[:, :, i]) for i in range(len(head.config.taps))]
     )
     embeddings = borrowed.embedding.rows(jnp.asarray(examples.next_tokens))
-    embeddings = jnp.where(segments[..., None] > 0, embeddings, 0)  # A mask would not hide a NaN.
+    embeddings = jnp.where(segments[..., None] > 0, embeddings, 0)  # Masks let NaN through.
     windows = head.config.layer.windows
     memories: tuple[list[tuple[Array, Array]], ...] = tuple([] for _ in windows)
     for step in range(steps):

@@ -24,7 +24,7 @@ Weights = dict[str, Array]
 
 
 class _New(Tensors):
-    """Makes up each tensor that is asked for, and keeps it."""
+    """A tensor source that initialises each requested tensor, and records it in `made`."""
 
     def __init__(self, final_norm: Float[Array, " H"], seed: int):
         super().__init__({}, "a new head")
@@ -42,8 +42,9 @@ class _New(Tensors):
         if len(shape) == 1:
             return np.ones(shape)
         if name.endswith(("v_proj.weight", "o_proj.weight")):
-            # Attention starts out passing on the embedding that it looks at. Copying from the
-            # context then only has to learn where to look, and works for rare tokens too.
+            # With identity V and O, attention starts by copying the embedding that it attends to.
+            # To copy from the context, the head then only has to learn where to attend, which works
+            # for rare tokens too.
             return np.eye(shape[0], shape[1])
         if name.endswith("down_proj.weight"):
             return np.zeros(shape)
@@ -53,13 +54,13 @@ class _New(Tensors):
 def new_weights(config: HeadConfig, final_norm: RMSNorm, seed: int) -> Weights:
     tensors = _New(final_norm.scale[...], seed)
     build_head(config, Builder(tensors, jnp.float32), final_norm)
-    if config.method == "eagle1":  # No norm follows, so `fc` sets the size of the first logits.
+    if config.method == "eagle1":  # No norm follows, so `fc` sets the initial logits' scale.
         tensors.made["fc.weight"] *= 0.1
     return {name: jnp.asarray(tensor) for name, tensor in tensors.made.items()}
 
 
 def read_weights(config: HeadConfig, start: DrafterCheckpoint, verifier: Decoder) -> Weights:
-    """Return those of an earlier head. Its draft vocabulary and its window may differ."""
+    """Return an earlier head's weights. Its draft vocabulary and attention window may differ."""
     if config.method != "eagle3" or start.made_for != verifier.digest():
         raise JspecError("--init takes an EAGLE-3 head that jspec train made for this model.")
     tensors = Tensors.of(start.source)
@@ -72,8 +73,8 @@ def read_weights(config: HeadConfig, start: DrafterCheckpoint, verifier: Decoder
 def as_saved(config: HeadConfig, weights: Weights, borrowed: Borrowed) -> Weights:
     """Return the weights that a checkpoint holds.
 
-    EAGLE-1 joins a raw embedding to a normed state, which may be a hundred times as large. It is
-    trained as if both had one size, and the factor is folded into `fc` here.
+    EAGLE-1 concatenates a raw embedding with a normalised hidden state, which may be a hundred
+    times as large. Training scales the embedding to match, and that factor is folded into `fc`.
     """
     if config.method != "eagle1":
         return weights
@@ -110,6 +111,6 @@ class _Traced(Builder):
 
 
 def as_head(config: HeadConfig, weights: Weights, borrowed: Borrowed) -> Head:
-    """Return the head with its products in the verifier's type. Updates stay in float32."""
+    """Return the head with its matmuls in the verifier's dtype. Updates stay in float32."""
     builder = _Traced(as_saved(config, weights, borrowed), borrowed.embedding.dtype)
     return build_head(config, builder, borrowed.norm)

@@ -1,1 +1,1 @@
-"""EAGLE heads, in the layouts that their makers save."""
+"""EAGLE heads, in the checkpoint layouts that their training libraries save."""

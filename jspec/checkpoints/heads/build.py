@@ -1,4 +1,4 @@
-"""Building a head from its tensors, and from what it borrows of the verifier."""
+"""Building a head from its own tensors, and from those that it shares with the verifier."""
 
 from dataclasses import replace
 from typing import Any
@@ -60,7 +60,7 @@ def borrows(config: HeadConfig, builder: Builder, name: str) -> bool:
 def build_drafter(
     config: HeadConfig, builder: Builder, verifier: Decoder, unrotate: bool
 ) -> EagleDrafter:
-    """With `unrotate`, the head gets what the verifier held before QuaRot rotated it."""
+    """With `unrotate`, undo QuaRot's rotation on the features and tables from the verifier."""
     hidden, vocab = config.layer.hidden_size, config.layer.vocab_size
     token_ids = read_token_ids(builder.tensors, config.draft_vocab_size, vocab)
     embedding, rows = verifier.embedding, verifier.lm_head
@@ -73,13 +73,14 @@ def build_drafter(
     elif len(token_ids) < vocab:
         rows = draft_rows(rows, token_ids, builder.scheme)
     head = build_head(config, builder, verifier.norm)
-    # Training copies of the verifier's own tensors, and the maps of a full vocabulary.
+    # These are unused: copies of the verifier's tensors that were saved for training, and the
+    # vocabulary maps of a head whose vocabulary is not reduced.
     builder.tensors.discard("verifier_norm.weight", "verifier_lm_head.weight", "d2t", "t2d")
     return EagleDrafter(head, embedding, rows, token_ids, verifier.rotation if unrotate else None)
 
 
 def draft_rows(table: Matrix, token_ids: Int[Any, " W"], scheme: Scheme) -> Matrix:
-    """Return the drafter's own copy of these rows, quantized as its other weights are."""
+    """Copy the LM head's rows for `token_ids`, and quantize them like the drafter's own weights."""
     rows = table.select(token_ids)
     return scheme.quantize(rows, rows.weight.shape[1]) if isinstance(rows, Dense) else rows
 

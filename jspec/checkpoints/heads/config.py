@@ -1,4 +1,7 @@
-"""Reading a head's config. A wrong reading only lowers acceptance, so each default is noted."""
+"""Reading a head's config.
+
+A misread config raises no error and only lowers acceptance, so each assumed default is recorded.
+"""
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -23,7 +26,7 @@ def head_config(
     tensors: Container[str] = (),
     overrides: Mapping[str, Any] | None = None,
 ) -> tuple[HeadConfig, list[str]]:
-    """Return the config, and what had to be assumed. `tensors` has their common names."""
+    """Return the config, and the assumptions made. `tensors` has names from `common_name`."""
     if (
         check_int("jspec_format_version", written.get("jspec_format_version", 1), 1)
         > FORMAT_VERSION
@@ -37,7 +40,7 @@ def head_config(
         return default if raw.get(key) is None else raw[key]
 
     def shown_by(tensor: str, *keys: str) -> bool:
-        """A tensor that is there is used. One that the config asks for must be there."""
+        """Return whether the config enables a feature, or the checkpoint has its tensor."""
         asked = any(raw.get(key) for key in keys)
         if tensor in tensors and not asked:
             assumed.append(f"{keys[0]} is not set, but {tensor} exists: true")
@@ -66,7 +69,7 @@ def head_config(
         verifier_hidden_size=width,
         draft_vocab_size=check_int("draft_vocab_size", size, 1, layer.vocab_size),
         fc_bias="fc.bias" in tensors,
-        # Where speculators' config lacks it, vLLM takes true and the library itself false.
+        # If a speculators config lacks this key, vLLM assumes true, and speculators itself false.
         norm_before_residual=check_flag(
             "norm_before_residual", value("norm_before_residual", layout.nested)
         ),
@@ -92,7 +95,7 @@ def _layer_config(
         own = check_object("transformer_layer_config", written.get("transformer_layer_config"))
         raw = {"model_type": "llama", **own}
         check_choice("The layer's model_type", raw["model_type"], ["llama", "qwen3"])
-    else:  # Whatever these configs copied from their verifier's, the layer is a plain Llama one.
+    else:  # The layer is a plain Llama one, whatever the config copied from the verifier's.
         raw = {**written, "model_type": "llama", "attention_bias": False, "mlp_bias": False}
         if layout.eagle3 and "layers.1.post_attention_layernorm.weight" not in tensors:
             raw["num_hidden_layers"] = 1
@@ -108,7 +111,8 @@ def _layer_config(
     }
     assumed += [f"{key} is absent: {x:g}" for key, x in defaults.items() if raw.get(key) is None]
     if layout.nested and isinstance(kinds := raw.get("layer_types"), list):
-        listed = raw | {"layer_types": kinds[: layer.num_layers]}  # Some list the verifier's.
+        # Some configs list the types of all the verifier's layers.
+        listed = raw | {"layer_types": kinds[: layer.num_layers]}
         layer = replace(layer, windows=listed_windows(listed, layer.num_layers))
 
     def has(tensor: str) -> bool:

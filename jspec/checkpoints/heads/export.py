@@ -1,4 +1,4 @@
-"""Writing a head with the tensors that jspec borrows from the model, since other readers do not."""
+"""Exporting a head with the model's embedding and LM head, which other engines do not borrow."""
 
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,10 @@ from jspec.models.matrices import Dense
 
 
 def export_head(model: Checkpoint, head: DrafterCheckpoint, out: Path) -> list[str]:
-    """Keep the head's layout. Of the model, read only three tensors. Return the names added."""
+    """Write the head in its own layout, and return the names of the tensors that were added.
+
+    Only the model's embedding, LM head and final norm are read.
+    """
     refuse_to_overwrite(out)
     config = head.config
     if not isinstance(config, HeadConfig):
@@ -67,7 +70,7 @@ def export_head(model: Checkpoint, head: DrafterCheckpoint, out: Path) -> list[s
 
 
 def _rows(model: Checkpoint, name: str, ids: np.ndarray) -> np.ndarray:
-    """Return rows of one of the model's tables, in their stored type unless that is quantized."""
+    """Return rows of the model's embedding or LM head, in the stored dtype unless quantized."""
     tensors, config = with_common_names(Tensors.of(model.source), model.config), model.config
     stored = tensors.dtype(f"{name}.weight") if f"{name}.weight" in tensors else None
     dtype = jnp.dtype(stored if stored in FLOAT_TYPES else model.dtype)
@@ -84,13 +87,13 @@ def _config(model: Checkpoint, head: DrafterCheckpoint, config: HeadConfig) -> d
         layer = written["transformer_layer_config"] if head.layout.nested else written
         rope = with_rope(layer, head.overrides)["rope_parameters"]
         scaling = {key: x for key, x in rope.items() if key != "rope_theta"}
-        # Older readers know only the flat keys.
+        # Older libraries read only `rope_theta` and `rope_scaling`.
         layer |= {
             "rope_parameters": rope,
             "rope_theta": rope.get("rope_theta", DEFAULT_THETA),
             "rope_scaling": scaling or None,
         }
-    if head.layout.eagle3:  # Readers differ in their keys and defaults for these.
+    if head.layout.eagle3:  # Write these explicitly: libraries differ in keys and defaults.
         written |= {key: getattr(config, key) for key in NORM_KEYS}
         written |= {} if config.reads_final_state else {TAPS: list(config.taps)}
     # speculators opens the model by this name.

@@ -1,4 +1,4 @@
-"""Telling the layouts apart. Tensors decide, because `architectures` is alike in most of them."""
+"""Detecting a head's layout from its tensor names, since most layouts share `architectures`."""
 
 import enum
 import re
@@ -83,9 +83,9 @@ def common_name(name: str) -> str:
 
 
 def spellings(name: str, verifier_depth: int) -> list[str]:
-    """Return all that a quantization config may call a drafter's module, the likeliest first.
+    """Return every name that a quantization config may use for a drafter's module, likeliest first.
 
-    vLLM numbers a drafter's layers on from the verifier's, and configs written for it do too.
+    vLLM numbers a drafter's layers after the verifier's last one, as do configs written for vLLM.
     """
     bare = name.removeprefix("model.")
     names = [

@@ -19,7 +19,7 @@ ROPE_THETA = 100000.0
 def head_tensors(
     weights: Mapping[str, Array], token_ids: np.ndarray, vocab: int, method: str
 ) -> dict[str, np.ndarray]:
-    """Return the tensors to save, in bfloat16. `jspec export` adds what they borrow."""
+    """Return the tensors to save, in bfloat16. `jspec export` adds the embedding and LM head."""
     tensors = {name: np.asarray(weight).astype(jnp.bfloat16) for name, weight in weights.items()}
     if method == "eagle3":
         tensors["d2t"] = token_ids.astype(np.int64) - np.arange(len(token_ids))
@@ -32,7 +32,7 @@ def _stamp(model: Decoder) -> dict[str, Any]:
 
 
 def _layer(model: Decoder) -> dict[str, Any]:
-    """Describe one Llama layer of the verifier's size, or of the experts that a token uses."""
+    """Describe one Llama layer of the verifier's size. For MoE, size it by the active experts."""
     verifier, experts = model.config, model.config.experts
     return {
         "model_type": "llama",
@@ -43,7 +43,7 @@ def _layer(model: Decoder) -> dict[str, Any]:
         else verifier.intermediate_size,
         "num_hidden_layers": 1,
         "num_attention_heads": verifier.num_heads,
-        "num_key_value_heads": verifier.num_heads,  # wide enough to copy an embedding
+        "num_key_value_heads": verifier.num_heads,  # so that V can carry a whole embedding
         "head_dim": verifier.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": verifier.norm_eps,
@@ -81,7 +81,7 @@ def eagle3_config(
         "transformer_layer_config": {
             **_layer(model),
             "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_THETA},
-            # The head then never meets a distance that it was not trained on.
+            # The window keeps the head from attending over distances longer than it was trained on.
             "layer_types": ["sliding_attention"],
             "sliding_window": window,
         },

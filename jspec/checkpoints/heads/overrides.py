@@ -1,4 +1,4 @@
-"""Corrections to a head's config: the settings that no tensor reveals."""
+"""`drafter_overrides`: corrections to head settings that cannot be inferred from the tensors."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,12 +24,12 @@ def check_overrides(overrides: Mapping[str, Any], layout: HeadLayout, depth: int
             elif key == TAPS:
                 check_taps(value, depth)
         rope = with_rope({}, overrides)
-        rope["rope_parameters"].pop("mrope_section", None)  # It depends on the head's size.
+        rope["rope_parameters"].pop("mrope_section", None)  # Its validity depends on `head_dim`.
         read_rope(rope, 128, 2048)
 
 
 def with_rope(layer: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a layer's settings with the overridden RoPE, in whichever form they had theirs."""
+    """Apply RoPE overrides to a layer's config, and move all RoPE settings to `rope_parameters`."""
     rope = rope_settings(layer)
     if "rope_scaling" in overrides:
         rope = rope_settings(

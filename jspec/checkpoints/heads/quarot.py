@@ -1,6 +1,7 @@
-"""Fitting a head that was trained on a plain model to that model's QuaRot build.
+"""Adapting a head that was trained on an unrotated model to that model's QuaRot checkpoint.
 
-There the residual stream is `h @ Q`, and each norm's gain is folded into the matrices after it.
+In a QuaRot checkpoint the residual stream is `h @ Q`, and each norm's weight is folded into the
+matrices that follow it.
 """
 
 import jax
@@ -13,7 +14,7 @@ from jspec.models.decoder import Decoder
 from jspec.models.matrices import Matrix, Unrotated
 
 SAMPLE = 512  # rows that are compared
-TOLERANCE = 0.1  # for rounding to int8. Unrelated tables are 1 apart.
+TOLERANCE = 0.1  # relative error, which allows for int8 rounding. Unrelated tables give about 1.
 
 
 def plain_tables(config: HeadConfig, verifier: Decoder, needs_rows: bool) -> Matrix:
@@ -33,7 +34,10 @@ def plain_tables(config: HeadConfig, verifier: Decoder, needs_rows: bool) -> Mat
 
 
 def _was_tied(verifier: Decoder) -> bool:
-    """If so, each channel of the plain `lm_head` is the embedding's times the final gain."""
+    """Return whether the LM head was tied to the embedding before the rotation.
+
+    If so, each channel of the unrotated LM head is the embedding's, times the final norm's weight.
+    """
     ids = np.linspace(0, verifier.config.vocab_size - 1, SAMPLE).astype(np.int32)
     tables = (
         x.select(ids).rows(jnp.arange(SAMPLE)) for x in (verifier.embedding, verifier.lm_head)

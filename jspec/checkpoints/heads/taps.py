@@ -1,4 +1,7 @@
-"""Which of the verifier's layers an EAGLE-3 head reads. Tap `b` is what enters layer `b`."""
+"""The taps of an EAGLE-3 head: which of the verifier's auxiliary hidden states it reads.
+
+Tap `b` is the input of layer `b`.
+"""
 
 import re
 import warnings
@@ -8,7 +11,7 @@ from typing import Any
 from jspec.errors import JspecError, check_int, check_object
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
-OUTPUT_TAPS = "aux_hidden_states_layer_ids"  # AngelSlim's key, which counts layers' outputs
+OUTPUT_TAPS = "aux_hidden_states_layer_ids"  # AngelSlim's key, whose ids name layers' outputs
 KNOWN_LISTS = (TAPS, OUTPUT_TAPS, f"eagle_config.{TAPS}")
 SUGGESTS_TAPS = re.compile(
     "layer|aux|tap|hidden|feature|capture|extract|idx|indices", re.IGNORECASE
@@ -19,7 +22,7 @@ OTHER_LISTS = ("mlp_only_layers", "moe_layers", "no_rope_layers", "moe_layer_fre
 
 
 def default_taps(depth: int) -> tuple[int, int, int]:
-    """Return the boundaries that every EAGLE-3 implementation taps, where the model has them."""
+    """Return the default taps of all EAGLE-3 implementations, adjusted for very shallow models."""
     return (2, depth // 2, depth - 3) if depth >= 7 else (0, depth // 2, depth - 1)
 
 
@@ -57,7 +60,8 @@ def _named_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tu
     if not nested:
         assumed.append(f"{TAPS} is absent: the usual {list(default_taps(depth))}")
         return default_taps(depth)
-    # Trainers write both layers' outputs and their inputs here. The usual first tap tells which.
+    # Some trainers' ids here name layer outputs, and others' name layer inputs. The usual first tap
+    # tells them apart: it is 1 as an output, and 2 as an input.
     ids = check_taps(nested, depth)
     inputs = ids[0] != 1 and (ids[0] == 2 or depth in ids)
     taps = ids if inputs else check_taps([i + 1 for i in ids], depth)

@@ -68,7 +68,7 @@ def read_packed(
 def read_order(
     tensors: Tensors, name: str, inputs: int, group_size: int
 ) -> Int[np.ndarray, " I"] | None:
-    """Read each input's group, and return the order that puts every group together, if needed."""
+    """Read `g_idx`, and return the permutation that makes groups contiguous, if one is needed."""
     described = tensors.describe(name)
     groups = tensors.read(name, inputs, types=["int32", "int64"])
     plain = np.arange(inputs) // group_size

@@ -35,7 +35,7 @@ def choose_scheme(
         return Int8AtLoad() if at_load else Scheme()
     if at_load:
         raise JspecError(f"The {source.role} is already quantized; leave out {at_load!r}.")
-    if description.exists():  # Its config may still describe the model that it was made from.
+    if description.exists():  # config.json may still describe the source checkpoint.
         content = read_json(description)
         with located(str(description)):
             return ModelSlim(content)

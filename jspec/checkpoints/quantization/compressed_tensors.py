@@ -17,7 +17,7 @@ from jspec.models.matrices import Quantized, Weight
 
 FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 STRATEGIES = ("tensor", "channel", "group", "block")
-Spellings = Callable[[str], Sequence[str]]  # a module's name -> all that a config may call it
+Spellings = Callable[[str], Sequence[str]]  # a module's name -> its possible names in a config
 
 
 class Group(NamedTuple):
@@ -66,7 +66,7 @@ class CompressedTensors(Scheme):
         return replace(matrix, int8_inputs=group.int8_inputs and matrix.codes.dtype == np.int8)
 
     def _group_of(self, name: str, in_file: str) -> Group | None:
-        """An exact name beats a pattern, which beats a class."""
+        """Find the module's group: by exact name first, then by regex, then by class name."""
         names = [in_file, *self._spellings(name)]
         tests: list[Callable[[str], object]] = [
             *(spelling.__eq__ for spelling in names),
@@ -131,11 +131,11 @@ def _read(
         arrays.read_order(tensors, f"{name}.weight_g_idx", inputs, block[1]) if shuffled else None
     )
     packed, zero_point = f"{name}.weight_packed" in tensors, f"{name}.weight_zero_point"
-    middle = 2 ** (bits - 1)  # Packing adds this, and does not use two's complement.
+    middle = 2 ** (bits - 1)  # Packed values are offset by this, not in two's complement.
 
     zeros = np.zeros(scales.shape, np.int16)
     if group.symmetric or group.floating:
-        tensors.discard(zero_point)  # Early releases saved zeros.
+        tensors.discard(zero_point)  # Early releases saved all-zero zero points.
     elif packed and block[0] == 1:
         zeros += arrays.read_packed(tensors, zero_point, scales.shape, bits, axis=0)
         zeros -= middle

@@ -13,7 +13,7 @@ from jspec.checkpoints.tensors import Tensors
 from jspec.errors import JspecError, check_choice, check_int
 from jspec.models.matrices import Weight
 
-AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in its word each of eight outputs lies
+AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the position of each of eight outputs in a packed int32
 
 
 class _Transposed(Scheme):
@@ -56,7 +56,7 @@ class Gptq(_Transposed):
         written = config.get("checkpoint_format") or config.get("format") or "gptq"
         written = "marlin" if config.get("is_marlin_format") else str(written).lower()
         version = check_choice("GPTQ's checkpoint_format", written, ("gptq", "gptq_v2"))
-        self._zero_offset = int(version == "gptq")  # The first version stores each zero less 1.
+        self._zero_offset = int(version == "gptq")  # GPTQ v1 stores each zero point minus 1.
         self._shuffled = bool(config.get("desc_act"))
 
     def _codes(self, tensors: Tensors, name: str, *shape: int) -> UInt8[np.ndarray, "I O"]:
@@ -71,7 +71,7 @@ class Gptq(_Transposed):
         return arrays.read_order(tensors, name, inputs, size) if wanted else None
 
     def drop_unused_bias(self, tensors: Tensors, name: str, size: int) -> None:
-        if (bias := f"{name}.bias") in tensors:  # AutoGPTQ saves zeros.
+        if (bias := f"{name}.bias") in tensors:  # AutoGPTQ saves an all-zero bias.
             described = tensors.describe(bias)
             if tensors.read(bias, size).any():
                 raise JspecError(f"{described} is not zero, but the config gives it no bias.")

@@ -40,7 +40,7 @@ class ModelSlim(Scheme):
             described = tensors.describe(offsets)
             if arrays.read_scales(tensors, offsets, outputs, inputs, (1, inputs)).any():
                 raise JspecError(f"{described} is not zero; only symmetric weights are supported.")
-        # These serve activations with a stored scale.
+        # These tensors are for static activation quantization, which jspec does not use.
         tensors.discard(*(f"{name}.{x}" for x in ("input_offset", "deq_scale", "quant_bias")))
         codes = tensors.read(f"{name}.weight", outputs, inputs, types=["int8"])
         matrix = arrays.quantized(codes, scales, None, None, inputs, inputs, dtype)

@@ -10,14 +10,15 @@ from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.errors import JspecError
 from jspec.models.matrices import Dense, Weight, to_int8
 
-# For activations and the cache, which are never quantized with a stored scale.
+# Static scales for activations and the KV cache, which jspec never uses.
 UNUSED_SCALE = re.compile(r".*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)")
 
 
 class Scheme:
-    """Plain floats. In every format, a module is quantized exactly when it has a scale tensor.
+    """The base scheme, which reads unquantized weights.
 
-    So skip lists are never consulted, and it does not matter how they number a head's layers.
+    In every format, a module is quantized exactly when it has a scale tensor. Skip lists such as
+    `ignore` are therefore never read, and it does not matter how they number a head's layers.
     """
 
     label = ""
@@ -41,15 +42,15 @@ class Scheme:
         return Dense(on_host)
 
     def quantize(self, matrix: Any, unit: int) -> Any:
-        """Quantize at load, if asked, so that the columns can still be cut into runs of `unit`."""
+        """Quantize at load, if asked. The columns can still be sharded at multiples of `unit`."""
         return matrix
 
     def finish(self, matrix: Any, unit: int) -> Any:
-        """The same, for a matrix that is to stay on the host."""
+        """Like `quantize`, but return the matrix in host memory."""
         return jax.device_get(self.quantize(matrix, unit))
 
     def drop_unused_bias(self, tensors: Tensors, name: str, size: int) -> None:
-        """Pass over a bias that the format writes although the model has none."""
+        """Discard a bias that the format writes although the model has none."""
 
     def drop_unused_scales(self, tensors: Tensors) -> None:
         if self.label:

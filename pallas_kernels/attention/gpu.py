@@ -1,0 +1,244 @@
+"""Flash decoding on Hopper, in Mosaic GPU.
+
+A thread block takes up to 64 queries of one row and key head, and one split of that row's live
+keys. It copies their pages to shared memory a tile ahead of the tensor cores, and keeps a running
+softmax in registers. XLA then merges the splits by their log-sum-exp.
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention import xla
+from pallas_kernels.attention.layout import Visibility
+from pallas_kernels.mosaic_gpu import add_product, launch, load_column, product_with_rows
+
+QUERIES = 64  # the height of a product on the tensor cores
+KEYS = 64  # in a tile
+STAGES = 2  # tiles in shared memory. With a third, two blocks would no longer share an SM.
+BLOCKS_TO_FILL = 2 * 132  # two on each SM of an H100
+WORD = 32  # keys that one int32 of a packed mask covers
+HEAD_SIZES, PAGE_SIZES = (64, 128, 256), (8, 16, 32, 64)
+
+
+class Sight(NamedTuple):
+    """A `Visibility` as the kernel reads it, for C chunks of queries."""
+
+    tables: Any  # [B, W]
+    lengths: Any  # [B]
+    first: Any  # [B]: the first key that a window lets any query see
+    earliest: Any  # [B, C, QUERIES]: the same for each query
+    bits: Any  # [B, C, words, QUERIES]: the mask, from the tile in which the context ends
+
+
+class Tiling(NamedTuple):
+    """How the work of one row and key head is dealt to thread blocks."""
+
+    chunks: int  # of its G * T queries
+    height: int  # queries in a chunk, at most QUERIES
+    splits: int  # of its keys
+
+
+def takes(pages: Array) -> bool:
+    """Return whether the kernel runs on such pages. Blackwell lacks Hopper's `wgmma`."""
+    capability = getattr(jax.devices()[0], "compute_capability", "9.0")
+    fits = pages.shape[1] in PAGE_SIZES and pages.shape[3] in HEAD_SIZES
+    return fits and pages.dtype == jnp.bfloat16 and capability.startswith("9.")
+
+
+def attend(
+    queries: Array, pages: Array, visible: Visibility, window: int | None, *, interpret: bool
+) -> Array:
+    """See `paged_attention`."""
+    if not takes(pages):
+        return xla.attend(queries, pages, visible, window)
+    return _attend(queries, pages, visible, window, interpret)
+
+
+@partial(jax.jit, static_argnums=(3, 4))  # The layers of a model then share one trace.
+def _attend(
+    queries: Array, pages: Array, visible: Visibility, window: int | None, interpret: bool
+) -> Array:
+    rows, heads, group, count, dim = queries.shape
+    block = count if visible.mask is None else visible.mask.shape[2]
+    keys = visible.page_tables.shape[1] * pages.shape[1]
+    tiling = _tiling(rows * heads, group * count, min(keys, (window or keys) + block))
+    chunks, height, splits = tiling
+
+    vectors = _chunked(lax.collapse(queries, 2, 4).astype(pages.dtype), 2, tiling)
+    sight = _sight(visible, window, keys, group, tiling)
+    kernel = partial(_kernel, tiling=tiling, count=count, block=block, interpret=interpret)
+    units = rows * heads * chunks
+    shapes: list[tuple[int, ...]] = [(units, splits, height, dim), (units, splits, QUERIES)]
+    run = launch(kernel, "paged_attention_gpu", (units, splits), shapes, interpret)
+    outputs, log_totals = run(vectors.reshape(units, height, dim), pages, sight)
+
+    if splits > 1:
+        outputs = (outputs * jax.nn.softmax(log_totals[..., :height, None], axis=1)).sum(axis=1)
+    return outputs.reshape(rows, heads, -1, dim)[:, :, : group * count].reshape(queries.shape)
+
+
+def _tiling(heads: int, queries: int, keys: int) -> Tiling:
+    """Take the key heads of all rows, and the queries and the most keys that each has."""
+    chunks = pl.cdiv(queries, QUERIES)
+    height = 8 * pl.cdiv(queries, 8 * chunks)  # Shared memory is copied in bands of 8 rows.
+    splits = min(BLOCKS_TO_FILL // (heads * chunks), pl.cdiv(keys, KEYS))
+    return Tiling(chunks, height, max(splits, 1))
+
+
+def _chunked(x: Array, axis: int, tiling: Tiling) -> Array:
+    """Pad an axis of G * T queries, and make it `[chunks, height]`."""
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = (0, tiling.chunks * tiling.height - x.shape[axis])
+    return jnp.pad(x, padding).reshape(*x.shape[:axis], *tiling[:2], *x.shape[axis + 1 :])
+
+
+def _sight(visible: Visibility, window: int | None, keys: int, group: int, tiling: Tiling) -> Sight:
+    tables, lengths, positions, mask = visible
+
+    def for_queries(x: Array) -> Array:
+        """Turn `[B, T, X]` into `[B, C, X, QUERIES]`."""
+        x = _chunked(jnp.tile(x, (1, group, 1)), 1, tiling).swapaxes(2, 3)
+        return jnp.pad(x, [(0, 0)] * 3 + [(0, QUERIES - tiling.height)])
+
+    first = earliest = bits = None
+    if window is not None:
+        starts = positions - window + 1
+        first = jnp.maximum(jnp.minimum(starts.min(axis=1), lengths), 0)
+        earliest = for_queries(starts[..., None])[:, :, 0]
+    if mask is not None:
+        span = KEYS * pl.cdiv(KEYS - 1 + mask.shape[2], KEYS)
+        offsets = (jnp.arange(span) - lengths[:, None] % KEYS)[:, None]
+        seen = jnp.take_along_axis(mask, jnp.maximum(offsets, 0), axis=2, mode="clip")
+        seen &= (offsets >= 0) & (offsets < mask.shape[2])
+        seen &= offsets + lengths[:, None, None] < keys
+        words = seen.reshape(*mask.shape[:2], -1, WORD).astype(jnp.int32) << jnp.arange(WORD)
+        bits = for_queries(words.sum(axis=-1))
+    return Sight(tables, lengths, first, earliest, bits)
+
+
+def _each_key(x: Array, width: int = KEYS) -> Array:
+    return lax.broadcast_in_dim(x, (QUERIES, width), [0])
+
+
+def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Return shared memory in tiles of 8 rows by 128 bytes, swizzled against bank conflicts."""
+    tiles = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiles, plgpu.SwizzleTransform(128)))
+
+
+def _kernel(
+    unit: Array,
+    split: Array,
+    queries_ref: Any,
+    pages_ref: Any,
+    sight: Sight,
+    out_ref: Any,
+    log_total_ref: Any,
+    *,
+    tiling: Tiling,
+    count: int,
+    block: int,
+    interpret: bool,
+) -> None:
+    _, size, both, dim = pages_ref.shape
+    pair, chunk = lax.div(unit, tiling.chunks), lax.rem(unit, tiling.chunks)
+    row, head = lax.div(pair, both // 2), lax.rem(pair, both // 2)
+    per_tile, band = KEYS // size, pl.ds(0, tiling.height)
+
+    length = sight.lengths[row]
+    first = 0 if sight.first is None else sight.first[row]
+    end = jnp.where(length < 0, 0, jnp.minimum(length + block, sight.tables.shape[1] * size))
+    first_tile, end_tile = lax.div(first, KEYS), lax.div(end + KEYS - 1, KEYS)
+    share = lax.div(end_tile - first_tile + tiling.splits - 1, tiling.splits)
+    start = first_tile + split * share
+    steps = jnp.maximum(jnp.minimum(share, end_tile - start), 0)
+
+    if sight.bits is None:
+        index = lax.broadcasted_iota(jnp.int32, (QUERIES, KEYS), 0) + chunk * tiling.height
+        limit = jnp.minimum(length + lax.rem(index, count) + 1, end)
+    else:
+        limit = jnp.minimum(length, end)
+    if sight.earliest is not None:
+        earliest = load_column(sight.earliest.at[row, chunk], interpret)
+
+    def hide(scores: Array, tile: Array) -> Array:
+        columns = lax.broadcasted_iota(jnp.int32, (QUERIES, KEYS), 1)
+        seen = columns < limit - tile * KEYS
+        if sight.earliest is not None:
+            seen &= columns >= _each_key(earliest - tile * KEYS)
+        in_range = jnp.where(seen, scores, xla.MASKED)
+        if sight.bits is None:
+            return in_range
+        word = 2 * (tile - lax.div(length, KEYS))
+
+        def with_block() -> Array:
+            low, high = (load_column(sight.bits.at[row, chunk, word + i], interpret) for i in (0, 1))
+            words = jnp.where(columns < WORD, _each_key(low), _each_key(high))
+            return jnp.where((words >> (columns & (WORD - 1))) & 1 == 1, scores, in_range)
+
+        return lax.cond(word >= 0, with_block, lambda: in_range)
+
+    def look_up(step: Array) -> list[Array]:
+        """Return a tile's pages. A live page stands in for each dead one, whose keys are hidden."""
+        lowest, highest = lax.div(first, size), lax.div(jnp.maximum(end - 1, 0), size)
+        entries = [(start + step) * per_tile + i for i in range(per_tile)]
+        return [sight.tables[row, jnp.minimum(jnp.maximum(x, lowest), highest)] for x in entries]
+
+    def read(vectors: Any, keys: Any, values: Any, begun: Any, landed: Any) -> tuple[Array, ...]:
+        def fetch(step: Array, pages: list[Array]) -> None:
+            @pl.when(step < steps)
+            def _() -> None:
+                stage = lax.rem(step, STAGES)
+                for i, page in enumerate(pages):
+                    for half, tiles in enumerate((keys, values)):
+                        source = pages_ref.at[page, :, 2 * head + half]
+                        target = tiles.at[stage, pl.ds(i * size, size)]
+                        plgpu.copy_gmem_to_smem(source, target, landed.at[stage])
+
+        def add_tile(step: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+            top, total, mixed = sums
+            # The table is read first, so that its latency passes during the products.
+            stage, upcoming = lax.rem(step, STAGES), look_up(step + STAGES)
+            plgpu.barrier_wait(landed.at[stage])
+            scores = product_with_rows(vectors, keys.at[stage], interpret)
+            scores = hide(scores * math.log2(math.e), start + step)
+            new_top = jnp.maximum(top, scores.max(axis=1))
+            weights, kept = jnp.exp2(scores - _each_key(new_top)), jnp.exp2(top - new_top)
+            total, mixed = kept * total + weights.sum(axis=1), _each_key(kept, dim) * mixed
+            mixed = add_product(mixed, weights.astype(values.dtype), values.at[stage], interpret)
+            fetch(step + STAGES, upcoming)
+            return new_top, total, mixed
+
+        # The rows below the band hold anything. They affect no other row, and are dropped.
+        plgpu.copy_gmem_to_smem(queries_ref.at[unit], vectors.at[band], begun)
+        pl.loop(0, STAGES)(lambda step: fetch(step, look_up(step)))
+        plgpu.barrier_wait(begun)
+        zeros = jnp.zeros(QUERIES, jnp.float32)
+        sums = (zeros + xla.MASKED / 2, zeros, jnp.zeros((QUERIES, dim), jnp.float32))
+        return lax.fori_loop(0, steps, add_tile, sums)
+
+    top, total, mixed = pl.run_scoped(
+        read,
+        _shared((QUERIES, dim), pages_ref.dtype),
+        _shared((STAGES, KEYS, dim), pages_ref.dtype),
+        _shared((STAGES, KEYS, dim), pages_ref.dtype),
+        plgpu.Barrier(),
+        plgpu.Barrier(num_arrivals=2 * per_tile, num_barriers=STAGES),
+    )
+    total = jnp.maximum(total, 1.0)  # It is less only if the query saw no key.
+    log_total_ref[unit, split] = top * math.log(2) + jnp.log(total)
+
+    def write(staged: Any) -> None:
+        staged[...] = mixed * _each_key(1.0 / total, dim)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staged.at[band], out_ref.at[unit, split])
+        plgpu.wait_smem_to_gmem(0)
+
+    pl.run_scoped(write, _shared((QUERIES, dim), jnp.float32))  # in the memory that `read` freed

@@ -1,0 +1,89 @@
+"""Causal blocks through JAX's `ragged_paged_attention`, which shares our layout of pages.
+
+That kernel departs from the definition in three ways:
+
+- It adds its mask to the scores, so a NaN key spoils every query of its row if it lies in the
+  block, or in the first page of a window. Keys past the block do no harm.
+- It counts a window from a query's place in the cache, and so takes `positions` to be just that.
+- A query that itself lies past the end of the table gets a meaningless output.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import (
+    ragged_paged_attention,
+    ref_ragged_paged_attention,
+)
+
+from pallas_kernels.attention import xla
+from pallas_kernels.attention.layout import Visibility
+from pallas_kernels.drawing import round_up
+
+TABLE_BYTES = 2**19  # half of the scalar memory, where the kernel keeps all the page tables
+BUFFER_BYTES, MOST_PAGES = 2**21, 32  # in each of its two buffers
+
+
+def takes(queries: Array, pages: Array, visible: Visibility, window: int | None) -> bool:
+    """Return whether JAX's kernel runs this case."""
+    if visible.mask is not None or pages.dtype not in (jnp.bfloat16, jnp.float32):
+        return False
+    sublanes = pages.shape[2] * pages.dtype.itemsize // 4  # that one token's heads fill
+    tiled = (sublanes in (1, 2, 4) or sublanes % 8 == 0) and pages.shape[3] % 128 == 0
+    width = _width(queries, pages, visible, window)
+    return tiled and 4 * round_up(len(queries), 8) * round_up(width, 128) <= TABLE_BYTES
+
+
+def attend(
+    queries: Array, pages: Array, visible: Visibility, window: int | None, *, interpret: bool
+) -> Array:
+    """See `paged_attention`."""
+    if not takes(queries, pages, visible, window):
+        return xla.attend(queries, pages, visible, window)
+    (rows, heads, group, count, dim), size = queries.shape, pages.shape[1]
+    # The kernel needs keys in every row, so an idle one runs as if it had no context.
+    tables, lengths = visible.page_tables, jnp.maximum(visible.context_lengths, 0)
+    if window is not None:  # It reads a table from its start, so we drop the pages before a window.
+        skipped = jnp.maximum(lengths - window + 1, 0) // size
+        entries = skipped[:, None] + jnp.arange(_width(queries, pages, visible, window))
+        tables = jnp.take_along_axis(tables, entries, axis=1, mode="clip")
+        lengths -= skipped * size
+
+    at_once = 8 if count <= 8 else 32  # Each row pays for all the queries that share its block.
+    tokens = queries.transpose(0, 3, 1, 2, 4).reshape(rows * count, heads * group, dim)
+    tokens = jnp.pad(tokens.astype(pages.dtype), [(0, -len(tokens) % at_once), (0, 0), (0, 0)])
+    starts, used = jnp.arange(rows + 1) * count, jnp.array([rows])
+    arguments = (tokens, pages, lengths + count, tables, starts, used)
+    if interpret:
+        out = jax.pure_callback(partial(_reference, window), tokens[: rows * count], *arguments)
+    else:
+        fit = pl.next_power_of_2(pl.cdiv(BUFFER_BYTES, pages.nbytes // len(pages)))
+        with jax.default_matmul_precision("highest" if pages.dtype == jnp.float32 else "default"):
+            out = ragged_paged_attention(
+                *arguments,
+                sliding_window=window,
+                num_kv_pages_per_block=min(fit, MOST_PAGES, tables.shape[1]),
+                num_queries_per_block=at_once,
+            )
+    out = out[: rows * count].reshape(rows, count, heads, group, dim).transpose(0, 2, 3, 1, 4)
+    busy = visible.context_lengths.reshape(rows, 1, 1, 1, 1) >= 0
+    return jnp.where(busy, out.astype(jnp.float32), 0.0)
+
+
+def _width(queries: Array, pages: Array, visible: Visibility, window: int | None) -> int:
+    """Return the most pages that one row's queries can see."""
+    width = visible.page_tables.shape[1]
+    if window is None:
+        return width
+    return min(width, pl.cdiv(window + queries.shape[3] - 2, pages.shape[1]) + 1)
+
+
+def _reference(window: int | None, tokens: Array, pages: Array, *indices: Array) -> Any:
+    """Stand in for the kernel, which no interpreter runs. JAX's reference needs concrete lengths."""
+    known = jax.device_get(indices)
+    run = jax.jit(lambda *x: ref_ragged_paged_attention(*x, *known, sliding_window=window))
+    return run(tokens, pages)

@@ -37,7 +37,7 @@ def load_column(ref: Any, interpret: bool) -> Array:
 
 
 def product_with_rows(left_ref: Any, right_ref: Any, interpret: bool) -> Array:
-    """Return `left @ right.T` from the tensor cores, for `[64, K]` and `[N, K]` in shared memory."""
+    """Return `left @ right.T`, for `[64, K]` and `[N, K]` in shared memory."""
     if interpret and not _INTERPRETS_WGMMA:
         return jnp.dot(left_ref[...], right_ref[...].T, preferred_element_type=jnp.float32)
 

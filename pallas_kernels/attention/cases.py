@@ -50,11 +50,13 @@ def case(
         if tree:
             seen = _ancestors(tree)[-count:]
             depths, mask = seen.sum(axis=1) - 1, jnp.tile(seen, (rows, 1, 1))
-        indices = (jnp.asarray(x, jnp.int32) for x in (tables, context, context[:, None] + depths))
+        integers = partial(jnp.asarray, dtype=jnp.int32)
         return (
             jnp.asarray(queries * 3 / heads.dim**0.5),  # sharp enough that one wrong key shows
             _repeated(jnp.asarray(pages, dtype), rows * width),
-            Visibility(next(indices), next(indices), next(indices), mask),
+            Visibility(
+                integers(tables), integers(context), integers(context[:, None] + depths), mask
+            ),
         )
 
     return Case(f"attention, {name}", partial(paged_attention, window=window), arguments, TOLERANCE)
@@ -68,6 +70,7 @@ def checked() -> list[Case]:
         case("prefill in a window", Heads(2, 3, 128), [333, 0, -1], 65, window=100),
         case("tree in a window", Heads(2, 7, 64), [250, 3, -1], 6, tree=40, window=90),
         case("tree with wide heads", Heads(1, 2, 256), [126], 5, tree=5),
+        case("chain in float32", Heads(2, 4, 128), [600, 20], 4, dtype="float32"),
     ]
 
 

@@ -33,8 +33,8 @@ class Sight(NamedTuple):
     tables: Any  # [B, W]
     lengths: Any  # [B]
     first: Any  # [B]: the first key that a window lets any query see
-    earliest: Any  # [B, C, QUERIES]: the same for each query
-    bits: Any  # [B, C, words, QUERIES]: the mask, from the tile in which the context ends
+    earliest: Any  # [B, C, QUERIES]: the same for each query. Without a window both are None.
+    bits: Any  # [B, C, words, QUERIES]: any mask, from the tile where the context ends
 
 
 class Tiling(NamedTuple):
@@ -58,19 +58,23 @@ def attend(
     """See `paged_attention`."""
     if not takes(pages):
         return xla.attend(queries, pages, visible, window)
-    return _attend(queries, pages, visible, window, interpret)
-
-
-@partial(jax.jit, static_argnums=(3, 4))  # The layers of a model then share one trace.
-def _attend(
-    queries: Array, pages: Array, visible: Visibility, window: int | None, interpret: bool
-) -> Array:
-    rows, heads, group, count, dim = queries.shape
-    block = count if visible.mask is None else visible.mask.shape[2]
+    rows, heads, group, count, _ = queries.shape
     keys = visible.page_tables.shape[1] * pages.shape[1]
-    tiling = _tiling(rows * heads, group * count, min(keys, (window or keys) + block))
-    chunks, height, splits = tiling
+    tiling = _tiling(rows * heads, group * count, min(keys, (window or keys) + _block(visible)))
+    return _attend(queries, pages, visible, window, tiling, interpret)
 
+
+@partial(jax.jit, static_argnums=(3, 4, 5))  # The layers of a model then share one trace.
+def _attend(
+    queries: Array,
+    pages: Array,
+    visible: Visibility,
+    window: int | None,
+    tiling: Tiling,
+    interpret: bool,
+) -> Array:
+    (rows, heads, group, count, dim), (chunks, height, splits) = queries.shape, tiling
+    keys, block = visible.page_tables.shape[1] * pages.shape[1], _block(visible)
     vectors = _chunked(lax.collapse(queries, 2, 4).astype(pages.dtype), 2, tiling)
     sight = _sight(visible, window, keys, group, tiling)
     kernel = partial(_kernel, tiling=tiling, count=count, block=block, interpret=interpret)
@@ -82,6 +86,10 @@ def _attend(
     if splits > 1:
         outputs = (outputs * jax.nn.softmax(log_totals[..., :height, None], axis=1)).sum(axis=1)
     return outputs.reshape(rows, heads, -1, dim)[:, :, : group * count].reshape(queries.shape)
+
+
+def _block(visible: Visibility) -> int:
+    return (visible.positions if visible.mask is None else visible.mask).shape[-1]
 
 
 def _tiling(heads: int, queries: int, keys: int) -> Tiling:
@@ -127,6 +135,19 @@ def _each_key(x: Array, width: int = KEYS) -> Array:
     return lax.broadcast_in_dim(x, (QUERIES, width), [0])
 
 
+def _low_bits(count: Array) -> Array:
+    """Return words whose lowest `count` bits are set. A count may lie outside 0 to 32."""
+    shift = jnp.minimum(jnp.maximum(count, 0), WORD - 1)
+    return jnp.where(count < WORD, ~(-1 << shift), -1)
+
+
+def _unpacked(low: Array, high: Array) -> Array:
+    """Return `[QUERIES, KEYS]` flags from the two `[QUERIES]` words of a tile."""
+    columns = lax.broadcasted_iota(jnp.int32, (QUERIES, KEYS), 1)
+    words = jnp.where(columns < WORD, _each_key(low), _each_key(high))
+    return words & (1 << (columns & (WORD - 1))) != 0
+
+
 def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
     """Return shared memory in tiles of 8 rows by 128 bytes, swizzled against bank conflicts."""
     tiles = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
@@ -147,6 +168,7 @@ def _kernel(
     block: int,
     interpret: bool,
 ) -> None:
+    """Attend for one chunk of one row's key head, over one split of the keys."""
     _, size, both, dim = pages_ref.shape
     pair, chunk = lax.div(unit, tiling.chunks), lax.rem(unit, tiling.chunks)
     row, head = lax.div(pair, both // 2), lax.rem(pair, both // 2)
@@ -160,30 +182,24 @@ def _kernel(
     start = first_tile + split * share
     steps = jnp.maximum(jnp.minimum(share, end_tile - start), 0)
 
+    limit = length  # where the keys end that a query sees without asking the mask
     if sight.bits is None:
-        index = lax.broadcasted_iota(jnp.int32, (QUERIES, KEYS), 0) + chunk * tiling.height
-        limit = jnp.minimum(length + lax.rem(index, count) + 1, end)
-    else:
-        limit = jnp.minimum(length, end)
+        index = lax.broadcasted_iota(jnp.int32, (QUERIES,), 0) + chunk * tiling.height
+        limit += lax.rem(index, count) + 1
+    limit = jnp.minimum(jnp.broadcast_to(limit, QUERIES), end)
     if sight.earliest is not None:
         earliest = load_column(sight.earliest.at[row, chunk], interpret)
 
-    def hide(scores: Array, tile: Array) -> Array:
-        columns = lax.broadcasted_iota(jnp.int32, (QUERIES, KEYS), 1)
-        seen = columns < limit - tile * KEYS
+    def visible_bits(word: Array) -> Array:
+        """Return `[QUERIES]`, with a bit for each of 32 keys. Flags would spill registers."""
+        bits = _low_bits(limit - word * WORD)
         if sight.earliest is not None:
-            seen &= columns >= _each_key(earliest - tile * KEYS)
-        in_range = jnp.where(seen, scores, xla.MASKED)
+            bits &= ~_low_bits(earliest - word * WORD)
         if sight.bits is None:
-            return in_range
-        word = 2 * (tile - lax.div(length, KEYS))
-
-        def with_block() -> Array:
-            low, high = (load_column(sight.bits.at[row, chunk, word + i], interpret) for i in (0, 1))
-            words = jnp.where(columns < WORD, _each_key(low), _each_key(high))
-            return jnp.where((words >> (columns & (WORD - 1))) & 1 == 1, scores, in_range)
-
-        return lax.cond(word >= 0, with_block, lambda: in_range)
+            return bits
+        own = word - 2 * lax.div(length, KEYS)
+        in_block = load_column(sight.bits.at[row, chunk, jnp.maximum(own, 0)], interpret)
+        return bits | in_block & jnp.where(own >= 0, -1, 0)
 
     def look_up(step: Array) -> list[Array]:
         """Return a tile's pages. A live page stands in for each dead one, whose keys are hidden."""
@@ -204,11 +220,12 @@ def _kernel(
 
         def add_tile(step: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
             top, total, mixed = sums
-            # The table is read first, so that its latency passes during the products.
+            # The table and the mask are read first, so that their latency passes during the wait.
             stage, upcoming = lax.rem(step, STAGES), look_up(step + STAGES)
+            low, high = (visible_bits(2 * (start + step) + i) for i in (0, 1))
             plgpu.barrier_wait(landed.at[stage])
             scores = product_with_rows(vectors, keys.at[stage], interpret)
-            scores = hide(scores * math.log2(math.e), start + step)
+            scores = jnp.where(_unpacked(low, high), scores * math.log2(math.e), xla.MASKED)
             new_top = jnp.maximum(top, scores.max(axis=1))
             weights, kept = jnp.exp2(scores - _each_key(new_top)), jnp.exp2(top - new_top)
             total, mixed = kept * total + weights.sum(axis=1), _each_key(kept, dim) * mixed

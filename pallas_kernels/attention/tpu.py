@@ -83,7 +83,7 @@ def _width(queries: Array, pages: Array, visible: Visibility, window: int | None
 
 
 def _reference(window: int | None, tokens: Array, pages: Array, *indices: Array) -> Any:
-    """Stand in for the kernel, which no interpreter runs. JAX's reference needs concrete lengths."""
+    """Stand in for the kernel, which Pallas cannot interpret. This needs concrete lengths."""
     known = jax.device_get(indices)
     run = jax.jit(lambda *x: ref_ragged_paged_attention(*x, *known, sliding_window=window))
     return run(tokens, pages)

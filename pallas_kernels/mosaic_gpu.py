@@ -36,6 +36,13 @@ def load_column(ref: Any, interpret: bool) -> Array:
     return _read(ref, *index, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
 
 
+def as_in_product(x: Array, interpret: bool) -> Array:
+    """Lay `[64, N]` out like a product, or `[64]` like its rows. Inference can fail to do so."""
+    if interpret:
+        return x
+    return plgpu.layout_cast(x, plgpu.Layout.WGMMA if x.ndim == 2 else plgpu.Layout.WGMMA.reduce(1))
+
+
 def product_with_rows(left_ref: Any, right_ref: Any, interpret: bool) -> Array:
     """Return `left @ right.T`, for `[64, K]` and `[N, K]` in shared memory."""
     if interpret and not _INTERPRETS_WGMMA:

@@ -17,7 +17,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import xla
 from pallas_kernels.attention.layout import Visibility
-from pallas_kernels.mosaic_gpu import add_product, launch, load_column, product_with_rows
+from pallas_kernels.mosaic_gpu import (
+    add_product,
+    as_in_product,
+    launch,
+    load_column,
+    product_with_rows,
+)
 
 QUERIES = 64  # the height of a product on the tensor cores
 KEYS = 64  # in a tile
@@ -141,9 +147,9 @@ def _low_bits(count: Array) -> Array:
     return jnp.where(count < WORD, ~(-1 << shift), -1)
 
 
-def _unpacked(low: Array, high: Array) -> Array:
+def _unpacked(low: Array, high: Array, interpret: bool) -> Array:
     """Return `[QUERIES, KEYS]` flags from the two `[QUERIES]` words of a tile."""
-    columns = lax.broadcasted_iota(jnp.int32, (QUERIES, KEYS), 1)
+    columns = as_in_product(lax.broadcasted_iota(jnp.int32, (QUERIES, KEYS), 1), interpret)
     words = jnp.where(columns < WORD, _each_key(low), _each_key(high))
     return words & (1 << (columns & (WORD - 1))) != 0
 
@@ -182,11 +188,15 @@ def _kernel(
     start = first_tile + split * share
     steps = jnp.maximum(jnp.minimum(share, end_tile - start), 0)
 
-    limit = length  # where the keys end that a query sees without asking the mask
-    if sight.bits is None:
-        index = lax.broadcasted_iota(jnp.int32, (QUERIES,), 0) + chunk * tiling.height
-        limit += lax.rem(index, count) + 1
-    limit = jnp.minimum(jnp.broadcast_to(limit, QUERIES), end)
+    # Each query sees the keys before its limit, whatever the mask says.
+    if sight.bits is not None:
+        limit = length
+    elif count == 1:  # The next form would leave an unused iota, whose layout jax cannot infer.
+        limit = end
+    else:
+        index = as_in_product(lax.broadcasted_iota(jnp.int32, (QUERIES,), 0), interpret)
+        limit = length + lax.rem(index + chunk * tiling.height, count) + 1
+    limit = as_in_product(jnp.broadcast_to(jnp.minimum(limit, end), QUERIES), interpret)
     if sight.earliest is not None:
         earliest = load_column(sight.earliest.at[row, chunk], interpret)
 
@@ -225,7 +235,8 @@ def _kernel(
             low, high = (visible_bits(2 * (start + step) + i) for i in (0, 1))
             plgpu.barrier_wait(landed.at[stage])
             scores = product_with_rows(vectors, keys.at[stage], interpret)
-            scores = jnp.where(_unpacked(low, high), scores * math.log2(math.e), xla.MASKED)
+            seen = _unpacked(low, high, interpret)
+            scores = jnp.where(seen, scores * math.log2(math.e), xla.MASKED)
             new_top = jnp.maximum(top, scores.max(axis=1))
             weights, kept = jnp.exp2(scores - _each_key(new_top)), jnp.exp2(top - new_top)
             total, mixed = kept * total + weights.sum(axis=1), _each_key(kept, dim) * mixed
@@ -239,7 +250,7 @@ def _kernel(
         plgpu.barrier_wait(begun)
         zeros = jnp.zeros(QUERIES, jnp.float32)
         sums = (zeros + xla.MASKED / 2, zeros, jnp.zeros((QUERIES, dim), jnp.float32))
-        return lax.fori_loop(0, steps, add_tile, sums)
+        return lax.fori_loop(0, steps, add_tile, tuple(as_in_product(x, interpret) for x in sums))
 
     top, total, mixed = pl.run_scoped(
         read,

@@ -282,6 +282,8 @@ def test_tpu_leaves_a_large_table_to_xla_unless_a_window_narrows_it():
     [
         ("gpu", "tree level in a window", "cuda", "@mosaic_gpu"),
         ("gpu", "prefill", "cuda", "@mosaic_gpu"),
+        ("gpu", "step", "cuda", "@mosaic_gpu"),
+        ("gpu", "tree", "cuda", "@mosaic_gpu"),
         ("tpu", "chain in a window", "tpu", "@tpu_custom_call"),
     ],
 )

@@ -21,12 +21,15 @@ import jax
 import typer
 from jax.experimental import topologies
 from jax.experimental.layout import Format, Layout
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jspec.decoding.state import Plan
+from jspec.models.decoder import Decoder
 from jspec.models.kernels import Kernels
 
-SAMPLING_KERNEL = re.compile("(survey|settle|write)_rows|block_masses")
+KERNELS = {"sampling": "(survey|settle|write)_rows|block_masses", "attention": "paged_attention"}
+# Lowering JAX's own TPU kernels needs the name of a chip.
+V5E = AbstractMesh((1,), ("device",), abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu"))
 H100 = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
@@ -62,16 +65,23 @@ class Chip(NamedTuple):
     def model_kernels(self) -> Kernels:
         return Kernels(self.kernels, self.kernels, self.kernels, fp8=self.kernels == "gpu")
 
-    def check_round(
-        self, name: str, compiled: jax.stages.Compiled, plan: Plan, layers: int
-    ) -> None:
-        """Exit unless a round calls the sampling kernels, and attention's in every layer."""
-        lines = [x for x in str(compiled.as_text()).splitlines() if f'_target="{self.call}' in x]
-        sampling = sum(bool(SAMPLING_KERNEL.search(x)) for x in lines)
-        attention = sum("attention" in x for x in lines)
-        attends = self.kernels == "gpu" or not plan.shape.branches  # The TPU's takes no tree.
-        if sampling != self.calls_in_round(plan) or attention < layers * attends:
-            raise SystemExit(f"{name}: {sampling} sampling and {attention} attention kernel calls.")
+    def check_round(self, name: str, text: str, plan: Plan, verifier: Decoder) -> None:
+        """Exit unless the text of a round calls every kernel that it should."""
+        calls = [line for line in text.splitlines() if self.call in line and "custom" in line]
+        found = {
+            x: sum(bool(re.search(pattern, y)) for y in calls) for x, pattern in KERNELS.items()
+        }
+        config = verifier.config
+        # JAX's attention kernel for TPU takes no tree, and no narrow head.
+        attends = self.kernels == "gpu" or not (plan.shape.branches or config.head_dim % 128)
+        if (
+            found["sampling"] != self.calls_in_round(plan)
+            or (attends and not found["attention"])
+            or (config.experts and len(calls) == sum(found.values()))
+        ):
+            raise SystemExit(
+                f"{name}: the round has {len(calls)} kernel calls, among them {found}."
+            )
 
     def devices(self, count: int) -> list[jax.Device]:
         """Return `count` chips of one host."""

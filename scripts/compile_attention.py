@@ -17,13 +17,12 @@ import jax.numpy as jnp
 import typer
 from compile_ops import ask_for_reports, take_spills
 from jax import Array, lax
-from jax.sharding import AbstractDevice, AbstractMesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from pallas_kernels.attention import Visibility, cases
 from pallas_kernels.attention.cases import LLAMA_8B, Heads, case
 from pallas_kernels.cases import Case
 
-V5E = AbstractMesh((1,), ("device",), abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu"))
 TPU_TABLE_ENTRIES = 2**17
 POOL_BYTES = 30 * 2**30
 # Enough for the splits' outputs and a few copies of the queries, and far too little for the pool.
@@ -82,8 +81,8 @@ def compile_for_gpu(example: Case, shapes: tuple[Any, ...], folder: Path) -> str
 
 
 def lower_for_tpu(example: Case, shapes: tuple[Any, ...]) -> str:
-    with jax.sharding.use_abstract_mesh(V5E):
-        traced = jax.jit(in_a_round(example, "tpu", V5E)).trace(*shapes)
+    with jax.sharding.use_abstract_mesh(chips.V5E):
+        traced = jax.jit(in_a_round(example, "tpu", chips.V5E)).trace(*shapes)
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
     calls, visible = text.count("@tpu_custom_call"), shapes[2]
     if calls != (visible.mask is None and visible.page_tables.size <= TPU_TABLE_ENTRIES):
@@ -96,7 +95,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         ask_for_reports(Path(folder))
         long = [x for x in cases.timed(tiny=False) if x.name.endswith("16,384")]
-        for example in [*long, *OTHER_MODELS, *cases.checked()]:
+        for example in [*long, *OTHER_MODELS, *cases.checked("gpu")]:
             shapes = full_size(example)
             gpu = compile_for_gpu(example, shapes, Path(folder))
             line = f"{example.name}. h100: {gpu}. TPU: {lower_for_tpu(example, shapes)}."

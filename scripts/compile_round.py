@@ -78,7 +78,7 @@ def compile_for(chip: chips.Chip, models: Models, plan: Plan, rows: int, capacit
     started = time.perf_counter()
     compiled = ROUNDS.lower(weights, state, count, plan).compile()
     seconds, calls = time.perf_counter() - started, chip.kernel_calls(compiled)
-    chip.check_round(chip.name, compiled, plan, len(models.verifier.layers))
+    chip.check_round(chip.name, str(compiled.as_text()), plan, models.verifier)
     memory: Any = compiled.memory_analysis()
     check_memory(chip.name, memory, weights.verifier, state, plan)
     scratch = f"{memory.temp_size_in_bytes / 1e6:.0f} MB of scratch memory"

@@ -15,8 +15,12 @@ import compile_round
 import jax
 import numpy as np
 import typer
+from deployments import Deployment, build
+from model_shapes import QWEN3_30B_A3B
 
-from jspec.decoding.state import empty_state
+from jspec.decoding.state import Plan, empty_state
+from jspec.drafters.tree import Shape
+from jspec.engine.choices import ACCELERATOR_DRAFTS
 
 (TPU,) = chips.chosen(["v6e"])  # Lowering is the same for every TPU.
 
@@ -35,12 +39,16 @@ def main(
             traced = jax.jit(partial(op, implementation=TPU.kernels)).trace(*inputs)
             check(op.__name__, traced, compile_ops.calls_in(op, TPU))
         print(f"V = {size:,}, batch {rows}: {len(cases)} ops lowered for TPU", flush=True)
-    for label, models, plan in compile_round.cases(TPU):
+    mixture = build(Deployment(QWEN3_30B_A3B | {"num_experts": 16}), TPU.model_kernels, layers=2)
+    chain = Plan(Shape.chain(ACCELERATOR_DRAFTS), TPU.kernels)
+    for label, models, plan in [*compile_round.cases(TPU), ("Experts, a chain", mixture, chain)]:
         state = jax.eval_shape(
             partial(empty_state, models, compile_round.ROWS, compile_round.CAPACITY)
         )
-        traced = compile_round.ROUNDS.trace(models, state, np.int32(1), plan)
-        check(label, traced, TPU.calls_in_round(plan))
+        with jax.sharding.use_abstract_mesh(chips.V5E):
+            traced = compile_round.ROUNDS.trace(models, state, np.int32(1), plan)
+            text = traced.lower(lowering_platforms=("tpu",)).as_text()
+        TPU.check_round(label, text, plan, models.verifier)
         print(f"{label}: the round lowered for TPU", flush=True)
 
 

@@ -59,9 +59,11 @@ def copy(
     source = jnp.arange(capacity)  # where a copy would start
     matching = source < length[:, None]
     matched = jnp.zeros_like(tokens)
-    for back in range(1, LONGEST_MATCH + 1):
-        ending = buffers.read(tokens, length[:, None] - back)
-        matching &= (source >= back) & (jnp.roll(tokens, back, axis=1) == ending)
+    before = jnp.pad(tokens, ((0, 0), (LONGEST_MATCH, 0)), constant_values=-1)
+    ending = buffers.read(tokens, length[:, None] - 1 - jnp.arange(LONGEST_MATCH))
+    for back in range(LONGEST_MATCH):
+        first = LONGEST_MATCH - 1 - back
+        matching &= before[:, first : first + capacity] == ending[:, back, None]
         matched += matching
     start = jnp.argmax(matched * capacity + source, axis=1).astype(jnp.int32)
     # A copy that reaches the end of the text wraps around, and so repeats the copied span.

@@ -24,6 +24,7 @@ from jspec.engine.job import Job, completion
 from jspec.engine.limits import Limits
 from jspec.engine.outputs import Chunk, Completion
 from jspec.engine.pacer import Pacer
+from jspec.engine.params import SamplingParams
 from jspec.engine.requests import Request, RequestBuilder
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
@@ -151,7 +152,9 @@ class Engine:
                 self._restart(pages := self.setup.limits.pages)
                 try:
                     self.runner.allocate(pages)
-                    warm_up(self.runner, self.pacer, self.setup.limits, self.models, self._idle_job)
+                    warm_up(
+                        self.runner, self.pacer, self.setup.limits, self.models, self._dummy_row
+                    )
                 except BaseException:  # The device may have consumed the state.
                     self.runner.free()
                     raise
@@ -246,8 +249,8 @@ class Engine:
         self.runner.free()
         self.scheduler.reset(pool_size)
 
-    def _idle_job(self, params: Any) -> Row:
-        return Row(self.job(self.requests.build([0], params), streaming=False), [0])
+    def _dummy_row(self, params: SamplingParams) -> Row:
+        return Row(self.job(self.requests.build([0], params), streaming=False), [0], pages=[1])
 
 
 def _encode_images(runner: Runner, uncollected: Uncollected, span: Span) -> bool:

@@ -1,5 +1,6 @@
 """The device's side of the engine: it turns a step's work into calls, and fetches the results."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +12,9 @@ import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Int
+from tqdm.auto import tqdm
 
+from jspec.checkpoints.tensors import BAR
 from jspec.decoding import programs, visual
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.programs import Batch, Progress
@@ -23,6 +26,14 @@ from jspec.models.cache import NULL_PAGE, pages_for
 from jspec.models.meshes import broadcast, use_mesh
 
 MOST_SHORT_CHUNKS = 3  # More take longer than one long chunk.
+COMPILERS = min(os.cpu_count() or 1, 8)  # threads, each of which takes a few hundred MB
+
+
+class _Call(NamedTuple):
+    program: (
+        Any  # It takes the model, its weights and the state first, and returns the state first.
+    )
+    inputs: tuple[Any, ...]
 
 
 class _Fetched(NamedTuple):
@@ -115,9 +126,14 @@ class Runner:
 
     def prefill(self, spans: list[Span], shape: ChunkShape) -> None:
         by_shard, calls = self._segments(spans, shape), []
+        scored = any(span.row.scores_prompt for span in spans)
+
+        def wanted(scores: Logprobs) -> Logprobs | Array:
+            return scores if scored else scores.logprob  # Some result must show when it is done.
+
         for first in range(0, max(map(len, by_shard)), shape.segments):
             chunk = [own[first : first + shape.segments] for own in by_shard]
-            calls.append((chunk, self._prefill_chunk(chunk, shape)))
+            calls.append((chunk, self._start("prefill", self._prefill_call(chunk, shape), wanted)))
 
         def read() -> Prefilled:
             scores: dict[Row, list[Logprobs]] = {}
@@ -131,21 +147,19 @@ class Runner:
         self._pending.append(read)
 
     def decode(self, rounds: Rounds) -> None:
-        by_shard = [[x for x in rounds.rows if x.shard == i] for i in range(self._limits.shards)]
-        batch = self._batch(by_shard, rounds.size)
+        by_shard = self._by_shard(rounds.rows)
         scored = any(row.job.request.params.logprobs is not None for row in rounds.rows)
 
-        def launch(plan: Plan, count: int) -> Future[_Fetched]:
-            def run() -> tuple[Progress, Array]:
-                counts = np.full(self._limits.shards, count, np.int32)
-                self._state, (progress, done) = programs.rounds(
-                    self._model, self._weights, self.state, batch, counts, plan
-                )
-                emitted = progress.emitted
-                emitted = emitted if scored else emitted._replace(scores=None)
-                return progress._replace(emitted=emitted), done
+        def wanted(results: tuple[Progress, Array]) -> tuple[Progress, Array]:
+            progress, done = results
+            emitted: Any = progress.emitted
+            return progress._replace(
+                emitted=emitted if scored else emitted._replace(scores=None)
+            ), done
 
-            return self._call(f"a round of {plan.shape.nodes} drafts", run)
+        def launch(plan: Plan, most: int) -> Future[_Fetched]:
+            call = self._rounds_call(rounds._replace(plan=plan, most=most))
+            return self._start(f"a round of {plan.shape.nodes} drafts", call, wanted)
 
         if rounds.catch_up:
             launch(rounds.catch_up, 0)
@@ -170,23 +184,44 @@ class Runner:
         table = self._batch([[row]], 1).page_tables[0, 0]
         return np.concatenate(np.asarray(self.state.drafter.pages[table]))[: len(row.tokens) - 1]
 
-    def _prefill_chunk(self, chunk: list[list[Span]], shape: ChunkShape) -> Future[_Fetched]:
+    def compile(
+        self, prefills: Sequence[tuple[Span, ChunkShape]], rounds: Sequence[Rounds]
+    ) -> None:
+        """Compile the programs for such work side by side. JAX keeps them for their first calls."""
+        calls = [*map(self._rounds_call, rounds)]
+        calls += [
+            self._prefill_call(self._segments([span], shape), shape) for span, shape in prefills
+        ]
+
+        def finish(lowered: jax.stages.Lowered) -> None:
+            with self._on_device():
+                lowered.compile()
+
+        # The processes of one mesh must compile in the same order.
+        pool = ThreadPoolExecutor(COMPILERS if jax.process_count() == 1 else 1)
+        try:
+            with self._on_device():
+                begun = [pool.submit(finish, x.program.lower(*self._arguments(x))) for x in calls]
+            for future in tqdm(begun, "Compiling", **BAR):
+                future.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _rounds_call(self, rounds: Rounds) -> _Call:
+        batch = self._batch(self._by_shard(rounds.rows), rounds.size)
+        counts = np.full(self._limits.shards, rounds.most, np.int32)
+        return _Call(programs.rounds, (batch, counts, rounds.plan))
+
+    def _prefill_call(self, chunk: list[list[Span]], shape: ChunkShape) -> _Call:
         batch = self._batch([[span.row for span in own] for own in chunk], shape.segments)
         starts = np.zeros_like(batch.slots)
         for place, span in _by_place(chunk):
             starts[place] = span.start
-        images, scored = (
-            self._visual(chunk, starts, shape.size),
-            any(span.row.scores_prompt for _, span in _by_place(chunk)),
-        )
+        images = self._visual(chunk, starts, shape.size)
+        return _Call(programs.prefill, (batch, starts, images, shape.size))
 
-        def run() -> Logprobs | Array:
-            self._state, scores = programs.prefill(
-                self._model, self._weights, self.state, batch, starts, images, shape.size
-            )
-            return scores if scored else scores.logprob
-
-        return self._call("prefill", run)
+    def _by_shard(self, rows: list[Row]) -> list[list[Row]]:
+        return [[row for row in rows if row.shard == i] for i in range(self._limits.shards)]
 
     def _segments(self, spans: list[Span], shape: ChunkShape) -> list[list[Span]]:
         by_shard: list[list[Span]] = [[] for _ in range(self._limits.shards)]
@@ -214,10 +249,14 @@ class Runner:
                 row.images.fill(visual.Visual(*(x[place] for x in runs)), start)
         return runs
 
-    def _call(self, what: str, run: Callable[[], Any]) -> Future[_Fetched]:
-        """Start a program, and have what `run` returns copied to the host once it is done."""
+    def _arguments(self, call: _Call) -> tuple[Any, ...]:
+        return self._model, self._weights, self.state, *call.inputs
+
+    def _start(self, what: str, call: _Call, wanted: Callable[[Any], Any]) -> Future[_Fetched]:
+        """Start a program, and have the `wanted` results copied to the host once it is done."""
         with (watch := Stopwatch()).running(), self._on_device(), announcing_compilation(what):
-            arrays = run()
+            self._state, results = call.program(*self._arguments(call))
+        arrays = wanted(results)
         started = time.perf_counter() - watch.seconds
 
         def fetch() -> _Fetched:

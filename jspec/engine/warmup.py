@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable
-from itertools import product
+from dataclasses import replace
+from itertools import chain, product
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
-from jspec.checkpoints.tensors import BAR
-from jspec.decoding.state import Models, Plan
+from jspec.decoding.state import Models
 from jspec.decoding.visual import Images
 from jspec.engine.compilation import announcing_compilation
 from jspec.engine.limits import Limits
@@ -19,7 +18,7 @@ from jspec.engine.runner import Runner
 from jspec.engine.work import Rounds, Row, Span
 from jspec.models.meshes import use_mesh
 
-TURNS = 5  # that each round is timed for
+TURNS = 5  # that each round is timed for, after its slow first call
 
 
 @announcing_compilation("every program that requests can need")
@@ -32,28 +31,31 @@ def warm_up(
 ) -> None:
     """No request may be running, and no page may hold a prefix."""
     key = jax.random.wrap_key_data(jax.device_put(np.zeros(2, np.uint32)), impl="threefry2x32")
-    row, verifier = new_row(SamplingParams(temperature=0, seed=key)), models.verifier
-    row.pages, images = [1], list[Images | None]([None])
+    params, verifier = SamplingParams(temperature=0, seed=key), models.verifier
+    rows = [row := new_row(params)]
     if (tower := verifier.vision) is not None:
         patches = np.zeros((tower.config.merge**2, math.prod(tower.config.patch_shape)), np.float32)
         with use_mesh(verifier.mesh), verifier.kernels.in_use():
             tower.encode(patches, 1, 1)
-        images.append(Images(tower, ()))
+        rows.append(replace(row, images=Images(tower, ())))
+    prefills = [(Span(own, 0, 0), shape) for own, shape in product(rows, limits.chunks)]
+    rounds = {
+        size: [Rounds([row], size, plan, 1) for plan in pacer.plans_for(size)]
+        for size in limits.batch_sizes
+    }
     runner.admit(row)
-    for shape, row.images in product(limits.chunks, images):
-        runner.prefill([Span(row, 0, 0)], shape)
+    runner.compile(prefills, [*chain(*rounds.values())])
+    for span, shape in prefills:
+        runner.prefill([span], shape)
 
-    def timed(plan: Plan, size: int) -> float:
+    def timed(one: Rounds) -> float:
         runner.admit(row)
-        runner.decode(Rounds([row], size, plan, 1))
+        runner.decode(one)
         seconds = runner.wait()[-1].seconds
-        pacer.note_time(plan, size, 1, 1, seconds)
+        pacer.note_time(one.plan, one.size, 1, 1, seconds)
         return seconds
 
-    shapes = [(plan, size) for size in limits.batch_sizes for plan in pacer.plans_for(size)]
-    for plan, size in tqdm(shapes, "Warming up", **BAR):
-        timed(plan, size)
-    for size in limits.batch_sizes:
-        plans = pacer.plans_for(size)
-        turns = [[timed(plan, size) for plan in plans] for _ in range(TURNS)]
-        pacer.calibrate(size, 1, dict(zip(plans, np.median(turns, axis=0), strict=True)))
+    for size, each in rounds.items():
+        _first, *turns = ([timed(one) for one in each] for _ in range(1 + TURNS))
+        seconds = np.median(turns, axis=0)
+        pacer.calibrate(size, 1, {x.plan: own for x, own in zip(each, seconds, strict=True)})

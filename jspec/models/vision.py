@@ -5,6 +5,7 @@ time. So the same few programs serve every size of image.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -169,10 +170,12 @@ class VisionTower(nnx.Module):
         """Return the embeddings of an image of `rows` x `columns` tokens."""
         size = CPU_WINDOWS if kernels.current().platform == "cpu" else ACCELERATOR_WINDOWS
         windows, slots = into_windows(patches, rows, columns, self.config, size)
-        groups = [_enter(self.embed, own, self.config) for own in windows]
-        for index, block in enumerate(self.blocks):
-            groups = block(groups, whole=index in self.config.whole_image_blocks)
-        return np.concatenate([np.asarray(self.merger(group.x)) for group in groups])[slots]
+        # The tower runs outside `shard_map`, where a mesh cannot run a Pallas kernel.
+        with replace(kernels.current(), products="xla").in_use():
+            groups = [_enter(self.embed, own, self.config) for own in windows]
+            for index, block in enumerate(self.blocks):
+                groups = block(groups, whole=index in self.config.whole_image_blocks)
+            return np.concatenate([np.asarray(self.merger(group.x)) for group in groups])[slots]
 
 
 @partial(jax.jit, static_argnames="config")

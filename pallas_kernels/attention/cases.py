@@ -62,8 +62,8 @@ def case(
     return Case(f"attention, {name}", partial(paged_attention, window=window), arguments, TOLERANCE)
 
 
-def checked() -> list[Case]:
-    """Return small cases that between them reach every branch of the kernels."""
+def checked(_kernels: str) -> list[Case]:
+    """Return small cases that between them reach every branch of either chip's kernel."""
     unsplit = [300, -1, *range(0, 150, 10)]  # enough rows to fill a GPU, each with all its keys
     return [
         case("step", LLAMA_8B, unsplit, 1),

@@ -74,13 +74,13 @@ def _seen(visible: Visibility, places: Array, window: int | None) -> Array:
     """Return `[B, T, S]` for the keys at `[S]` places of every row."""
     _, lengths, positions, mask = visible
     offsets = (places - lengths[:, None])[:, None]  # from the start of the block
-    near = (lengths >= 0)[:, None, None]
+    near = busy = (lengths >= 0)[:, None, None]
     if window is not None:
-        near &= places > positions[..., None] - window
+        near = busy & (places > positions[..., None] - window)
     if mask is None:
         return near & (offsets <= jnp.arange(positions.shape[1])[:, None])
     inside = jnp.take_along_axis(mask, jnp.maximum(offsets, 0), axis=2, mode="clip")
-    return jnp.where(offsets < 0, near, inside & (offsets < mask.shape[2]))
+    return jnp.where(offsets < 0, near, busy & inside & (offsets < mask.shape[2]))
 
 
 def _product(spec: str, left: Array, right: Array) -> Array:

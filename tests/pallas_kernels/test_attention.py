@@ -142,12 +142,9 @@ def run(program, arguments):
 def test_xla(name, form):
     scene = SCENES[name]
     arguments, expected = make(scene)
-    if scene.mask:
-        arguments[1][0] = 0  # See the next test.
     assert_matches(scene, jax.jit(partial(form, window=scene.window))(*arguments), expected)
 
 
-@pytest.mark.xfail(strict=True, reason="`xla._seen` shows an idle row its masked block.")
 def test_xla_hides_every_key_from_an_idle_row():
     scene = Scene((5, -1), 2, "two-way", 2, width=1)
     arguments, expected = make(scene)
@@ -295,7 +292,7 @@ def test_lowers(implementation, name, platform, call):
         assert program.lower(lowering_platforms=(platform,)).as_text().count(call) == 1
 
 
-CASES = {case.name: case for case in [*cases.checked(), *cases.timed(tiny=True)]}
+CASES = {case.name: case for case in [*cases.checked("gpu"), *cases.timed(tiny=True)]}
 
 
 @pytest.mark.parametrize("implementation", ["gpu", "tpu"])

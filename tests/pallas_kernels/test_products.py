@@ -171,7 +171,7 @@ def test_rounding_uses_the_whole_range_in_each_group_and_hides_no_nan(dtype, lar
 
 @pytest.mark.parametrize("implementation", tiered(["gpu", "tpu"], slow=["gpu"]))
 def test_the_cases_of_the_self_check_pass(implementation):
-    for case in cases.checked():
+    for case in cases.checked(implementation):
         arguments = case.arguments()
         expected = np.asarray(jax.jit(case.op)(*arguments))
         got, _ = run(case.op, implementation, *arguments)

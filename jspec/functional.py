@@ -24,9 +24,11 @@ from jspec.decoding.prefill import prefill_chunk
 from jspec.decoding.settings import Settings
 from jspec.decoding.state import FAILED, RUNNING, Models, Plan, cleared
 from jspec.decoding.state import State as Slots
-from jspec.engine.engine import Engine
+from jspec.engine.engine import Setup
 from jspec.engine.llm import LLM, engine_of
+from jspec.engine.pacer import Pacer
 from jspec.engine.params import SamplingParams
+from jspec.engine.requests import RequestBuilder
 from jspec.errors import JspecError, check_int
 from jspec.models import buffers
 from jspec.models.matrices import STATIC
@@ -50,7 +52,10 @@ ON_THE_HOST = {
 class Weights:
     _leaves: tuple[Array, ...]
     _model: programs.ModelDef = field(metadata=STATIC)
-    _engine: Engine = field(metadata=STATIC)
+    # Not the engine itself, whose cache JAX's caches would then keep alive.
+    _setup: Setup = field(metadata=STATIC)
+    _pacer: Pacer = field(metadata=STATIC)
+    _requests: RequestBuilder = field(metadata=STATIC)
 
 
 @jax.tree_util.register_dataclass
@@ -75,8 +80,9 @@ class Rollouts(NamedTuple):
 
 def get_weights(llm: LLM) -> Weights:
     """Return the model and its drafter as a pytree, to pass to a jitted function as an argument."""
-    model, leaves = programs.ModelDef.of(engine_of(llm).models)
-    return Weights(leaves, model, engine_of(llm))
+    engine = engine_of(llm)
+    model, leaves = programs.ModelDef.of(engine.models)
+    return Weights(leaves, model, engine.setup, engine.pacer, engine.requests)
 
 
 def update_weights(weights: Weights, arrays: Mapping[str, Any]) -> Weights:
@@ -86,7 +92,7 @@ def update_weights(weights: Weights, arrays: Mapping[str, Any]) -> Weights:
     transformers saves it under. They are cast, quantized and sharded as the `LLM` loaded its own,
     and what the drafter borrows is taken from them.
     """
-    setup, mesh = weights._engine.setup, weights._model.mesh
+    setup, mesh = weights._setup, weights._model.mesh
     tensors = given_tensors(arrays, setup.verifier)
     with use_mesh(mesh):
         verifier = setup.checkpoint.load(mesh, tensors)
@@ -103,7 +109,7 @@ def make_state(
     weights: Weights, params: SamplingParams, *, batch_size: int, max_prompt_length: int
 ) -> State:
     """Return idle rows with room for a prompt and `params.max_tokens` more."""
-    engine, shards = weights._engine, weights._model.data_shards
+    shards = weights._model.data_shards
     if not isinstance(params, SamplingParams) or params.max_tokens is None or params.n > 1:
         raise JspecError("params must be one SamplingParams, with max_tokens set and n left at 1.")
     for name, advice in ON_THE_HOST.items():
@@ -112,8 +118,8 @@ def make_state(
     if check_int("batch_size", batch_size, 1) % shards:
         raise JspecError(f'batch_size must be a multiple of {shards}, the size of the "data" axis.')
     capacity = check_int("max_prompt_length", max_prompt_length, 1) + params.max_tokens
-    check_int("max_prompt_length + max_tokens", capacity, 2, engine.setup.limits.max_model_len)
-    settings = engine.requests.build([0], replace(params, logprobs=0)).settings
+    check_int("max_prompt_length + max_tokens", capacity, 2, weights._setup.limits.max_model_len)
+    settings = weights._requests.build([0], replace(params, logprobs=0)).settings
     slots = programs.empty(weights._model, weights._leaves, batch_size // shards, capacity)
     settings = Settings(*(jnp.repeat(x, batch_size, axis=0) for x in settings))
     zeros = jnp.zeros(batch_size, jnp.int32)
@@ -122,7 +128,7 @@ def make_state(
         jnp.zeros((batch_size, params.max_tokens), jnp.float32),
         zeros + 1,
         zeros + params.min_tokens,
-        engine.pacer.usual(batch_size // shards, 1),
+        weights._pacer.usual(batch_size // shards, 1),
     )
 
 

@@ -103,9 +103,14 @@ class Batch(NamedTuple):
     page_tables: Int[Array, "*D R W"]
 
     def rows_of(self, state: State) -> State:
-        rows = take_rows(state, self.slots)
-        status = jnp.where(self.slots < len(state.length), rows.status, STOPPED)
-        return rows._replace(page_tables=self.page_tables, status=status)
+        rows, real = take_rows(state, self.slots), self.slots < len(state.length)
+        # Padding copies the last slot, and must not ask for the costly work that it asked for.
+        s = rows.settings
+        settings = s._replace(
+            prompt_logprobs=real & s.prompt_logprobs, temperature=jnp.where(real, s.temperature, 0)
+        )
+        status = jnp.where(real, rows.status, STOPPED)
+        return rows._replace(settings=settings, page_tables=self.page_tables, status=status)
 
 
 class Progress(NamedTuple):

@@ -15,7 +15,7 @@ from jspec.models.meshes import in_any_process
 from pallas_kernels import backends, verdicts
 
 CPU_DRAFTS, ACCELERATOR_DRAFTS = 2, 3  # A CPU pays more for each extra token in a pass.
-CPU_TREES = (Shape(2, 2, 2), Shape(7, 7, 4), Shape(15, 10, 4))
+CPU_TREES = (Shape.chain(1), Shape(2, 2, 2), Shape(7, 7, 4), Shape(15, 10, 4))
 ACCELERATOR_TREES = (Shape(3, 3, 2), Shape(15, 10, 4), Shape(47, 15, 8))
 MAX_DRAFTS = 16
 FP8_CAPABILITY = (8, 9)  # NVIDIA's first cards that multiply FP8 numbers

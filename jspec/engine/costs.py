@@ -14,7 +14,7 @@ from jspec.decoding.state import Models, Plan
 from jspec.models.buffers import size_in_bytes
 from jspec.models.cache import PAGE_SIZE
 from jspec.models.meshes import broadcast, use_mesh
-from pallas_kernels.attention.xla import KEYS_AT_ONCE
+from pallas_kernels.attention.xla import KEYS_OF_ONE_ROW
 
 FEW, MANY = 2, 64  # tokens in the two timed products
 USUAL_LEVELS = 3  # that a network adds to a tree before it stops
@@ -41,7 +41,7 @@ class Costs(NamedTuple):
     def of_round(self, plan: Plan, rows: int, length: int) -> float:
         shape, free = plan.shape, self.free_tokens
         tokens, steps = shape.nodes + 1, min(shape.depth, USUAL_LEVELS)
-        attention = rows * (length + -length % KEYS_AT_ONCE) * self.cached_token
+        attention = rows * (length + -length % KEYS_OF_ONE_ROW) * self.cached_token
         return (
             (1 + rows * tokens / free)
             + attention * (1 + self.group * tokens / free)

@@ -1,9 +1,10 @@
 """The engine: one set of models, one cache and one queue, which every front end shares."""
 
+import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from jspec.engine.collapse import CollapseWatch
 from jspec.engine.costs import Costs
 from jspec.engine.drafter_choice import Chosen, no_drafter
 from jspec.engine.job import Job, completion
-from jspec.engine.limits import Limits
+from jspec.engine.limits import POOL_GROWTH, Limits, NoMemory, unless_out_of_memory
 from jspec.engine.outputs import Chunk, Completion
 from jspec.engine.pacer import Pacer
 from jspec.engine.params import SamplingParams
@@ -31,16 +32,19 @@ from jspec.engine.scheduler import Scheduler
 from jspec.engine.warmup import warm_up
 from jspec.engine.work import Decoded, Prefilled, Row, Span
 from jspec.errors import JspecError, first_line
+from jspec.models.cache import PAGE_SIZE, pages_for
 from jspec.models.decoder import Decoder
 from jspec.models.meshes import use_mesh
 from jspec.text.prompts import PromptReader
 
+logger = logging.getLogger("jspec")
+
 Uncollected = deque[tuple[Job, Callable[[], None]]]  # Each call gives its job a result.
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Setup:
-    """All that an engine is made from."""
+    """All that an engine is made from. New weights replace `verifier` and `chosen`."""
 
     checkpoint: Checkpoint
     reader: PromptReader
@@ -60,7 +64,7 @@ class Engine:
     def __init__(self, setup: Setup):
         self.setup, limits = setup, setup.limits
         costs = Costs.of(self.models) if len(setup.plans) > 1 else None
-        self.pacer = Pacer(setup.plans, costs, limits.batch_sizes)
+        self.pacer = Pacer(setup.plans, costs, limits.draft_shapes)
         self.runner = Runner(self.models, limits)
         self._uncollected: Uncollected = deque()
         prepare = partial(_encode_images, self.runner, self._uncollected)
@@ -69,7 +73,8 @@ class Engine:
         self.requests = RequestBuilder(setup.reader, vocab, limits.max_model_len)
         # The n-gram drafter has no wiring to get wrong.
         self.watch = CollapseWatch(watching=setup.chosen.checkpoint is not None)
-        self._lock = threading.Lock()
+        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
+        self._most_pages, self._warm = limits.pages, False
         self._arrived: deque[Job] = deque()
 
     @property
@@ -105,7 +110,7 @@ class Engine:
         self._arrived.extend(jobs)
 
     def step(self) -> None:
-        with self._lock:
+        with self._turn():
             self._admit_arrivals()
             self._step()
 
@@ -125,7 +130,7 @@ class Engine:
                     self.watch.note(jobs[index], chunk)
                     yield index, chunk
                     continue
-                with self._lock:
+                with self._turn():
                     if not ready:
                         self._admit_arrivals()
                         self._step()
@@ -146,48 +151,56 @@ class Engine:
 
     def warmup(self) -> None:
         """Take the whole pool, and compile and time every program."""
-        with self._lock:
-            if not self.scheduler.shrinks:
+        with self._turn():
+            if not self._warm:
                 self._drain()
-                self._restart(pages := self.setup.limits.pages)
+                self._restart()
+                self._allocate(self._most_pages)
                 try:
-                    self.runner.allocate(pages)
                     warm_up(
                         self.runner, self.pacer, self.setup.limits, self.models, self._dummy_row
                     )
                 except BaseException:  # The device may have consumed the state.
                     self.runner.free()
                     raise
-                self.scheduler.shrinks = True
+                self._warm = self.scheduler.shrinks = True
 
     def update_weights(self, arrays: Mapping[str, Any]) -> None:
         """Requests that were submitted before this finish first, on the weights they began with."""
-        with self._lock:
+        with self._turn():
             setup = self.setup
-            with use_mesh(setup.verifier.mesh):
-                tensors = checked_tensors(arrays, setup.verifier, setup.locations)
+            tensors = checked_tensors(arrays, setup.verifier, setup.locations)
             self._drain()
-            self._restart(self.scheduler.pool_size)  # This also makes room for the new weights.
-            with use_mesh(setup.verifier.mesh):
-                verifier = updated(setup.verifier, setup.locations, tensors)
-                chosen = setup.chosen.refreshed(setup.verifier, verifier)
-            self.runner.use(Models(verifier, chosen.drafter))
-            self.setup = replace(setup, verifier=verifier, chosen=chosen)
+
+            def new_models() -> tuple[Decoder, Chosen]:
+                with use_mesh(setup.verifier.mesh):
+                    verifier = updated(setup.verifier, setup.locations, tensors)
+                    return jax.block_until_ready(verifier), setup.chosen.refreshed(
+                        setup.verifier, verifier
+                    )
+
+            # The cache is kept if there is room, since a hole of its size may not be found again.
+            if (models := unless_out_of_memory(new_models)) is None:
+                self.runner.free()
+                models = new_models()
+            self.scheduler.reset(self.scheduler.pool_size)
+            self.runner.use(Models(models[0], models[1].drafter))
+            setup.verifier, setup.chosen = models
 
     def _step(self) -> None:
         """The host collects one step's tokens into text while the device runs the next."""
         try:
             self._wait()
-            work = self.scheduler.schedule()
-            if work.spans or work.rounds:
-                self.runner.allocate(self.scheduler.pool_size)
-                self.runner.launch(work)
-            self._collect()
+            self._provide_cache()
+            self.runner.launch(self.scheduler.schedule())
+            _collect(self._uncollected)
         except BaseException as error:  # The device may have consumed the state.
-            started = [x.job for x in self.scheduler.running] + [x for x, _ in self._uncollected]
+            rows = [*self.scheduler.running, *self.scheduler.waiting]
+            affected = rows if isinstance(error, NoMemory) else self.scheduler.running
+            jobs = [row.job for row in affected] + [job for job, _ in self._uncollected]
             self._uncollected.clear()
-            self._restart(self.scheduler.pool_size)
-            for job in started:
+            self._restart()
+            for job in jobs:
                 job.fail(f"Generation was cut short ({first_line(error)}).")
             self.scheduler.drop_ended()
             raise
@@ -200,17 +213,32 @@ class Engine:
             else:
                 self._note_rounds(result)
         self.scheduler.drop_ended()
-        pool_size, most = self.scheduler.pool_size, self.setup.limits.pages
-        if pool_size < most and pool_size < self.scheduler.demand():
-            self._restart(most)
 
-    def _collect(self) -> None:
-        """Turn the new tokens into chunks, and deliver them."""
-        while self._uncollected:
-            job, read = self._uncollected[0]
-            if not job.over:
-                read()
-            self._uncollected.popleft()
+    def _provide_cache(self) -> None:
+        """Make the cache if there is none, and a larger one if the next step could fill it."""
+        size = wanted = self.scheduler.pool_size
+        while wanted < self._most_pages and wanted < self.scheduler.demand():
+            wanted = min(POOL_GROWTH * wanted, self._most_pages)
+        if self.scheduler.busy and (wanted > size or not self.runner.allocated):
+            self._allocate(wanted)
+
+    def _allocate(self, pages: int) -> None:
+        """Other arrays may have taken the memory since the load. A smaller pool then has to do."""
+        limits, wanted = self.setup.limits, pages
+        self._restart()
+        least = min(pages, 1 + pages_for(limits.max_model_len))
+        while unless_out_of_memory(partial(self.runner.allocate, pages)) is None:
+            if pages == least:
+                self.scheduler.reset(limits.first_pages)  # Shorter requests may still fit.
+                raise NoMemory(
+                    f"The device has no memory left for a cache of {(pages - 1) * PAGE_SIZE} "
+                    "tokens; free some, or lower max_model_len or kv_cache_memory_bytes."
+                )
+            pages = max(3 * pages // 4, least)
+        if pages < wanted:
+            self._most_pages = pages
+            logger.warning("Memory now holds a cache of only %d tokens.", (pages - 1) * PAGE_SIZE)
+        self.scheduler.reset(pages)
 
     def _note_prefill(self, result: Prefilled) -> None:
         for row, _, _ in result.spans:
@@ -244,17 +272,38 @@ class Engine:
         while self.scheduler.busy or self.runner.busy:
             self._step()
 
-    def _restart(self, pool_size: int) -> None:
+    def _restart(self) -> None:
         """Free the cache. Running requests are paused, and the next step makes a new one."""
         self.runner.free()
-        self.scheduler.reset(pool_size)
+        self.scheduler.reset(self.scheduler.pool_size)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Take the lock. A thread that has just let it go cannot get ahead of one that waits."""
+        with self._next_in_line:
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     def _dummy_row(self, params: SamplingParams) -> Row:
         return Row(self.job(self.requests.build([0], params), streaming=False), [0], pages=[1])
 
 
+def _collect(uncollected: Uncollected) -> None:
+    """Turn the new tokens into chunks, and deliver them."""
+    while uncollected:
+        job, read = uncollected[0]
+        if not job.over:
+            read()
+        uncollected.popleft()
+
+
 def _encode_images(runner: Runner, uncollected: Uncollected, span: Span) -> bool:
     """Return whether the span can run. Its image may have changed since it was checked."""
+    if span.row.job.request.pictures:  # The host waits for the vision tower.
+        _collect(uncollected)
     try:
         runner.encode_images(span)
     except JspecError as error:

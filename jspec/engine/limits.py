@@ -2,9 +2,12 @@
 
 import math
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -15,12 +18,32 @@ from jspec.models.buffers import size_in_bytes
 from jspec.models.cache import PAGE_SIZE, pages_for
 from jspec.models.meshes import broadcast
 from jspec.models.parallel import DATA
+from pallas_kernels.verdicts import NO_MEMORY
 
 DEFAULT_SLOTS, MAX_SLOTS = 8, 2**16
+CPU_ROUNDS, ACCELERATOR_ROUNDS = 6, 7  # Each program adds to the time that a server takes to start.
 FEW_ROWS = 4  # A round of this many costs little more than a round of one.
 # Of the memory beside the weights. The rest is for activations, and on a CPU for other programs.
 ACCELERATOR_SHARE, CPU_SHARE = 0.8, 0.5
-FIRST_SHARE, FIRST_BYTES = 0.25, 2**28  # The first pool has the larger of these.
+# Before a warm-up, a default pool starts small and grows. Each size compiles the programs anew,
+# which takes long for the large models of an accelerator, so there it grows only once.
+POOL_GROWTH, FIRST_BYTES = 4, 2**28
+CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
+
+Result = TypeVar("Result")
+
+
+class NoMemory(JspecError):
+    """The device has no room for the cache."""
+
+
+def unless_out_of_memory(call: Callable[[], Result]) -> Result | None:
+    try:
+        return call()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either.
+        if not NO_MEMORY.search(str(error)):
+            raise
+        return None
 
 
 class ChunkShape(NamedTuple):
@@ -48,6 +71,7 @@ class Limits:
     first_pages: int  # until requests need more, so that small calls leave the memory to others
     chunks: tuple[ChunkShape, ChunkShape]  # short and long
     shards: int = 1
+    most_rounds: int = CPU_ROUNDS  # programs, over all sizes of batch
 
     @property
     def max_num_seqs(self) -> int:
@@ -58,6 +82,12 @@ class Limits:
         """The rows of each shard that rounds are compiled for: one, all, and a size between."""
         between = max(FEW_ROWS, 2 ** math.ceil(math.log2(self.slots) / 2))
         return sorted({1, min(between, self.slots), self.slots})
+
+    @property
+    def draft_shapes(self) -> dict[int, int]:
+        """How many shapes of draft each size has beside plain decoding. Smaller sizes gain most."""
+        each, left = divmod(self.most_rounds - len(self.batch_sizes), len(self.batch_sizes))
+        return {size: each + (index < left) for index, size in enumerate(self.batch_sizes)}
 
 
 def choose_limits(
@@ -80,7 +110,9 @@ def choose_limits(
     if cache_bytes is None:
         fitting = _rounded(int(spare * (CPU_SHARE if cpu else ACCELERATOR_SHARE) / page_bytes))
         pages = min(max(fitting, 2), 1 + slots * pages_for(length))
-        first = min(pages, max(int(FIRST_SHARE * pages), FIRST_BYTES // page_bytes, 2))
+        first = min(
+            pages, max(0 if cpu else -(-pages // POOL_GROWTH), FIRST_BYTES // page_bytes, 2)
+        )
     else:
         name, most = "kv_cache_memory_bytes", max(int(spare), 2 * page_bytes)
         pages = first = check_int(name, cache_bytes, 2 * page_bytes, most) // page_bytes
@@ -89,8 +121,8 @@ def choose_limits(
             f"The cache holds {(pages - 1) * PAGE_SIZE} tokens, fewer than one sequence of "
             f"{length}; lower max_model_len, or raise kv_cache_memory_bytes if memory allows."
         )
-    chunks = CPU_CHUNKS if cpu else ACCELERATOR_CHUNKS
-    return Limits(min(length, (pages - 1) * PAGE_SIZE), slots, pages, first, chunks, shards)
+    chunks, most = (CPU_CHUNKS, CPU_ROUNDS) if cpu else (ACCELERATOR_CHUNKS, ACCELERATOR_ROUNDS)
+    return Limits(min(length, (pages - 1) * PAGE_SIZE), slots, pages, first, chunks, shards, most)
 
 
 def _sizes(models: Models, length: int) -> tuple[int, int]:
@@ -110,8 +142,10 @@ def _spare_bytes(models: Models) -> int:
         return 2**48
     arrays = {id(x): x for x in jax.tree.leaves(models)}  # What a head borrows counts once.
     weights = sum(x.addressable_shards[0].data.nbytes for x in arrays.values())
-    # Simulated devices share the host's memory.
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices) - weights
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # There may be no such file, or it says "max".
+        memory = min(memory, int(CONTAINER_MEMORY.read_text()))
+    return memory // len(devices) - weights  # Simulated devices share the host's memory.
 
 
 def _rounded(count: int) -> int:

@@ -18,7 +18,6 @@ MEMORY = 256  # rounds
 TIMINGS = 5  # that are kept for each shape
 # Changing the shape changes bfloat16's rounding, so it takes a gain larger than timing noise.
 LEAST_GAIN = 1.1
-MOST_PROGRAMS = 7  # Each adds to the time that a server takes to start.
 CALL_SECONDS = 0.1  # how long the device runs alone, and so how long Ctrl-C can take to arrive
 
 
@@ -28,17 +27,15 @@ def _reach(plan: Plan) -> float:
 
 
 class Pacer:
-    def __init__(self, plans: Sequence[Plan], costs: Costs | None, batch_sizes: Sequence[int] = ()):
+    def __init__(
+        self, plans: Sequence[Plan], costs: Costs | None, shapes: Mapping[int, int] | None = None
+    ):
         """`plans` go from small to large. A single one needs no costs.
 
-        The rounds of all `batch_sizes` together take at most `MOST_PROGRAMS` programs.
+        `shapes` limits how many shapes of draft each size of batch may have.
         """
         self.plans, self._costs = tuple(plans), costs
-        drafting, count = MOST_PROGRAMS - len(batch_sizes), len(batch_sizes)
-        # Smaller batches get more shapes of draft, since they gain the most from drafting.
-        self._shapes = {
-            x: drafting // count + (i < drafting % count) for i, x in enumerate(batch_sizes)
-        }
+        self._shapes = shapes or {}
         # Both hold seconds for each unit of `Costs`, by plan and rows.
         self._calibrated: dict[tuple[Plan, int], float] = {}
         self._recent: dict[tuple[Plan, int], deque[float]] = {}

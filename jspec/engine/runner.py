@@ -63,6 +63,10 @@ class Runner:
         return bool(self._pending)
 
     @property
+    def allocated(self) -> bool:
+        return self._state is not None
+
+    @property
     def state(self) -> State:
         assert self._state is not None
         return self._state
@@ -71,11 +75,11 @@ class Runner:
         """Give up the cache, and any results that are on their way."""
         self._state, self._pending = None, []
 
-    def allocate(self, pages: int) -> None:
-        if self._state is None:
-            sizes = (self._limits.slots, self._limits.max_model_len, pages)
-            with self._on_device():
-                self._state = programs.empty(self._model, self._weights, *sizes)
+    def allocate(self, pages: int) -> State:
+        sizes = (self._limits.slots, self._limits.max_model_len, pages)
+        with self._on_device():
+            self._state = jax.block_until_ready(programs.empty(self._model, self._weights, *sizes))
+        return self.state
 
     def encode_images(self, span: Span) -> None:
         row, tower = span.row, self._verifier.vision

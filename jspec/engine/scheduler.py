@@ -1,12 +1,12 @@
 """Continuous batching: which requests run in each step, and which pages they hold.
 
 Requests start in the order of their arrival. When pages run out, the latest is paused: it returns
-its pages and waits, and later prefills its prompt and its output so far. Nothing here touches the
-device.
+its pages and waits, and later prefills its prompt and its output so far.
 """
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from itertools import chain, islice
 
 from jspec.decoding.round import WINDOW
 from jspec.drafters.growth import lookahead
@@ -46,7 +46,7 @@ class Scheduler:
         return self.pools[0].size
 
     def add(self, jobs: Iterable[Job]) -> None:
-        if not self.busy:
+        if all(row.job.over for row in chain(self.running, self.waiting)):
             self._largest_batch = 0
         self.waiting.extend(Row(job, list(job.request.prompt)) for job in jobs)
 
@@ -65,7 +65,7 @@ class Scheduler:
     def demand(self) -> int:
         """Return the most pages that a shard could need in the next step."""
         vacant = self._limits.max_num_seqs - len(self.running)
-        rows = [*self.running, *(row for row, _ in zip(self.waiting, range(vacant), strict=False))]
+        rows = [*self.running, *islice(self.waiting, vacant)]
         needs = sorted(self._needed(row, WINDOW) + 1 for row in rows)
         return 1 + sum(needs[-self._limits.slots :])
 

@@ -9,43 +9,93 @@ from jax import Array, lax
 from pallas_kernels.attention.layout import Visibility
 
 KEYS_AT_ONCE = 256
+KEYS_OF_ONE_ROW = 128  # On a CPU the time follows the keys that are read, so fewer waste less.
 MASKED = -1e30
+
+# A running softmax: the largest score and the total weight `[B, N, G, T, 1]`, and the weighted sum
+# of the values `[B, N, G, T, D]`.
+Sums = tuple[Array, Array, Array]
 
 
 def attend(queries: Array, pages: Array, visible: Visibility, window: int | None) -> Array:
     """See `paged_attention`. Pages may also be uint16, holding the bits of bfloat16."""
-    rows, width = visible.page_tables.shape
-    if rows == 1 or width * pages.shape[1] <= KEYS_AT_ONCE:  # A loop over rows would gain nothing.
+    if visible.page_tables.shape[1] * pages.shape[1] <= KEYS_OF_ONE_ROW:  # One step reads all.
         return together(queries, pages, visible, window)
     # An accelerator needs all rows at once to be busy. A CPU gains more by skipping keys.
     cpu, other = (partial(x, window=window) for x in (row_by_row, together))
     return lax.platform_dependent(queries, pages, visible, cpu=cpu, default=other)
 
 
-def row_by_row(queries: Array, pages: Array, visible: Visibility, window: int | None) -> Array:
-    """Every row reads only its own keys."""
-
-    def one(row: tuple[Array, Visibility]) -> Array:
-        own, sees = jax.tree.map(lambda x: x[None], row)
-        return together(own, pages, sees, window)[0]
-
-    return lax.map(one, (queries, visible))
-
-
 def together(queries: Array, pages: Array, visible: Visibility, window: int | None) -> Array:
     """Every row reads as many keys as the longest."""
+    return _output(_add(_empty(queries), queries, visible, pages, window, KEYS_AT_ONCE))
+
+
+def row_by_row(queries: Array, pages: Array, visible: Visibility, window: int | None) -> Array:
+    """Pages that start every row are read once for all. Each row then reads only its own."""
+    add = partial(_add, pages=pages, window=window, keys_at_once=KEYS_OF_ONE_ROW)
+    if len(queries) == 1:
+        return _output(add(_empty(queries), queries, visible))
+    shared, sums = _common_prefix(queries, pages, visible, window)
+
+    def one(row: tuple[Sums, Array, Visibility]) -> Array:
+        return _output(add(*jax.tree.map(lambda x: x[None], row), skipped=shared))[0]
+
+    return lax.map(one, (sums, queries, visible))
+
+
+def _common_prefix(
+    queries: Array, pages: Array, visible: Visibility, window: int | None
+) -> tuple[Array, Sums]:
+    """Attend to the context that all busy rows share, as if their queries were those of one row.
+
+    The samples of one prompt have such a prefix, as do the segments of one in a prefill. Return its
+    length, which is 0 if most rows are idle, and the sums over it.
+    """
+    tables, lengths, positions, _ = visible
+    (rows, heads, group, count, _), size, busy = queries.shape, pages.shape[1], lengths >= 0
+    table, ends = tables[lengths.argmax()], size * jnp.arange(1, tables.shape[1] + 1)
+    common = ((tables == table) & (ends <= lengths[:, None])).all(axis=0, where=busy[:, None])
+    shared = jnp.where(common, ends[-1], ends - size).min()
+    unit = size * max(KEYS_OF_ONE_ROW // size, 1)
+    shared = jnp.where(2 * busy.sum() > rows, shared // unit * unit, 0).astype(jnp.int32)
+    joined = lax.collapse(jnp.moveaxis(queries, 0, 2), 2, 4)[None]
+    no_block = jnp.zeros((1, rows * count, 0), bool)
+    sees = Visibility(table[None], shared[None], positions.reshape(1, -1), no_block)
+    sums = _add(_empty(joined), joined, sees, pages, window, KEYS_AT_ONCE)
+    split = partial(jnp.reshape, shape=(heads, group, rows, count, -1))
+    return shared, jax.tree.map(lambda x: jnp.moveaxis(split(x), 2, 0), sums)
+
+
+def _empty(queries: Array) -> Sums:
+    zeros = jnp.zeros(queries.shape, jnp.float32)
+    return zeros[..., :1] + MASKED / 2, zeros[..., :1], zeros
+
+
+def _output(sums: Sums) -> Array:
+    return sums[2] / jnp.maximum(sums[1], 1.0)
+
+
+def _add(
+    sums: Sums,
+    queries: Array,
+    visible: Visibility,
+    pages: Array,
+    window: int | None,
+    keys_at_once: int,
+    skipped: Array | int = 0,
+) -> Sums:
+    """Take in every key that some row sees, but for the first `skipped`."""
     tables, lengths, positions, mask = visible
     (rows, heads, _, count, dim), size, width = queries.shape, pages.shape[1], tables.shape[1]
-    step = min(max(KEYS_AT_ONCE // size, 1), width)  # in pages
-    vectors, keys_at_once = lax.collapse(queries, 2, 4), step * size
+    step = min(max(keys_at_once // size, 1), width)  # in pages
+    vectors, keys_at_once = lax.collapse(queries, 2, 4).astype(_value_type(pages)), step * size
 
-    def add_keys(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+    def add_keys(index: Array, sums: Sums) -> Sums:
         top, total, mixed = sums
         chosen = jnp.take(tables, index * step + jnp.arange(step), axis=1, mode="clip")
         stored = pages.at[chosen].get(mode="promise_in_bounds").reshape(rows, -1, heads, 2, dim)
-        if stored.dtype == jnp.uint16:
-            stored = lax.bitcast_convert_type(stored, jnp.bfloat16)
-        keys, values = stored.transpose(3, 0, 2, 1, 4)
+        keys, values = lax.bitcast_convert_type(stored, vectors.dtype).transpose(3, 0, 2, 1, 4)
         places = index * keys_at_once + jnp.arange(keys_at_once)
         seen = _seen(visible, places, window) & (places < width * size)
         scores = _product("bnqd,bnsd->bnqs", vectors, keys).reshape(*queries.shape[:-1], -1)
@@ -55,19 +105,22 @@ def together(queries: Array, pages: Array, visible: Visibility, window: int | No
         total = kept * total + weights.sum(axis=-1, keepdims=True)
         return new_top, total, kept * mixed + _product("bnqs,bnsd->bnqd", weights, values)
 
-    zeros = jnp.zeros(vectors.shape, jnp.float32)
-    sums = (zeros[..., :1] + MASKED / 2, zeros[..., :1], zeros)
-    if step == width:
-        _, total, mixed = add_keys(jnp.int32(0), sums)
+    flat = jax.tree.map(lambda x: lax.collapse(x, 2, 4), sums)
+    if step == width and isinstance(skipped, int):
+        flat = add_keys(jnp.int32(0), flat)
     else:
         busy, block = lengths >= 0, count if mask is None else mask.shape[2]
         first = jnp.zeros_like(lengths)
         if window is not None:
             first = jnp.clip(positions.min(axis=1) - window + 1, 0, lengths)
-        start = jnp.where(busy, first, width * size).min() // keys_at_once
+        start = jnp.maximum(jnp.where(busy, first, width * size).min(), skipped) // keys_at_once
         end = jnp.where(busy, jnp.minimum(lengths + block, width * size), 0).max()
-        _, total, mixed = lax.fori_loop(start, -(-end // keys_at_once), add_keys, sums)
-    return (mixed / jnp.maximum(total, 1.0)).reshape(queries.shape)
+        flat = lax.fori_loop(start, -(-end // keys_at_once), add_keys, flat)
+    return jax.tree.map(lambda new, old: new.reshape(old.shape), flat, sums)
+
+
+def _value_type(pages: Array) -> jnp.dtype:
+    return jnp.dtype(jnp.bfloat16 if pages.dtype == jnp.uint16 else pages.dtype)
 
 
 def _seen(visible: Visibility, places: Array, window: int | None) -> Array:
@@ -79,6 +132,8 @@ def _seen(visible: Visibility, places: Array, window: int | None) -> Array:
         near = busy & (places > positions[..., None] - window)
     if mask is None:
         return near & (offsets <= jnp.arange(positions.shape[1])[:, None])
+    if not mask.shape[2]:
+        return near & (offsets < 0)
     inside = jnp.take_along_axis(mask, jnp.maximum(offsets, 0), axis=2, mode="clip")
     return jnp.where(offsets < 0, near, busy & inside & (offsets < mask.shape[2]))
 

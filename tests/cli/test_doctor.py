@@ -6,7 +6,7 @@ import pytest
 
 import pallas_kernels as pk
 from jspec.cli.main import run
-from jspec.engine import kernel_checks
+from jspec.tools import kernel_checks
 from pallas_kernels import gpu, tpu
 from tests import tiny
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jspec import LLM, JspecError, SamplingParams
+from jspec import LLM, JspecError, SamplingParams, functional
 from jspec.engine.llm import engine_of
 from tests import tiny
 from tests.helpers import assert_no_page_is_held, compilations, variant
@@ -152,14 +152,16 @@ def test_a_closed_stream_returns_its_pages_and_leaves_no_trace(llm):
 def test_deleting_an_llm_frees_its_cache_at_once(llm):
     other = variant(llm)
     other.generate("abc", seeded())
+    weights = functional.get_weights(other)
     pages = weakref.ref(engine_of(other).runner.state.cache.pages)
     del other
     assert pages() is None
+    assert jax.tree.leaves(weights)
 
 
 def test_the_choices_are_reported(llm, model):
     assert "layers [0, 1, 2], 3 drafts a round, block verification" in repr(llm)
-    assert "0, 2, 7 or 15 drafts a round in a tree" in repr(LLM(model))
+    assert "0, 1, 2, 7 or 15 drafts a round in a tree" in repr(LLM(model))
     assert all(
         x in repr(LLM(model)) for x in ("float32", "n-gram", "kernels", "coupled", "of 1024")
     )

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
 from jspec.engine.llm import engine_of
 from jspec.engine.page_pool import PagePool, extend_keys
+from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
 from tests import tiny
 from tests.helpers import assert_no_page_is_held, small_pool, tiered, variant
@@ -95,15 +97,44 @@ def test_paused_requests_resume_with_the_same_tokens(llm_with, pauses, caching):
     assert_no_page_is_held(engine_of(llm))
 
 
-def test_the_first_pool_gives_way_to_the_whole_when_requests_need_it(llm_with):
-    llm = llm_with("eagle3")
-    growing = variant(llm, limits=replace(engine_of(llm).setup.limits, first_pages=13))
-    scheduler, short = engine_of(growing).scheduler, replace(SEEDED, max_tokens=3)
-    growing.generate(TEXT[:20], short)
-    assert scheduler.pool_size == 13
-    params = replace(SEEDED, max_tokens=200)
-    assert story(*growing.generate(TEXT[:20], params)) == story(*llm.generate(TEXT[:20], params))
-    assert scheduler.pool_size == engine_of(llm).setup.limits.pages
+def with_first_pool(llm, pages):
+    return variant(llm, limits=replace(engine_of(llm).setup.limits, first_pages=pages))
+
+
+def test_the_pool_grows_when_requests_need_it(llm_with, pauses, monkeypatch):
+    monkeypatch.setattr("jspec.engine.engine.POOL_GROWTH", 100)  # to a size that is compiled
+    llm, params = llm_with("eagle3"), replace(SEEDED, max_tokens=200)
+    expected, growing = llm.generate(TEXT[:20], params), with_first_pool(llm, 13)
+    assert story(*growing.generate(TEXT[:20], params)) == story(*expected)
+    assert (engine_of(growing).scheduler.pool_size, len(pauses)) == (257, 1)
+
+
+def test_a_pool_that_memory_no_longer_holds_gives_way_to_a_smaller(llm_with, monkeypatch, caplog):
+    allocate, most = Runner.allocate, {"pages": 13}
+
+    def limited(runner, pages):
+        if pages > most["pages"]:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return allocate(runner, pages)
+
+    monkeypatch.setattr(Runner, "allocate", limited)
+    llm = with_first_pool(llm_with("eagle3"), 13)
+    with pytest.raises(JspecError, match=r"no memory left for a cache of .* kv_cache_memory_bytes"):
+        llm.generate(TEXT[:500], SEEDED)
+    assert llm.generate(TEXT[:20], SEEDED)[0].finish_reason == "length"
+    most["pages"] = 70
+    engine = engine_of(llm)
+    engine._allocate(257)
+    assert (engine.scheduler.pool_size, "cache of only 1024 tokens" in caplog.text) == (65, True)
+
+
+def test_a_containers_limit_bounds_the_pool(model, monkeypatch, tmp_path):
+    monkeypatch.setattr("jspec.engine.limits.CONTAINER_MEMORY", limit := tmp_path / "memory.max")
+    sizes = []
+    for text in ("max\n", "4000000\n"):
+        limit.write_text(text)
+        sizes.append(engine_of(LLM(model, drafter=None)).setup.limits.pages)
+    assert sizes[0] == 513 > 4_000_000 / 2 / 6144 >= sizes[1]
 
 
 @pytest.mark.slow

@@ -28,9 +28,9 @@ def ids(results):
 
 @pytest.fixture(scope="module")
 def warm(model, trained_head):
-    """Default settings, less two of the trees, which would only add to the compile time."""
+    """Default settings, less three of the shapes, which would only add to the compile time."""
     llm = LLM(model, drafter=trained_head, max_num_seqs=4)
-    llm = variant(llm, plans=engine_of(llm).pacer.plans[::2])
+    llm = variant(llm, plans=[x for x in engine_of(llm).pacer.plans if x.shape.nodes in (0, 7)])
     llm.warmup()
     return llm
 
@@ -232,3 +232,11 @@ def test_a_thousand_prompts_with_default_settings(model, trained_head):
     alone = LLM(model, drafter=None, max_num_seqs=1).generate(prompts[::20], params[::20])
     assert [len(x.token_ids) for x in results] == [own.max_tokens for own in params]
     assert ids(results[::20]) == ids(alone)
+
+
+def test_before_warm_up_a_lone_request_does_not_inherit_the_last_batch(llm_with, calls):
+    llm = variant(llm_with(None))
+    stopped = llm.generate(["x"] * 4, seeded(logit_bias={64: 100.0}, stop="aaa"))
+    assert ([x.finish_reason for x in stopped], calls[-1]) == (["stop"] * 4, (4, 4))
+    llm.generate("x", seeded(max_tokens=2))
+    assert calls[-1] == (1, 1)

@@ -9,6 +9,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jspec import LLM, JspecError, SamplingParams
+from jspec.checkpoints.tensors import Given
+from jspec.checkpoints.updates import updated
 from jspec.engine.llm import engine_of
 from tests import quantizers, tiny, tiny_vision
 from tests.helpers import compilations, tiered, variant
@@ -78,17 +80,14 @@ def test_transformers_state_dict_reaches_every_tensor(tmp_path, family):
 
 
 @pytest.mark.wheel
-def test_nothing_compiles_or_visits_the_host_and_prefixes_are_dropped(llm_with, model, tmp_path):
+def test_nothing_compiles_and_prefixes_are_dropped(llm_with, model, tmp_path):
     llm, old = variant(llm_with("eagle3")), load_file(model / "model.safetensors")
     arrays = jax.device_put(changed(model, tmp_path / "new"), jax.devices()[0])
     (before,) = llm.generate(PROMPT, GREEDY)
     llm.update_weights(jax.device_put(old, jax.devices()[0]))  # This compiles its own small copies.
     with compilations() as events:
         (same,) = llm.generate(PROMPT, GREEDY)
-        with pytest.MonkeyPatch.context() as patch:  # A CPU has no transfer guard.
-            patch.setattr("jspec.checkpoints.tensors.Given.read", None)
-            patch.setattr(jax, "device_get", None)
-            llm.update_weights(arrays)
+        llm.update_weights(arrays)
         for array in arrays.values():  # as an optimiser that donates them does
             array.delete()
         (after,) = llm.generate(PROMPT, GREEDY)
@@ -96,6 +95,22 @@ def test_nothing_compiles_or_visits_the_host_and_prefixes_are_dropped(llm_with, 
     fresh = LLM(tmp_path / "new", drafter=None, max_num_seqs=4).generate(PROMPT, GREEDY)
     assert before.token_ids != after.token_ids == fresh[0].token_ids
     assert llm_with("eagle3").generate(PROMPT, GREEDY)[0].token_ids == before.token_ids
+
+
+def test_no_value_visits_the_host(model, tmp_path):
+    """A CPU has no transfer guard, but a traced array cannot be read."""
+    head = tiny.write_head(tmp_path, range(0, tiny.VOCAB, 2))
+    setup = engine_of(
+        LLM(model, drafter=head, quantization="int8", drafter_quantization="int8")
+    ).setup
+
+    def swap(arrays):
+        given = {name: Given(array) for name, array in arrays.items()}
+        verifier = updated(setup.verifier, setup.locations, given)
+        return verifier, setup.chosen.refreshed(setup.verifier, verifier).drafter
+
+    swapped = jax.eval_shape(swap, load_file(model / "model.safetensors"))
+    assert jax.tree.structure(swapped) == jax.tree.structure((setup.verifier, setup.chosen.drafter))
 
 
 def test_an_open_stream_finishes_on_the_weights_that_it_began_with(llm_with, model, tmp_path):

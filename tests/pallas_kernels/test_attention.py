@@ -303,3 +303,18 @@ def test_cases_agree_with_xla(name, implementation):
     expected = jax.jit(case.op)(*arguments)
     out = jax.jit(partial(case.op, implementation=implementation, interpret=True))(*arguments)
     np.testing.assert_allclose(out, expected, atol=case.tolerance * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("window", tiered([None, 200], quick=[200], slow=[None]))
+def test_rows_with_a_common_prefix_equal_the_same_rows_with_pages_of_their_own(window):
+    rng, lengths = np.random.default_rng(0), np.array([-1, 420, 400, 450], np.int32)
+    pages = rng.standard_normal((129, 16, 4, 8), np.float32)
+    own = np.arange(1, 129, dtype=np.int32).reshape(4, 32)
+    pages[own[2:, :25]] = pages[own[1, :25]]
+    shared = np.where(np.arange(32) < 25, own[1], own) * (lengths >= 0)[:, None]
+    queries, positions = rng.standard_normal((4, 2, 3, 2, 8), np.float32), lengths[:, None] + [0, 1]
+    run = jax.jit(partial(xla.row_by_row, window=window))
+    ours, apart = (run(queries, pages, Visibility(x, lengths, positions)) for x in (shared, own))
+    np.testing.assert_allclose(ours[1:], apart[1:], atol=1e-5)
+    found = jax.jit(lambda x: xla._common_prefix(queries, jax.numpy.array(pages), x, window)[0])
+    assert [found(Visibility(x, lengths, positions)) for x in (shared, own)] == [384, 0]

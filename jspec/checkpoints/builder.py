@@ -64,7 +64,7 @@ class Builder:
 
     def table(self, name: str, rows: int, width: int, multiplied: bool = True) -> Matrix:
         """Read a row for each token. A table that is only looked up is not quantized at load."""
-        cut = partial(take_rows, picks=self.shards.even(rows))
+        cut = _cutting(take_rows, self.shards.even(rows))
         matrix, location = self._matrix(name, rows, width, width if multiplied else None, cut)
         self.scheme.drop_unused_bias(self.tensors, name, rows)
         placed = self.shards.place(matrix, axis=0)
@@ -78,7 +78,7 @@ class Builder:
         """Join the named vectors, in float32. With `picks`, each shard gets those entries."""
         axis, count = (0, self.shards.count) if picks else (None, 1)
         picks = picks or [Shards().even(size) for size in sizes.values()]
-        arrangers = [partial(_vector, picks=own) for own in picks]
+        arrangers = [partial(_vector, cut=_cutting(take, own)) for own in picks]
         parts = [
             f(self.tensors.read(x, n)) for f, (x, n) in zip(arrangers, sizes.items(), strict=True)
         ]
@@ -102,7 +102,7 @@ class Builder:
         axis, count = (0, self.shards.count) if picks else (None, 1)
         rows = picks or {name: Shards().even(size) for name, size in outputs.items()}
         parts = (
-            (name, *self._matrix(name, size, inputs, inputs, partial(take_rows, picks=rows[name])))
+            (name, *self._matrix(name, size, inputs, inputs, _cutting(take_rows, rows[name])))
             for name, size in outputs.items()
         )
         matrices = []
@@ -124,7 +124,7 @@ class Builder:
         """Read a projection whose inputs lie on the shards that `picks` says, in runs of `unit`."""
         # Quantizing at load sees the same runs on any mesh, so that it gives the same weights.
         longest = unit if (np.diff(picks) != 1).any() else picks.shape[1]
-        cut = partial(take_columns, picks=picks, unit=longest)
+        cut = _cutting(partial(take_columns, unit=longest), picks)
         matrix, location = self._matrix(name, outputs, inputs, unit, cut)
         placed = self.shards.place(matrix, axis=1)
         self.locations[f"{name}.weight"] = location._replace(target=placed)
@@ -210,8 +210,13 @@ class Builder:
         return None
 
 
-def _vector(array: Any, picks: Picks) -> Any:
-    return take(array.astype(np.float32), picks)
+def _cutting(cut: Callable[[Any, Picks], Any], picks: Picks) -> Callable[[Any], Any]:
+    """A location keeps this function. For one shard it need not keep the picks too."""
+    return (lambda whole: whole) if len(picks) == 1 else lambda whole: cut(whole, picks)
+
+
+def _vector(array: Any, cut: Callable[[Any], Any]) -> Any:
+    return cut(array.astype(np.float32))
 
 
 def _storage(matrix: Weight) -> object:

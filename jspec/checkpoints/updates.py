@@ -1,6 +1,7 @@
 """Writing new values for some of a loaded model's tensors, without leaving the device."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -64,11 +65,13 @@ def updated(model: Decoder, locations: Locations, tensors: Mapping[str, Given]) 
     for name, tensor in tensors.items():
         location = locations[name]
         assert location.arrange is not None
-        with jax.set_mesh(None):  # The caller's arrays may lie on a mesh of their own.
+        # The caller's arrays may lie on another mesh than the model's.
+        with nullcontext() if model.mesh is None else jax.set_mesh(None):
             array = jax.device_put(tensor.view(), place)
         parts = jax.tree.leaves(location.arrange(array))
         for index, part in zip(location.target, parts, strict=True):
-            target = jnp.copy(old[index]) if new[index] is old[index] else new[index]
+            target = jax.device_put(new[index], old[index].sharding)  # committed, on every call
+            target = jnp.copy(target) if new[index] is old[index] else target
             start = np.array([location.expert or 0, location.first_row], np.int32)
             written = _write(target, part, start, location.shards, location.expert is not None)
             new[index] = jax.device_put(written, old[index].sharding)

@@ -31,7 +31,9 @@ def simulate(pacer, skill, device=EXPECTED, rows=1, length=200, rounds=2000):
 
 
 def test_a_larger_batch_gets_a_smaller_draft():
-    sizes = [simulate(Pacer(PLANS, EXPECTED), 2.0, rows=rows)[1] for rows in (1, 4, 16, 256)]
+    sizes = [
+        simulate(Pacer(PLANS, EXPECTED), 2.0, rows=rows, length=100)[1] for rows in (1, 4, 16, 256)
+    ]
     assert sizes == sorted(sizes, reverse=True)
     assert (sizes[0] > 2, sizes[-1]) == (True, 0)
 

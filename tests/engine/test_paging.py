@@ -83,6 +83,7 @@ def test_prompt_logprobs_cover_a_prompt_that_is_cached(llm_with):
     assert llm.generate(TEXT[:300], SEEDED)[0].stats.num_cached_tokens == 288
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("caching", [True, False])
 def test_paused_requests_resume_with_the_same_tokens(llm_with, pauses, caching):
     llm = small_pool(llm_with("eagle3"), 192, prefix_caching=caching)
@@ -101,6 +102,7 @@ def with_first_pool(llm, pages):
     return variant(llm, limits=replace(engine_of(llm).setup.limits, first_pages=pages))
 
 
+@pytest.mark.slow
 def test_the_pool_grows_when_requests_need_it(llm_with, pauses, monkeypatch):
     monkeypatch.setattr("jspec.engine.engine.POOL_GROWTH", 100)  # to a size that is compiled
     llm, params = llm_with("eagle3"), replace(SEEDED, max_tokens=200)
@@ -109,6 +111,7 @@ def test_the_pool_grows_when_requests_need_it(llm_with, pauses, monkeypatch):
     assert (engine_of(growing).scheduler.pool_size, len(pauses)) == (257, 1)
 
 
+@pytest.mark.slow
 def test_a_pool_that_memory_no_longer_holds_gives_way_to_a_smaller(llm_with, monkeypatch, caplog):
     allocate, most = Runner.allocate, {"pages": 13}
 

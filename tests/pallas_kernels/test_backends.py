@@ -96,10 +96,11 @@ def test_auto_follows_the_device_and_warns_once_of_a_fallback(
     kind = f"Mock {capability}"
     device = SimpleNamespace(platform=platform, compute_capability=capability, device_kind=kind)
     monkeypatch.setattr(jax, "devices", lambda: [device])
-    monkeypatch.setattr(verdicts, "problem", lambda _: None)
+    monkeypatch.setattr(verdicts, "problem", lambda *_: None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [backends.resolve("auto") for _ in range(3)] == [chosen] * 3
+    assert backends.native_for("attention") == ("xla" if capability == "10.0" else chosen)
     assert [kind in str(warning.message) for warning in caught] == [True] * warned
 
 

@@ -1,6 +1,5 @@
 """The engine: one set of models, one cache and one queue, which every front end shares."""
 
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -18,11 +17,12 @@ from jspec.checkpoints.verifier import Checkpoint
 from jspec.decoding.round import ACCEPTED
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.tree import Shape
+from jspec.engine.cache_memory import CacheMemory, NoMemory, unless_out_of_memory
 from jspec.engine.collapse import CollapseWatch
 from jspec.engine.costs import Costs
 from jspec.engine.drafter_choice import Chosen, no_drafter
 from jspec.engine.job import Job, completion
-from jspec.engine.limits import POOL_GROWTH, Limits, NoMemory, unless_out_of_memory
+from jspec.engine.limits import Limits
 from jspec.engine.outputs import Chunk, Completion
 from jspec.engine.pacer import Pacer
 from jspec.engine.params import SamplingParams
@@ -32,12 +32,9 @@ from jspec.engine.scheduler import Scheduler
 from jspec.engine.warmup import warm_up
 from jspec.engine.work import Decoded, Prefilled, Row, Span
 from jspec.errors import JspecError, first_line
-from jspec.models.cache import PAGE_SIZE, pages_for
 from jspec.models.decoder import Decoder
 from jspec.models.meshes import use_mesh
 from jspec.text.prompts import PromptReader
-
-logger = logging.getLogger("jspec")
 
 Uncollected = deque[tuple[Job, Callable[[], None]]]  # Each call gives its job a result.
 
@@ -74,7 +71,7 @@ class Engine:
         # The n-gram drafter has no wiring to get wrong.
         self.watch = CollapseWatch(watching=setup.chosen.checkpoint is not None)
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
-        self._most_pages, self._warm = limits.pages, False
+        self._memory, self._warm = CacheMemory(self.runner, self.scheduler, limits), False
         self._arrived: deque[Job] = deque()
 
     @property
@@ -154,12 +151,10 @@ class Engine:
         with self._turn():
             if not self._warm:
                 self._drain()
-                self._restart()
-                self._allocate(self._most_pages)
+                self._memory.take_all()
                 try:
-                    warm_up(
-                        self.runner, self.pacer, self.setup.limits, self.models, self._dummy_row
-                    )
+                    limits = self.setup.limits
+                    warm_up(self.runner, self.pacer, limits, self.models, self._dummy_row)
                 except BaseException:  # The device may have consumed the state.
                     self.runner.free()
                     raise
@@ -175,9 +170,8 @@ class Engine:
             def new_models() -> tuple[Decoder, Chosen]:
                 with use_mesh(setup.verifier.mesh):
                     verifier = updated(setup.verifier, setup.locations, tensors)
-                    return jax.block_until_ready(verifier), setup.chosen.refreshed(
-                        setup.verifier, verifier
-                    )
+                    chosen = setup.chosen.refreshed(setup.verifier, verifier)
+                return jax.block_until_ready(verifier), chosen
 
             # The cache is kept if there is room, since a hole of its size may not be found again.
             if (models := unless_out_of_memory(new_models)) is None:
@@ -188,18 +182,19 @@ class Engine:
             setup.verifier, setup.chosen = models
 
     def _step(self) -> None:
-        """The host collects one step's tokens into text while the device runs the next."""
+        """Schedule, run, collect. The last step is collected while the device runs this one."""
         try:
             self._wait()
-            self._provide_cache()
-            self.runner.launch(self.scheduler.schedule())
+            self._memory.provide()
+            work = self.scheduler.schedule()
+            self.runner.launch(work)
             _collect(self._uncollected)
         except BaseException as error:  # The device may have consumed the state.
             rows = [*self.scheduler.running, *self.scheduler.waiting]
             affected = rows if isinstance(error, NoMemory) else self.scheduler.running
             jobs = [row.job for row in affected] + [job for job, _ in self._uncollected]
             self._uncollected.clear()
-            self._restart()
+            self._memory.free()
             for job in jobs:
                 job.fail(f"Generation was cut short ({first_line(error)}).")
             self.scheduler.drop_ended()
@@ -213,32 +208,6 @@ class Engine:
             else:
                 self._note_rounds(result)
         self.scheduler.drop_ended()
-
-    def _provide_cache(self) -> None:
-        """Make the cache if there is none, and a larger one if the next step could fill it."""
-        size = wanted = self.scheduler.pool_size
-        while wanted < self._most_pages and wanted < self.scheduler.demand():
-            wanted = min(POOL_GROWTH * wanted, self._most_pages)
-        if self.scheduler.busy and (wanted > size or not self.runner.allocated):
-            self._allocate(wanted)
-
-    def _allocate(self, pages: int) -> None:
-        """Other arrays may have taken the memory since the load. A smaller pool then has to do."""
-        limits, wanted = self.setup.limits, pages
-        self._restart()
-        least = min(pages, 1 + pages_for(limits.max_model_len))
-        while unless_out_of_memory(partial(self.runner.allocate, pages)) is None:
-            if pages == least:
-                self.scheduler.reset(limits.first_pages)  # Shorter requests may still fit.
-                raise NoMemory(
-                    f"The device has no memory left for a cache of {(pages - 1) * PAGE_SIZE} "
-                    "tokens; free some, or lower max_model_len or kv_cache_memory_bytes."
-                )
-            pages = max(3 * pages // 4, least)
-        if pages < wanted:
-            self._most_pages = pages
-            logger.warning("Memory now holds a cache of only %d tokens.", (pages - 1) * PAGE_SIZE)
-        self.scheduler.reset(pages)
 
     def _note_prefill(self, result: Prefilled) -> None:
         for row, _, _ in result.spans:
@@ -271,11 +240,6 @@ class Engine:
         self._admit_arrivals()
         while self.scheduler.busy or self.runner.busy:
             self._step()
-
-    def _restart(self) -> None:
-        """Free the cache. Running requests are paused, and the next step makes a new one."""
-        self.runner.free()
-        self.scheduler.reset(self.scheduler.pool_size)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -2,12 +2,11 @@
 
 import math
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,7 +17,6 @@ from jspec.models.buffers import size_in_bytes
 from jspec.models.cache import PAGE_SIZE, pages_for
 from jspec.models.meshes import broadcast
 from jspec.models.parallel import DATA
-from pallas_kernels.verdicts import NO_MEMORY
 
 DEFAULT_SLOTS, MAX_SLOTS = 8, 2**16
 CPU_ROUNDS, ACCELERATOR_ROUNDS = 6, 7  # Each program adds to the time that a server takes to start.
@@ -29,21 +27,6 @@ ACCELERATOR_SHARE, CPU_SHARE = 0.8, 0.5
 # which takes long for the large models of an accelerator, so there it grows only once.
 POOL_GROWTH, FIRST_BYTES = 4, 2**28
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
-
-Result = TypeVar("Result")
-
-
-class NoMemory(JspecError):
-    """The device has no room for the cache."""
-
-
-def unless_out_of_memory(call: Callable[[], Result]) -> Result | None:
-    try:
-        return call()
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either.
-        if not NO_MEMORY.search(str(error)):
-            raise
-        return None
 
 
 class ChunkShape(NamedTuple):

@@ -11,28 +11,26 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Int
 from tqdm.auto import tqdm
 
 from jspec.checkpoints.tensors import BAR
 from jspec.decoding import programs, visual
 from jspec.decoding.logits import Logprobs
-from jspec.decoding.programs import Batch, Progress
+from jspec.decoding.programs import Progress
 from jspec.decoding.state import Models, Plan, State
+from jspec.engine import packing
 from jspec.engine.compilation import Stopwatch, announcing_compilation
 from jspec.engine.limits import ChunkShape, Limits
 from jspec.engine.work import Decoded, Prefilled, Rounds, Row, Span, Work
-from jspec.models.cache import NULL_PAGE, pages_for
 from jspec.models.meshes import broadcast, use_mesh
 
-MOST_SHORT_CHUNKS = 3  # More take longer than one long chunk.
 COMPILERS = min(os.cpu_count() or 1, 8)  # threads, each of which takes a few hundred MB
 
 
 class _Call(NamedTuple):
-    program: (
-        Any  # It takes the model, its weights and the state first, and returns the state first.
-    )
+    """The program takes the model, its weights and the state first, and returns the state first."""
+
+    program: Any
     inputs: tuple[Any, ...]
 
 
@@ -55,7 +53,7 @@ class Runner:
     def use(self, models: Models) -> None:
         self._verifier = models.verifier
         self._model, weights = programs.ModelDef.of(models)
-        # Arrays that are committed to their device and arrays that are not compile apart.
+        # New weights may be committed to their device. `jit` would compile again if these were not.
         self._weights = jax.device_put(weights, tuple(x.sharding for x in weights))
 
     @property
@@ -97,9 +95,7 @@ class Runner:
         for row in work.admitted:
             self.admit(row)
         if work.spans:
-            short, long = self._limits.chunks
-            needed = max(map(len, self._segments(work.spans, short)))
-            self.prefill(work.spans, long if needed > MOST_SHORT_CHUNKS * short.segments else short)
+            self.prefill(work.spans, packing.chunk_shape(work.spans, self._limits))
         if work.rounds:
             self.decode(work.rounds)
 
@@ -113,7 +109,7 @@ class Runner:
         tokens = np.zeros((1, limits.max_model_len), np.int32)
         tokens[0, : len(row.tokens)] = row.tokens
         output = tokens[0, len(request.prompt) : len(row.tokens)]
-        fields = {
+        fields: dict[str, Any] = {
             "settings": request.settings,
             "tokens": tokens,
             "length": np.array([len(row.tokens)], np.int32),
@@ -122,27 +118,27 @@ class Runner:
         }
         if request.params.seed is None:  # Each process drew entropy of its own.
             seed = broadcast(request.seed[None], self._model.mesh)
-            fields["settings"] = fields["settings"]._replace(seed=seed)  # type: ignore[attr-defined]
+            fields["settings"] = fields["settings"]._replace(seed=seed)
         slot = np.full((limits.shards, 1), limits.slots, np.int32)
         slot[row.shard] = row.slot
         with self._on_device():
             self._state = programs.admit(self._model, self._weights, self.state, slot, fields)
 
     def prefill(self, spans: list[Span], shape: ChunkShape) -> None:
-        by_shard, calls = self._segments(spans, shape), []
         scored = any(span.row.scores_prompt for span in spans)
 
         def wanted(scores: Logprobs) -> Logprobs | Array:
             return scores if scored else scores.logprob  # Some result must show when it is done.
 
-        for first in range(0, max(map(len, by_shard)), shape.segments):
-            chunk = [own[first : first + shape.segments] for own in by_shard]
-            calls.append((chunk, self._start("prefill", self._prefill_call(chunk, shape), wanted)))
+        calls = [
+            (chunk, self._start("prefill", self._prefill_call(chunk, shape), wanted))
+            for chunk in packing.chunks(spans, shape, self._limits)
+        ]
 
         def read() -> Prefilled:
             scores: dict[Row, list[Logprobs]] = {}
             for chunk, call in calls:
-                for place, (row, start, end) in _by_place(chunk):
+                for place, (row, start, end) in packing.places(chunk):
                     if row.scores_prompt:
                         own = _own(call.result().value, place, end - start)
                         scores.setdefault(row, []).append(own)
@@ -151,15 +147,14 @@ class Runner:
         self._pending.append(read)
 
     def decode(self, rounds: Rounds) -> None:
-        by_shard = self._by_shard(rounds.rows)
+        by_shard = packing.rows_by_shard(rounds.rows, self._limits)
         scored = any(row.job.request.params.logprobs is not None for row in rounds.rows)
 
         def wanted(results: tuple[Progress, Array]) -> tuple[Progress, Array]:
             progress, done = results
             emitted: Any = progress.emitted
-            return progress._replace(
-                emitted=emitted if scored else emitted._replace(scores=None)
-            ), done
+            emitted = emitted if scored else emitted._replace(scores=None)
+            return progress._replace(emitted=emitted), done
 
         def launch(plan: Plan, most: int) -> Future[_Fetched]:
             call = self._rounds_call(rounds._replace(plan=plan, most=most))
@@ -175,7 +170,7 @@ class Runner:
                 row: jax.tree.map(itemgetter(place), progress)._replace(
                     emitted=_own(progress.emitted, place, progress.added[place])
                 )
-                for place, row in _by_place(by_shard)
+                for place, row in packing.places(by_shard)
             }
             # Every process must go on to choose the same plan.
             seconds = float(broadcast(np.array(seconds, np.float32), self._model.mesh))
@@ -185,7 +180,7 @@ class Runner:
 
     def drafter_pages(self, row: Row) -> np.ndarray:
         """Return the entries of a row, if the drafter's state is a cache of one layer."""
-        table = self._batch([[row]], 1).page_tables[0, 0]
+        table = packing.batch([[row]], 1, self._limits).page_tables[0, 0]
         return np.concatenate(np.asarray(self.state.drafter.pages[table]))[: len(row.tokens) - 1]
 
     def compile(
@@ -193,9 +188,10 @@ class Runner:
     ) -> None:
         """Compile the programs for such work side by side. JAX keeps them for their first calls."""
         calls = [*map(self._rounds_call, rounds)]
-        calls += [
-            self._prefill_call(self._segments([span], shape), shape) for span, shape in prefills
-        ]
+        for span, shape in prefills:
+            calls += [
+                self._prefill_call(x, shape) for x in packing.chunks([span], shape, self._limits)
+            ]
 
         def finish(lowered: jax.stages.Lowered) -> None:
             with self._on_device():
@@ -212,46 +208,15 @@ class Runner:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _rounds_call(self, rounds: Rounds) -> _Call:
-        batch = self._batch(self._by_shard(rounds.rows), rounds.size)
-        counts = np.full(self._limits.shards, rounds.most, np.int32)
+        limits = self._limits
+        batch = packing.batch(packing.rows_by_shard(rounds.rows, limits), rounds.size, limits)
+        counts = np.full(limits.shards, rounds.most, np.int32)
         return _Call(programs.rounds, (batch, counts, rounds.plan))
 
-    def _prefill_call(self, chunk: list[list[Span]], shape: ChunkShape) -> _Call:
-        batch = self._batch([[span.row for span in own] for own in chunk], shape.segments)
-        starts = np.zeros_like(batch.slots)
-        for place, span in _by_place(chunk):
-            starts[place] = span.start
-        images = self._visual(chunk, starts, shape.size)
-        return _Call(programs.prefill, (batch, starts, images, shape.size))
-
-    def _by_shard(self, rows: list[Row]) -> list[list[Row]]:
-        return [[row for row in rows if row.shard == i] for i in range(self._limits.shards)]
-
-    def _segments(self, spans: list[Span], shape: ChunkShape) -> list[list[Span]]:
-        by_shard: list[list[Span]] = [[] for _ in range(self._limits.shards)]
-        for row, start, end in spans:
-            firsts = (start + i * shape.size for i in range(shape.count(end - start)))
-            by_shard[row.shard] += [Span(row, x, min(x + shape.size, end)) for x in firsts]
-        return by_shard
-
-    def _batch(self, by_shard: Sequence[Sequence[Row]], size: int) -> Batch:
-        limits = self._limits
-        slots = np.full((limits.shards, size), limits.slots, np.int32)
-        tables = np.full((*slots.shape, pages_for(limits.max_model_len)), NULL_PAGE, np.int32)
-        for place, row in _by_place(by_shard):
-            slots[place], tables[place][: len(row.pages)] = row.slot, row.pages
-        return Batch(slots, tables)  # type: ignore[arg-type]
-
-    def _visual(
-        self, chunk: list[list[Span]], starts: Int[Any, "D R"], size: int
-    ) -> visual.Visual | None:
-        if not any(span.row.images for _, span in _by_place(chunk)):
-            return None
-        runs = visual.plain_text(starts, size, self._verifier.config.hidden_size)
-        for place, (row, start, _) in _by_place(chunk):
-            if row.images:
-                row.images.fill(visual.Visual(*(x[place] for x in runs)), start)
-        return runs
+    def _prefill_call(self, chunk: packing.Chunk, shape: ChunkShape) -> _Call:
+        width = self._verifier.config.hidden_size
+        inputs = packing.prefill_inputs(chunk, shape, self._limits, width)
+        return _Call(programs.prefill, (*inputs, shape.size))
 
     def _arguments(self, call: _Call) -> tuple[Any, ...]:
         return self._model, self._weights, self.state, *call.inputs
@@ -274,10 +239,6 @@ class Runner:
     def _on_device(self) -> Iterator[None]:
         with use_mesh(self._model.mesh), self._verifier.kernels.in_use():
             yield
-
-
-def _by_place(by_shard: Sequence[Sequence[Any]]) -> Iterator[tuple[tuple[int, int], Any]]:
-    return (((i, j), item) for i, own in enumerate(by_shard) for j, item in enumerate(own))
 
 
 def _own(tree: Any, place: tuple[int, int], count: Any) -> Any:

@@ -104,7 +104,7 @@ def with_first_pool(llm, pages):
 
 @pytest.mark.slow
 def test_the_pool_grows_when_requests_need_it(llm_with, pauses, monkeypatch):
-    monkeypatch.setattr("jspec.engine.engine.POOL_GROWTH", 100)  # to a size that is compiled
+    monkeypatch.setattr("jspec.engine.cache_memory.POOL_GROWTH", 100)  # to a size that is compiled
     llm, params = llm_with("eagle3"), replace(SEEDED, max_tokens=200)
     expected, growing = llm.generate(TEXT[:20], params), with_first_pool(llm, 13)
     assert story(*growing.generate(TEXT[:20], params)) == story(*expected)
@@ -127,7 +127,7 @@ def test_a_pool_that_memory_no_longer_holds_gives_way_to_a_smaller(llm_with, mon
     assert llm.generate(TEXT[:20], SEEDED)[0].finish_reason == "length"
     most["pages"] = 70
     engine = engine_of(llm)
-    engine._allocate(257)
+    engine._memory.take_all()
     assert (engine.scheduler.pool_size, "cache of only 1024 tokens" in caplog.text) == (65, True)
 
 

@@ -1,0 +1,68 @@
+"""Laying the rows and spans of a step out as the arrays that the compiled programs take."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from jaxtyping import Int
+
+from jspec.decoding.programs import Batch
+from jspec.decoding.visual import Visual, plain_text
+from jspec.engine.limits import ChunkShape, Limits
+from jspec.engine.work import Row, Span
+from jspec.models.cache import NULL_PAGE, pages_for
+
+MOST_SHORT_CHUNKS = 3  # More take longer than one long chunk.
+
+Item = TypeVar("Item")
+Chunk = list[list[Span]]  # the segments of each data shard
+
+
+def chunk_shape(spans: Sequence[Span], limits: Limits) -> ChunkShape:
+    short, long = limits.chunks
+    return short if len(chunks(spans, short, limits)) <= MOST_SHORT_CHUNKS else long
+
+
+def chunks(spans: Sequence[Span], shape: ChunkShape, limits: Limits) -> list[Chunk]:
+    """Cut the spans into segments, and those into the chunks of consecutive calls."""
+    by_shard: Chunk = [[] for _ in range(limits.shards)]
+    for row, start, end in spans:
+        starts = (start + i * shape.size for i in range(shape.count(end - start)))
+        by_shard[row.shard] += [Span(row, x, min(x + shape.size, end)) for x in starts]
+    firsts = range(0, max(map(len, by_shard)), shape.segments)
+    return [[own[first : first + shape.segments] for own in by_shard] for first in firsts]
+
+
+def rows_by_shard(rows: Sequence[Row], limits: Limits) -> list[list[Row]]:
+    return [[row for row in rows if row.shard == shard] for shard in range(limits.shards)]
+
+
+def places(by_shard: Sequence[Sequence[Item]]) -> Iterator[tuple[tuple[int, int], Item]]:
+    """Yield each item with its index into `[D, R]` arrays."""
+    return (((i, j), item) for i, own in enumerate(by_shard) for j, item in enumerate(own))
+
+
+def batch(by_shard: Sequence[Sequence[Row]], size: int, limits: Limits) -> Batch:
+    """Pad the rows of each shard to `size`."""
+    slots: Any = np.full((limits.shards, size), limits.slots, np.int32)
+    tables: Any = np.full((*slots.shape, pages_for(limits.max_model_len)), NULL_PAGE, np.int32)
+    for place, row in places(by_shard):
+        slots[place], tables[place][: len(row.pages)] = row.slot, row.pages
+    return Batch(slots, tables)
+
+
+def prefill_inputs(
+    chunk: Chunk, shape: ChunkShape, limits: Limits, width: int
+) -> tuple[Batch, Int[np.ndarray, "D R"], Visual | None]:
+    """Return a chunk's segments, where each starts, and what images change in them."""
+    segments = batch([[span.row for span in own] for own in chunk], shape.segments, limits)
+    starts = np.zeros(segments.slots.shape, np.int32)
+    for place, span in places(chunk):
+        starts[place] = span.start
+    with_images = [(place, x.row.images) for place, x in places(chunk) if x.row.images]
+    if not with_images:
+        return segments, starts, None
+    visual = plain_text(starts, shape.size, width)
+    for place, images in with_images:
+        images.fill(Visual(*(x[place] for x in visual)), starts[place])
+    return segments, starts, visual

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jspec.checkpoints.locations import Locations
 from jspec.checkpoints.names import with_common_names
+from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Given, Tensors
 from jspec.errors import JspecError, check_object
 from jspec.models.decoder import Decoder
@@ -67,7 +68,10 @@ def updated(model: Decoder, locations: Locations, tensors: Mapping[str, Given]) 
         assert location.arrange is not None
         # The caller's arrays may lie on another mesh than the model's.
         with nullcontext() if model.mesh is None else jax.set_mesh(None):
-            array = jax.device_put(tensor.view(), place)
+            array = tensor.view()
+            if isinstance(array, np.ndarray):
+                array = Shards(model.mesh).place(array)
+            array = jax.device_put(array, place)
         parts = jax.tree.leaves(location.arrange(array))
         for index, part in zip(location.target, parts, strict=True):
             target = jax.device_put(new[index], old[index].sharding)  # committed, on every call

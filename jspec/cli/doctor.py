@@ -72,7 +72,7 @@ def _check_kernels(native: str, interpret: bool, rows: int, vocab: int) -> None:
     failed = False
     for kernels in ("tpu", "gpu") if interpret else (native,):
         print(f"\n{_title(kernels, interpret)}\nBatch {rows}, vocabulary {vocab:,}")
-        print(f"{'Op':<34}{'Time, us':>12}{'XLA, us':>10}  Result", flush=True)
+        print(f"{'Op':<52}{'Time, us':>12}{'XLA, us':>10}  Result", flush=True)
         groups = [x for x in verdicts.GROUPS[1:] if interpret or backends.native_for(x) == kernels]
         of_models = (check_model_ops(kernels, interpret, group) for group in groups)
         for check in chain(check_ops(kernels, interpret, rows, vocab), *of_models):
@@ -103,4 +103,4 @@ def _line(check: Check, kernels: str) -> str:
     own = "-" if check.seconds is None else f"{1e6 * check.seconds:,.0f}"
     passed = "runs" if kernels == "xla" else "matches XLA"
     result = passed if check.problem is None else f"FAILED: {printable(check.problem)}"
-    return f"{check.op:<34}{own:>12}{1e6 * check.reference_seconds:>10,.0f}  {result}"
+    return f"{check.op:<52}{own:>12}{1e6 * check.reference_seconds:>10,.0f}  {result}"

@@ -184,7 +184,7 @@ def baseline(inputs: Inputs) -> Json:
     for name, drafter in (("speculative", "auto"), ("plain", None)):
         llm = load(BUNDLED_MODEL, drafter=drafter)
         with peers.other_checkout(inputs.baseline, drafter, TOKENS) as theirs:
-            prompts = alone(inputs.prompts(llm, count=2 * SIDE_PROMPTS))
+            prompts = alone(inputs.prompts(llm, count=SIDE_PROMPTS))
             report[name] = compared(
                 *race({"ours": ours(llm, GREEDY), "theirs": theirs}, prompts).values()
             )

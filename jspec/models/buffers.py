@@ -18,10 +18,6 @@ def stored_type(dtype: DTypeLike) -> jnp.dtype:
     return jnp.dtype(jnp.uint16 if as_bits else dtype)
 
 
-def value_type(stored: DTypeLike) -> jnp.dtype:
-    return jnp.dtype(jnp.bfloat16 if stored == jnp.uint16 else stored)
-
-
 def size_in_bytes(tree: object) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 

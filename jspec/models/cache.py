@@ -13,6 +13,7 @@ from jspec.models import buffers, kernels
 from jspec.models.attention import Positions
 from jspec.models.config import DecoderConfig
 from pallas_kernels.attention import Visibility, paged_attention
+from pallas_kernels.attention.layout import value_type
 
 PAGE_SIZE = 16  # tokens
 NULL_PAGE = 0  # No row owns it. It takes the writes of padding and of idle rows.
@@ -105,7 +106,7 @@ class KVCache:
 
         Every row is stored before any is read, so rows may be consecutive parts of one prompt.
         """
-        chosen, dtype = kernels.current(), buffers.value_type(self.pages.dtype)
+        chosen, dtype = kernels.current(), value_type(self.pages)
         additive_mask = chosen.attention == "tpu"
         entries = _safe_to_mask(k.astype(dtype), v.astype(dtype), additive_mask)
         new = lax.collapse(jnp.stack(entries, axis=2), 1, 3).swapaxes(1, 2)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 
@@ -16,3 +17,8 @@ class Visibility(NamedTuple):
     context_lengths: Array  # [B] int32. A row with -1 is idle, and its output is finite but unused.
     positions: Array  # [B, T] int32: each query's place in its text, which a window counts from
     mask: Array | None = None  # [B, T, M] bool. Keys past the end of the table are never seen.
+
+
+def value_type(pages: Array) -> jnp.dtype:
+    """Pages of uint16 hold the bits of bfloat16."""
+    return jnp.dtype(jnp.bfloat16 if pages.dtype == jnp.uint16 else pages.dtype)

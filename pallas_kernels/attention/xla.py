@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.layout import Visibility
+from pallas_kernels.attention.layout import Visibility, value_type
 
 KEYS_AT_ONCE = 256
 KEYS_OF_ONE_ROW = 128  # On a CPU the time follows the keys that are read, so fewer waste less.
@@ -89,7 +89,7 @@ def _add(
     tables, lengths, positions, mask = visible
     (rows, heads, _, count, dim), size, width = queries.shape, pages.shape[1], tables.shape[1]
     step = min(max(keys_at_once // size, 1), width)  # in pages
-    vectors, keys_at_once = lax.collapse(queries, 2, 4).astype(_value_type(pages)), step * size
+    vectors, keys_at_once = lax.collapse(queries, 2, 4).astype(value_type(pages)), step * size
 
     def add_keys(index: Array, sums: Sums) -> Sums:
         top, total, mixed = sums
@@ -117,10 +117,6 @@ def _add(
         end = jnp.where(busy, jnp.minimum(lengths + block, width * size), 0).max()
         flat = lax.fori_loop(start, -(-end // keys_at_once), add_keys, flat)
     return jax.tree.map(lambda new, old: new.reshape(old.shape), flat, sums)
-
-
-def _value_type(pages: Array) -> jnp.dtype:
-    return jnp.dtype(jnp.bfloat16 if pages.dtype == jnp.uint16 else pages.dtype)
 
 
 def _seen(visible: Visibility, places: Array, window: int | None) -> Array:

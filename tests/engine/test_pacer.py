@@ -30,12 +30,13 @@ def simulate(pacer, skill, device=EXPECTED, rows=1, length=200, rounds=2000):
     return tokens / seconds * device.of_round(PLANS[0], rows, length), sizes.most_common(1)[0][0]
 
 
-def test_a_larger_batch_gets_a_smaller_draft():
-    sizes = [
-        simulate(Pacer(PLANS, EXPECTED), 2.0, rows=rows, length=100)[1] for rows in (1, 4, 16, 256)
-    ]
+@pytest.mark.parametrize(("length", "smallest"), [(100, 0), (200, 1)])
+def test_a_larger_batch_gets_a_smaller_draft(length, smallest):
+    """A longer context costs more to read, and one draft shares that cost, so it still pays."""
+    batches = (1, 4, 16, 256)
+    sizes = [simulate(Pacer(PLANS, EXPECTED), 2.0, rows=x, length=length)[1] for x in batches]
     assert sizes == sorted(sizes, reverse=True)
-    assert (sizes[0] > 2, sizes[-1]) == (True, 0)
+    assert (sizes[0] > 2, sizes[-1]) == (True, smallest)
 
 
 @pytest.mark.parametrize("rows", [1, 8, 32])

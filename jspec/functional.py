@@ -31,6 +31,7 @@ from jspec.engine.params import SamplingParams
 from jspec.engine.requests import RequestBuilder
 from jspec.errors import JspecError, check_int
 from jspec.models import buffers
+from jspec.models.decoder import with_kernels
 from jspec.models.matrices import STATIC
 from jspec.models.meshes import use_mesh
 
@@ -95,14 +96,13 @@ def update_weights(weights: Weights, arrays: Mapping[str, Any]) -> Weights:
     setup, mesh = weights._setup, weights._model.mesh
     tensors = given_tensors(arrays, setup.verifier)
     with use_mesh(mesh):
-        verifier = setup.checkpoint.load(mesh, tensors)
-        verifier.kernels = setup.verifier.kernels
+        verifier = with_kernels(setup.checkpoint.load(mesh, tensors), setup.verifier.kernels)
         if len({jax.tree.structure(x) for x in (verifier, setup.verifier)}) > 1:
             raise JspecError(
                 "The new arrays must be those of the loaded model, and stored as they were."
             )
-        drafter = setup.chosen.refreshed(setup.verifier, verifier).drafter
-    return replace(weights, _leaves=programs.ModelDef.of(Models(verifier, drafter))[1])
+        verifier, chosen = setup.chosen.refreshed(setup.verifier, verifier)
+    return replace(weights, _leaves=programs.ModelDef.of(Models(verifier, chosen.drafter))[1])
 
 
 def make_state(

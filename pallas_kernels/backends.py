@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from pallas_kernels import shortlist, verdicts
 from pallas_kernels.distribution import Distribution
 from pallas_kernels.drawing import Deduction, Noise, pick
-from pallas_kernels.filtering import Filters, Form
+from pallas_kernels.filtering import Filters, Form, Settled
 
 IMPLEMENTATIONS = ("auto", "xla", "gpu", "tpu")
 HOPPER = (9,)  # Mosaic GPU needs an NVIDIA card of this compute capability or later.
@@ -47,9 +47,13 @@ class Backend:
     ) -> Distribution:
         """Survey and filter each row. Settings broadcast to the rows."""
         filters = Filters.of(values.shape, temperature, top_k, top_p, min_p)
-        settled = self._run("settle_rows", values, filters, form)
+        settled = self.settle(values, filters, form)
         greedy = jnp.asarray(temperature, jnp.float32) <= 0.0
         return Distribution(values, settled.summary(filters, greedy), form.logits)
+
+    def settle(self, values: Array, filters: Filters, form: Form) -> Settled:
+        """Return each row's cut, and the weight that it keeps."""
+        return self._run("settle_rows", values, filters, form)
 
     def write(self, dist: Distribution) -> Array:
         """Return every probability, as float32."""

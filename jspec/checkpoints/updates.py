@@ -1,6 +1,6 @@
 """Writing new values for some of a loaded model's tensors, without leaving the device."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,7 @@ from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Given, Tensors
 from jspec.errors import JspecError, check_object
 from jspec.models.decoder import Decoder
+from jspec.models.packed import Packed, is_matrix
 
 
 def given_tensors(arrays: Mapping[str, Any], model: Decoder) -> Tensors:
@@ -59,8 +60,12 @@ def checked_tensors(
 
 
 def updated(model: Decoder, locations: Locations, tensors: Mapping[str, Given]) -> Decoder:
-    """Return a model that shares the unchanged arrays of `model`, and none of the caller's."""
-    old, structure = jax.tree.flatten(model)
+    """Return a model that shares the unchanged arrays of `model`, and none of the caller's.
+
+    The matrices that change are left unpacked.
+    """
+    written_to = {index for name in tensors for index in locations[name].target}
+    old, structure = jax.tree.flatten(_unpacked(model, written_to))
     new = list(old)
     place = old[0].sharding if model.mesh is None else NamedSharding(model.mesh, PartitionSpec())
     for name, tensor in tensors.items():
@@ -80,6 +85,17 @@ def updated(model: Decoder, locations: Locations, tensors: Mapping[str, Given]) 
             written = _write(target, part, start, location.shards, location.expert is not None)
             new[index] = jax.device_put(written, old[index].sharding)
     return jax.tree.unflatten(structure, new)
+
+
+def _unpacked(model: Decoder, leaves: Collection[int]) -> Decoder:
+    """Unpack the matrices that hold any of these leaves."""
+    wanted = {id(x) for index, x in enumerate(jax.tree.leaves(model)) if index in leaves}
+
+    def convert(node: Any) -> Any:
+        chosen = isinstance(node, Packed) and id(jax.tree.leaves(node)[0]) in wanted
+        return node.unpacked() if chosen else node
+
+    return jax.tree.map(convert, model, is_leaf=is_matrix)
 
 
 @partial(jax.jit, static_argnames=("shards", "stacked"), donate_argnames="target")

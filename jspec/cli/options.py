@@ -27,7 +27,7 @@ Drafter = Annotated[
 NumDraftTokens = Annotated[str, Option(help="The length of a chain, or auto for adaptive trees.")]
 MaxModelLen = Annotated[int | None, Option(help="Limit on prompt plus output tokens.")]
 Verification = Annotated[str, Option(help="The acceptance rule: auto, block, token or coupled.")]
-Kernels = Annotated[str, Option(help="auto, xla, gpu or tpu.")]
+Kernels = Annotated[str, Option(help="auto, xla, cpu, gpu or tpu.")]
 Quantization = Annotated[str | None, Option(help="int8 quantizes the model as it loads.")]
 DrafterQuantization = Annotated[str | None, Option(help="The same for the drafter.")]
 DrafterOverrides = Annotated[

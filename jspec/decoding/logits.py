@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from jspec.cpu.sampling import DECODING
 from jspec.decoding.state import MAX_TOP_LOGPROBS, Plan, State
 from pallas_kernels.distribution import Distribution
-from pallas_kernels.filtering import Form
 
 
 class Logprobs(NamedTuple):
@@ -37,7 +37,7 @@ def distributions(
         counts += (slot < earlier[:, None]) & (token[:, None, None] == jnp.arange(logits.shape[2]))
     logits = penalised(logits, counts, earlier, state, lambda by_token: by_token[:, None])
     filters = (x[:, None] for x in (s.temperature, s.top_k, s.top_p, s.min_p))
-    return plan.backend.describe(logits, Form(logits=True, order="top_k_first"), *filters)
+    return plan.backend.describe(logits, DECODING, *filters)
 
 
 def penalised(

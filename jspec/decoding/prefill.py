@@ -23,6 +23,8 @@ def prefill_chunk(
     """
     verifier, drafter = models
     at = Placement.chain(state.page_tables, start, size)
+    count = jnp.clip(state.length - 1 - start, 0, size) * (at.visible.context_lengths >= 0)
+    at = at._replace(live=jnp.arange(size) < count[:, None])
     tokens, next_tokens = (buffers.read(state.tokens, at.cache_indices + i) for i in (0, 1))
     with verifier.kernels.in_use():
         embeddings, next_positions = verifier.embed(tokens), at.positions + 1
@@ -31,7 +33,6 @@ def prefill_chunk(
             positions = jnp.asarray(visual.positions)
             at, next_positions = at._replace(positions=positions[:, :-1]), positions[:, 1:]
         output = verifier(embeddings, at, state.cache, drafter.taps)
-        count = jnp.clip(state.length - 1 - start, 0, size)
         block = Verified(
             state.page_tables, start, count, output.features, tokens, next_tokens, next_positions
         )

@@ -54,6 +54,7 @@ def _round(models: Models, state: State, plan: Plan) -> tuple[State, Emitted]:
     # Verify the last token and the drafts in one pass.
     block = jnp.concatenate([buffers.read(state.tokens, start[:, None]), draft.tokens], axis=1)
     at = _place(draft, tables, start, plan).shifted(state.shift)
+    at = at._replace(live=(block >= 0) & state.active[:, None])
     output = verifier(verifier.embed(block), at, state.cache, drafter.taps)
     logits = verifier.logits(output.hidden)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from jspec.cpu.sampling import CpuBackend
 from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
 from jspec.drafters.base import Context, Drafter
@@ -43,7 +44,7 @@ class Plan:
 
     @property
     def backend(self) -> Backend:
-        return Backend(self.kernels, self.interpret)
+        return CpuBackend() if self.kernels == "cpu" else Backend(self.kernels, self.interpret)
 
 
 class Backlog(NamedTuple):

@@ -46,6 +46,10 @@ class Verified(NamedTuple):
     next_tokens: Int[Array, "B T"]  # the token that follows each position
     next_positions: Positions  # that token's RoPE position; after an image, not its cache index
 
+    def committed(self, more: int = 0) -> Bool[Array, "B T"]:
+        """Return a mask of the committed positions, in a block that is longer by `more`."""
+        return jnp.arange(self.tokens.shape[1] + more) < self.final[:, None] + more
+
 
 class Drafter(nnx.Module):
     """The base drafter. It has no state and proposes nothing, which gives plain decoding."""

@@ -28,7 +28,7 @@ class ModelDrafter(StepwiseDrafter):
         # state for the first draft token.
         tokens = jnp.concatenate([block.tokens[:, :1], block.next_tokens], axis=1)
         at = Placement.chain(block.page_tables, block.start, tokens.shape[1])
-        new = self.step(state, tokens, at)
+        new = self.step(state, tokens, at._replace(live=block.committed(more=1)))
         return state.after(block, new._replace(output=at_slot(new.output, block.final)))
 
     def step(self, state: StepState, tokens: Int[Array, "B T"], at: Placement) -> StepState:

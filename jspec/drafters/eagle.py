@@ -16,7 +16,7 @@ from jspec.models.cache import KVCache, Placement
 from jspec.models.eagle import Head
 from jspec.models.matrices import Matrix
 from jspec.models.products import project
-from pallas_kernels.xla import best_of
+from jspec.drafters.tree import best_of
 
 
 class EagleDrafter(StepwiseDrafter):
@@ -50,7 +50,7 @@ class EagleDrafter(StepwiseDrafter):
 
     def empty_state(self, rows: int, pages: int) -> StepState:
         config, dtype = self.head.config.layer, self.embedding.dtype
-        caches = tuple(KVCache.empty(config, 1, pages, dtype) for _ in range(config.num_layers))
+        caches = tuple(KVCache.empty(config.heads, 1, pages, dtype) for _ in range(config.num_layers))
         return StepState.empty(caches, rows, config.hidden_size)
 
     def _fuse(self, features: Sequence[Float[Array, "B T F"]]) -> Float[Array, "B T H"]:
@@ -62,11 +62,13 @@ class EagleDrafter(StepwiseDrafter):
         # This also overwrites the cache entries of accepted drafts, which were computed from the
         # head's own hidden states rather than the verifier's.
         at = Placement.chain(block.page_tables, block.start, block.next_tokens.shape[1])
+        at = at._replace(live=block.committed())
         last, shift = jnp.maximum(block.final - 1, 0), state.shift
         if self.head.config.layer.rope_sections:  # Heads without M-RoPE were trained on indices.
             at = at._replace(positions=block.next_positions - 1)
             shift = at_slot(at.positions, last).reshape(len(last), -1)[:, 0] - (block.start + last)
-        outputs, cache = self._run(state.cache, self._fuse(block.features), block.next_tokens, at)
+        states = self._fuse([at.without_padding(x) for x in block.features])
+        outputs, cache = self._run(state.cache, states, block.next_tokens, at)
         new = state._replace(cache=cache, output=at_slot(outputs, last), shift=shift)
         return state.after(block, new)
 
@@ -96,5 +98,6 @@ class EagleDrafter(StepwiseDrafter):
         at: Placement,
     ) -> tuple[Float[Array, "B T H"], tuple[KVCache, ...]]:
         layers = zip(caches, self.head.config.layer.windows, strict=True)
-        attends = [partial(cache.attend, 0, at, window) for cache, window in layers]
-        return self.head(states, self.embedding.rows(tokens), at.positions, attends)
+        attends = [partial(cache.attend_heads, 0, at, window) for cache, window in layers]
+        embeddings = at.without_padding(self.embedding.rows(tokens))
+        return self.head(states, embeddings, at.positions, attends)

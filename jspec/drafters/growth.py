@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 
 from jspec.drafters.tree import ROOT, Shape, Tree, lineage
 from jspec.models import buffers
-from pallas_kernels.xla import best_of
+from jspec.drafters.tree import best_of
 
 MOST_LEVELS = 6
 # If a level's acceptance chances sum to less than this, the next level is not worth its time.

@@ -11,7 +11,7 @@ from jspec.drafters.base import Context, Draft, Drafter, Rank, Sample, Verified
 from jspec.drafters.tree import Shape, Tree
 from jspec.models import buffers
 from jspec.models.cache import Placement
-from pallas_kernels.xla import best_of
+from jspec.drafters.tree import best_of
 
 CANDIDATES = 32  # tokens that are ranked at each node of a tree
 

@@ -9,38 +9,51 @@ from jax.sharding import Mesh
 
 from jspec.decoding.state import Plan, Verification
 from jspec.drafters.tree import Shape
+from jspec.engine import native
 from jspec.errors import JspecError, check_choice, check_int
-from jspec.models.kernels import Kernels
+from jspec.models.kernels import NATIVE, Kernels
 from jspec.models.meshes import in_any_process
 from pallas_kernels import backends, verdicts
 
 CPU_DRAFTS, ACCELERATOR_DRAFTS = 2, 3  # A CPU pays more for each extra token in a pass.
 CPU_TREES = (Shape.chain(1), Shape(2, 2, 2), Shape(7, 7, 4), Shape(15, 10, 4))
 ACCELERATOR_TREES = (Shape(3, 3, 2), Shape(15, 10, 4), Shape(47, 15, 8))
+KERNELS = (*backends.IMPLEMENTATIONS, "cpu")
 MAX_DRAFTS = 16
 FP8_CAPABILITY = (8, 9)  # NVIDIA's first cards that multiply FP8 numbers
 
 
-def choose_kernels(kernels: str, mesh: Mesh | None = None) -> tuple[str, Kernels]:
-    """Return the back end that samples and rejects, and the kernels of the model's own ops."""
-    check_choice("kernels", kernels, backends.IMPLEMENTATIONS)
-    device = jax.devices()[0]
-    if kernels not in ("auto", "xla", backends.native_implementation()):
+def start_kernels(kernels: str) -> bool:
+    """Check the name. Return whether it means the CPU's kernels, and if so start on them."""
+    check_choice("kernels", kernels, KERNELS)
+    device, chip = jax.devices()[0], backends.native_implementation()
+    if kernels in ("auto", "cpu") and (device.platform, chip) == ("cpu", "xla"):
+        native.start()
+        return True
+    if kernels not in ("auto", "xla", chip):
         raise JspecError(
             f"kernels={kernels!r} cannot run on this device ({device.device_kind}); "
             'use "auto" or "xla".'
         )
+    return False
+
+
+def choose_kernels(kernels: str, mesh: Mesh | None = None) -> tuple[str, Kernels]:
+    """Return the back end that samples and rejects, and the kernels of the model's own ops."""
+    if start_kernels(kernels):
+        return ("cpu", NATIVE) if native.usable(kernels, mesh) else ("xla", Kernels("cpu"))
+    device = jax.devices()[0]
     sampling, attention, products = (_checked(kernels, group, mesh) for group in verdicts.GROUPS)
     fp8 = backends.compute_capability(device) >= FP8_CAPABILITY
     return sampling, Kernels(device.platform, attention, products, fp8)
 
 
 def _checked(kernels: str, group: str, mesh: Mesh | None) -> str:
-    native = backends.native_for(group)
-    if kernels == "xla" or native != backends.native_implementation():
+    own = backends.native_for(group)
+    if kernels == "xla" or own != backends.native_implementation():
         return "xla"
     # Each process checks its own device, but all must compile the same programs, or all raise.
-    failed = in_any_process(native != "xla" and bool(verdicts.problem(native, group)), mesh)
+    failed = in_any_process(own != "xla" and bool(verdicts.problem(own, group)), mesh)
     try:
         chosen = backends.resolve(kernels, group)
     except ValueError as error:

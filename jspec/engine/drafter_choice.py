@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ from jspec.drafters.eagle import EagleDrafter
 from jspec.drafters.ngram import NgramDrafter
 from jspec.errors import JspecError, check_object
 from jspec.models.config import DecoderConfig, HeadConfig
-from jspec.models.decoder import Decoder
+from jspec.models.decoder import Decoder, with_kernels
+from jspec.models.packed import is_matrix
 from jspec.text.tokenizer import Tokenizer
 from jspec.text.tokenizer_class import has_tokenizer
 
@@ -33,15 +35,23 @@ class Chosen(NamedTuple):
     description: str
     checkpoint: DrafterCheckpoint | None = None
 
-    def refreshed(self, old: Decoder, new: Decoder) -> "Chosen":
-        """Return the same drafter, with what it borrows from `old` taken from `new`."""
-        pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
-        replaced = {id(before): after for before, after in pairs}
-        drafter = jax.tree.map(lambda x: replaced.get(id(x), x), self.drafter)
+    def refreshed(self, old: Decoder, new: Decoder) -> tuple[Decoder, "Chosen"]:
+        """Return `new` with the kernels of `old`, and this drafter borrowing from it."""
+        flat = partial(jax.tree.leaves, is_leaf=is_matrix)
+        replaced = {_identity(x): after for x, after in zip(flat(old), flat(new), strict=True)}
+        drafter = jax.tree.map(
+            lambda x: replaced.get(_identity(x), x), self.drafter, is_leaf=is_matrix
+        )
         head = drafter.other if isinstance(drafter, CopyFirstDrafter) else drafter
         if self.checkpoint is not None and isinstance(head, EagleDrafter):
             self.checkpoint.refresh_lm_head(head, new)
-        return self._replace(drafter=drafter)
+        new, drafter = with_kernels((new, drafter), old.kernels)
+        return new, self._replace(drafter=drafter)
+
+
+def _identity(node: object) -> int:
+    """A matrix is known by its first array, since copies of a model share only their arrays."""
+    return id(jax.tree.leaves(node)[0])
 
 
 class DrafterChoice:

@@ -170,7 +170,7 @@ class Engine:
             def new_models() -> tuple[Decoder, Chosen]:
                 with use_mesh(setup.verifier.mesh):
                     verifier = updated(setup.verifier, setup.locations, tensors)
-                    chosen = setup.chosen.refreshed(setup.verifier, verifier)
+                    verifier, chosen = setup.chosen.refreshed(setup.verifier, verifier)
                 return jax.block_until_ready(verifier), chosen
 
             # The cache is kept if there is room, since a hole of its size may not be found again.

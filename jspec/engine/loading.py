@@ -16,6 +16,7 @@ from jspec.engine.limits import DEFAULT_SLOTS, MAX_SLOTS, choose_limits
 from jspec.engine.suggestions import faster_drafter
 from jspec.errors import check_flag, check_int
 from jspec.models.cache import PAGE_SIZE
+from jspec.models.decoder import with_kernels
 from jspec.models.meshes import use_mesh
 from jspec.text.prompts import PromptReader
 
@@ -46,13 +47,16 @@ def load_engine(
     quantization = check_quantization("quantization", quantization)
     checkpoint = Checkpoint.open(model, dtype, quantization, revision)
     use_persistent_cache()
-    sampling, model_kernels = choices.choose_kernels(kernels, mesh)
+    if not choices.start_kernels(kernels) or kernels == "cpu":  # Else they compile meanwhile.
+        choices.choose_kernels(kernels, mesh)
     reader = PromptReader(checkpoint)
     drafter.check(checkpoint.config, reader.tokenizer)
     with use_mesh(mesh):
         verifier, locations = checkpoint.load_with_locations(mesh)
-        verifier.kernels = model_kernels
         chosen = drafter.load(verifier)
+    sampling, model_kernels = choices.choose_kernels(kernels, mesh)
+    verifier, loaded = with_kernels((verifier, chosen.drafter), model_kernels)
+    chosen = chosen._replace(drafter=loaded)
     chosen = no_drafter(checkpoint.config.vocab_size) if count == 0 else chosen
     plans = choices.choose_plans(count, verification, sampling)
     models = Models(verifier, chosen.drafter)

@@ -7,18 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jspec.models.config import DecoderConfig
+from jspec.models.config import DecoderConfig, HeadShape
 from jspec.models.layers import Linear, RMSNorm
 from jspec.models.parallel import summed
 
 Positions = Int[Array, "B T *axes"]  # in an image: time, row and column
 Memory = TypeVar("Memory")
-# Scaled queries [B, N, G, T, D], keys and values [B, N, T, D] -> outputs shaped like the queries,
-# and the updated KV store. N is the number of KV heads, and G the query heads per KV head.
-Attend = Callable[[Array, Array, Array], tuple[Array, Memory]]
 
 
 class Rotary(NamedTuple):
@@ -43,6 +40,40 @@ class Rotary(NamedTuple):
         a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         turned = [a * self.cos - b * self.sin, b * self.cos + a * self.sin]
         return jnp.concatenate([*turned, rest], axis=-1)
+
+
+class Heads(NamedTuple):
+    """A block's queries, keys and values, before RoPE."""
+
+    qkv: Float[Array, "B T X"]  # the query heads, the N key heads and the N value heads
+    rotary: Rotary
+    shape: HeadShape
+
+    def split(self) -> list[Float[Array, "B heads T D"]]:
+        (queries, keys, dim), (rows, count, _) = self.shape, self.qkv.shape
+        heads = self.qkv.reshape(rows, count, -1, dim).swapaxes(1, 2)
+        return jnp.split(heads, [queries, queries + keys], axis=1)
+
+    def attended(
+        self, attend: Callable[[Array, Array, Array], tuple[Array, Memory]]
+    ) -> tuple[Float[Array, "B T Q"], Memory]:
+        """Call `attend` on scaled queries `[B, N, G, T, D]`, and keys and values `[B, N, T, D]`.
+
+        G counts the query heads of each KV head. It returns outputs in the shape of the queries.
+        """
+        q, k, v = self.split()
+        rows, kv_heads, count, dim = k.shape
+        q = (self.rotary.apply(q) * dim**-0.5).reshape(rows, kv_heads, -1, count, dim)
+        mixed, memory = attend(q, self.rotary.apply(k), v)
+        return _side_by_side(lax.collapse(mixed, 1, 3)), memory
+
+
+def _side_by_side(heads: Float[Array, "B N T D"]) -> Float[Array, "B T N*D"]:
+    return lax.collapse(heads.swapaxes(1, 2), 2)
+
+
+# It returns the heads' outputs `[B, T, Q]`, and the updated KV store.
+Attend = Callable[[Heads], tuple[Array, Memory]]
 
 
 class HeadNorms(nnx.Module):
@@ -85,15 +116,16 @@ class Attention(nnx.Module):
         self.norms = norms
 
     def __call__(
-        self, x: Float[Array, "B T I"], rotary: Rotary, attend: Attend[Memory]
+        self,
+        x: Float[Array, "B T I"],
+        rotary: Rotary,
+        attend: Attend[Memory],
+        residual: Float[Array, "B T H"],
+        norm: RMSNorm | None = None,
     ) -> tuple[Float[Array, "B T H"], Memory]:
-        rows, count, _ = x.shape
-        heads, kv_heads, dim = self.config.num_heads, self.config.num_kv_heads, self.config.head_dim
-        qkv = self.qkv(x).reshape(rows, count, -1, dim).swapaxes(1, 2)
-        q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
+        heads = Heads(self.qkv(x, norm=norm), rotary, self.config.heads)
         if self.norms is not None:
-            q, k = self.norms(q, k)
-        q = (rotary.apply(q) * dim**-0.5).reshape(rows, kv_heads, -1, count, dim)
-        mixed, memory = attend(q, rotary.apply(k), v)
-        mixed = mixed.reshape(rows, heads, count, dim).swapaxes(1, 2)
-        return self.out(mixed.reshape(rows, count, -1)), memory
+            q, k, v = heads.split()
+            heads = heads._replace(qkv=_side_by_side(jnp.concatenate([*self.norms(q, k), v], 1)))
+        mixed, memory = attend(heads)
+        return self.out(mixed, residual=residual), memory

@@ -1,6 +1,7 @@
 """The paged cache of keys and values, and attention over it."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,9 +10,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int, Shaped
 
+from jspec.cpu import ops
 from jspec.models import buffers, kernels
-from jspec.models.attention import Positions
-from jspec.models.config import DecoderConfig
+from jspec.models.attention import Heads, Positions
+from jspec.models.config import HeadShape
 from pallas_kernels.attention import Visibility, paged_attention
 from pallas_kernels.attention.layout import value_type
 
@@ -39,6 +41,7 @@ class Placement(NamedTuple):
     cache_indices: Int[Array, "B T"]
     visible: Visibility
     block_positions: Int[Array, "B M"] | None = None  # in the text, of every node of a tree
+    live: Bool[Array, "B T"] | None = None  # False for padding, which no live token may see
 
     @classmethod
     def chain(cls, tables: PageTables, start: Int[Array, " B"], count: int) -> "Placement":
@@ -52,7 +55,7 @@ class Placement(NamedTuple):
         cls, tables: PageTables, start: Int[Array, " B"], lineage: Bool[Array, "B N N"]
     ) -> "Placement":
         """Place N nodes there. Each sees the text, and its lineage: itself and its ancestors."""
-        _, indices, visible, _ = cls.chain(tables, start, lineage.shape[1])
+        _, indices, visible, *_ = cls.chain(tables, start, lineage.shape[1])
         positions = indices[:, :1] + lineage.sum(axis=2, dtype=jnp.int32) - 1
         visible = visible._replace(positions=positions, mask=lineage)
         return cls(positions, indices, visible, positions)
@@ -74,6 +77,12 @@ class Placement(NamedTuple):
         """Move each row's rotary positions, as the images before them do."""
         return self._replace(positions=self.positions + shift[:, None])
 
+    def without_padding(self, x: Float[Array, "B T H"]) -> Float[Array, "B T H"]:
+        """Make padding zeros. It stays so from layer to layer, and the CPU kernels skip it."""
+        if self.live is None or not kernels.current().native:
+            return x
+        return jnp.where(self.live[..., None], x, 0)
+
     def within(self, window: int | None) -> Visibility:
         """The attention op applies a window to the context. This applies it inside a tree."""
         visible = self.visible
@@ -93,16 +102,31 @@ class KVCache:
 
     pages: Shaped[Array, "P*L S 2*N D"]  # of `buffers.stored_type`
     layers: int = field(metadata={"static": True})
+    # The CPU kernels order the values inside a page in their own way, and only they can read it.
+    native: bool = field(default=False, metadata={"static": True})
 
     @classmethod
-    def empty(cls, config: DecoderConfig, layers: int, count: int, dtype: DTypeLike) -> "KVCache":
-        shape = (count * layers, PAGE_SIZE, 2 * config.num_kv_heads, config.head_dim)
-        return cls(jnp.zeros(shape, buffers.stored_type(dtype)), layers)
+    def empty(cls, heads: HeadShape, layers: int, count: int, dtype: DTypeLike) -> "KVCache":
+        native = kernels.current().native
+        channels = ops.padded_channels(heads.dim) if native else heads.dim
+        shape = (count * layers, PAGE_SIZE, 2 * heads.keys, channels)
+        return cls(jnp.zeros(shape, buffers.stored_type(dtype)), layers, native)
+
+    def attend_heads(
+        self, layer: Array | int, at: Placement, window: int | None, heads: Heads
+    ) -> tuple[Float[Array, "B T Q"], "KVCache"]:
+        """Apply RoPE, and `attend`."""
+        if not self.native:
+            return heads.attended(partial(self.attend, layer, at, window))
+        block = (heads.qkv, heads.shape.dim, [x[:, 0] for x in heads.rotary])
+        where = (at.cache_indices, at.within(window), at.live, window)
+        pages, mixed = ops.attention(self.pages, self.layers, layer, *block, *where)
+        return mixed, replace(self, pages=pages)
 
     def attend(
         self, layer: Array | int, at: Placement, window: int | None, q: Array, k: Array, v: Array
     ) -> tuple[Array, "KVCache"]:
-        """Store a block's keys and values, then attend over the cache. Shapes: see `Attend`.
+        """Store a block's keys and values, then attend over the cache. Shapes: `Heads.attended`.
 
         Every row is stored before any is read, so rows may be consecutive parts of one prompt.
         """
@@ -127,7 +151,9 @@ class KVCache:
     def moved(
         self, tables: PageTables, sources: Int[Array, "B T"], targets: Int[Array, "B T"]
     ) -> "KVCache":
-        """Copy entries within each row, as committing a path of a tree needs."""
+        """Copy entries towards the start of each row, as committing a path of a tree needs."""
+        if self.native:
+            return replace(self, pages=ops.move(self.pages, self.layers, tables, sources, targets))
         layers, (page, offset) = jnp.arange(self.layers)[:, None, None], _locate(tables, sources)
         entries = self.pages.at[self._of_layer(page, layers), offset].get(mode="promise_in_bounds")
         return self.written(layers, tables, targets, entries)

@@ -1,7 +1,13 @@
 """The static description of a model."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+
+class HeadShape(NamedTuple):
+    queries: int
+    keys: int
+    dim: int
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,10 @@ class DecoderConfig:
     qk_norms: Literal["head", "whole"] | None  # RMS norms before the rotation
     tied_head: bool
     experts: ExpertsConfig | None
+
+    @property
+    def heads(self) -> HeadShape:
+        return HeadShape(self.num_heads, self.num_kv_heads, self.head_dim)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from jspec.models.experts import Experts
 from jspec.models.kernels import Kernels
 from jspec.models.layers import FeedForward, RMSNorm
 from jspec.models.matrices import Matrix
+from jspec.models.packed import Tree, pack_all
 from jspec.models.vision import VisionTower
 
 
@@ -35,8 +36,8 @@ class DecoderLayer(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T H"], rotary: Rotary, attend: Attend[Memory]
     ) -> tuple[Float[Array, "B T H"], Memory]:
-        mixed, memory = self.attention(self.norm(x), rotary, attend)
-        return self.feed_forward(x + mixed), memory
+        x, memory = self.attention(x, rotary, attend, residual=x, norm=self.norm)
+        return self.feed_forward(x), memory
 
     def cached(
         self,
@@ -47,7 +48,7 @@ class DecoderLayer(nnx.Module):
         index: Int[Array, ""] | int,
         window: int | None,
     ) -> tuple[Float[Array, "B T H"], KVCache]:
-        return self(x, rotary, partial(cache.attend, index, at, window))
+        return self(x, rotary, partial(cache.attend_heads, index, at, window))
 
 
 _shared_trace = jax.jit(DecoderLayer.cached, static_argnames="window")
@@ -103,7 +104,7 @@ class Decoder(nnx.Module):
         return digest(linear.matrices[0].rows(jnp.zeros(1, int)) for linear in linears)
 
     def empty_cache(self, pages: int) -> KVCache:
-        return KVCache.empty(self.config, len(self.layers), pages, self.dtype)
+        return KVCache.empty(self.config.heads, len(self.layers), pages, self.dtype)
 
     def embed(self, ids: Int[Array, "B T"]) -> Float[Array, "B T H"]:
         return self.embedding.rows(ids)
@@ -117,6 +118,7 @@ class Decoder(nnx.Module):
     ) -> DecoderOutput:
         """Run a block of tokens. Tap `b` is the residual stream that enters layer `b`, from 0."""
         rotary = Rotary.at(at.positions, self.config)
+        embeddings = at.without_padding(embeddings)
         output = DecoderOutput(embeddings, (embeddings,) * len(taps), cache)
         for indices in self._loops():
             output = self._run(indices, rotary, at, taps, output)
@@ -126,9 +128,10 @@ class Decoder(nnx.Module):
         """Group the layers that run as one loop.
 
         A GPU would wait for the host at every branch of such a loop, so accelerators take none.
+        Nor do the native CPU kernels, since a call of one leaves XLA nothing to compile.
         """
         indices = range(len(self.layers))
-        if kernels.current().platform != "cpu":
+        if kernels.current().platform != "cpu" or self.kernels.native:
             return [[index] for index in indices]
         windows, structures = self.config.windows, list(map(layer_loop.structure, self.layers))
         return [list(run) for _, run in groupby(indices, lambda i: (windows[i], structures[i]))]
@@ -146,7 +149,7 @@ class Decoder(nnx.Module):
         def step(layer: Callable[..., Any], index: Any, before: DecoderOutput) -> DecoderOutput:
             x, cache = layer(before.hidden, rotary, at, before.cache, index, window)
             pairs = zip(taps, before.features, strict=True)
-            features = tuple(jnp.where(index + 1 == tap, x, old) for tap, old in pairs)
+            features = tuple(_chosen(index + 1 == tap, x, old) for tap, old in pairs)
             return DecoderOutput(x, features, cache)
 
         if len(indices) == 1:
@@ -158,6 +161,20 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: Float[Array, "B T H"]) -> Float[Array, "B T V"]:
         return self.lm_head.project(self.norm(hidden))
+
+
+def with_kernels(models: Tree, chosen: Kernels) -> Tree:
+    """Return a pytree of models, ready for these kernels. The argument may then be unusable."""
+    if chosen.native:
+        models = pack_all(models, skip=VisionTower)  # It runs outside `shard_map`, on XLA.
+    for _, node in nnx.iter_graph(models):
+        if isinstance(node, Decoder):
+            node.kernels = chosen
+    return models
+
+
+def _chosen(first: Array | bool, x: Array, other: Array) -> Array:
+    return (x if first else other) if isinstance(first, bool) else jnp.where(first, x, other)
 
 
 def model_digest(final_norm: RMSNorm) -> str:

@@ -59,8 +59,8 @@ class Head(nnx.Module):
         """Take an attention function per layer. Return the output and each layer's KV store."""
         rotary = Rotary.at(positions, self.config.layer)
         inputs, skip = self.enter(state, embeddings)
-        mixed, memory = self.attention(inputs, rotary, attends[0])
-        output, memories = self.feed_forward(skip + mixed), [memory]
+        output, memory = self.attention(inputs, rotary, attends[0], residual=skip)
+        output, memories = self.feed_forward(output), [memory]
         for layer, attend in zip(self.later_layers, attends[1:], strict=True):
             output, memory = layer(output, rotary, attend)
             memories.append(memory)

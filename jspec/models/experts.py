@@ -9,8 +9,9 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jspec.models.config import ExpertsConfig
-from jspec.models.layers import Linear, Mlp, RMSNorm
+from jspec.models.layers import Linear, Mlp, RMSNorm, swiglu
 from jspec.models.matrices import Matrix, Weight
+from jspec.models.packed import Packed, is_matrix
 from jspec.models.parallel import MODEL, summed
 from jspec.models.products import lookup, on_cpu
 
@@ -20,8 +21,8 @@ TILE = 32  # the most tokens in one product of the CPU's loop
 class Experts(nnx.Module):
     """A norm and the mixture, with the residual connection around them.
 
-    On GPU and TPU, each projection is one grouped product over all the chosen experts. On CPU, a
-    loop takes one expert at a time.
+    Each projection is one grouped product over all the chosen experts. XLA on a CPU is faster with
+    a loop that takes one expert at a time.
     """
 
     def __init__(
@@ -43,7 +44,8 @@ class Experts(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch H"]) -> Float[Array, "*batch H"]:
         tokens = self.norm(x).reshape(-1, x.shape[-1])
-        mix = self._mix_in_a_loop if on_cpu() else self._mix_grouped
+        packed = any(isinstance(x, Packed) for x in jax.tree.leaves(self.experts, is_matrix))
+        mix = self._mix_in_a_loop if on_cpu() and not packed else self._mix_grouped
         return x + summed(mix(tokens, *self._route(tokens)), self.sharded).reshape(x.shape)
 
     def _route(self, tokens: Float[Array, "M H"]) -> tuple[Int[Array, "M K"], Float[Array, "M K"]]:
@@ -67,8 +69,8 @@ class Experts(nnx.Module):
         # Choices of other shards' experts are sorted to the end, where the products are zero.
         order = jnp.argsort((choices - own[0]) % self.config.count)
         rows = tokens[order // self.config.active]
-        gate, up = jnp.split(_project_groups(self.experts.gate_up, rows, sizes), 2, axis=-1)
-        outputs = _project_groups(self.experts.down, jax.nn.silu(gate) * up, sizes)
+        inner = swiglu(_project_groups(self.experts.gate_up, rows, sizes))
+        outputs = _project_groups(self.experts.down, inner, sizes)
         # A gather sums in the same order on every run, which a scatter on GPU does not.
         places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
         return (outputs[places.reshape(chosen.shape)] * weights[..., None]).sum(1)

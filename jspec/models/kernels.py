@@ -19,8 +19,16 @@ class Kernels:
     fp8: bool = False  # whether the chip multiplies FP8 numbers
     interpret: bool = False
 
+    @property
+    def native(self) -> bool:
+        """Whether the ops are those of `jspec.cpu`, which run together or not at all."""
+        return self.products == "cpu"
+
     def in_use(self) -> AbstractContextManager[Any]:
         return _CURRENT(self)
+
+
+NATIVE = Kernels("cpu", "cpu", "cpu")
 
 
 def current() -> Kernels:

@@ -8,7 +8,10 @@ from flax import nnx
 from jax import Array, lax
 from jaxtyping import Float
 
+from jspec.cpu.ops import Transform, transform
+from jspec.models import kernels
 from jspec.models.matrices import Matrix
+from jspec.models.packed import Packed
 from jspec.models.parallel import summed
 
 
@@ -25,10 +28,35 @@ class Linear(nnx.Module):
         self.matrices = nnx.data(tuple(matrices))
         self.bias = None if bias is None else nnx.Param(bias)
 
-    def __call__(self, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
-        y = jnp.concatenate([matrix.project(x) for matrix in self.matrices], axis=-1)
+    def __call__(
+        self,
+        x: Float[Array, "*batch X"],
+        *,
+        norm: "RMSNorm | None" = None,
+        gated: bool = False,
+        residual: Float[Array, "*batch O"] | None = None,
+    ) -> Float[Array, "*batch O"]:
+        """Apply SwiGLU or a norm, project, and add the residual. A packed matrix does all three."""
+        first = self.matrices[0]
+        if len(self.matrices) == 1 and isinstance(first, Packed):
+            how = Transform(gated) if norm is None else norm.transform._replace(gated=gated)
+            if self.bias is None and not self.summed:
+                return first.project(x, how, residual)
+            y = first.project(x, how)
+        else:
+            x = swiglu(x) if gated else x
+            x = x if norm is None else norm(x)
+            y = jnp.concatenate([matrix.project(x) for matrix in self.matrices], axis=-1)
         y = summed(y, self.summed)
-        return y if self.bias is None else y + self.bias[...]
+        y = y if self.bias is None else y + self.bias[...]
+        return y if residual is None else residual + y
+
+
+def swiglu(x: Float[Array, "*batch 2*I"]) -> Float[Array, "*batch I"]:
+    if kernels.current().native:
+        return transform(x, Transform(gated=True))
+    gate, up = jnp.split(x, 2, axis=-1)
+    return jax.nn.silu(gate) * up
 
 
 class RMSNorm(nnx.Module):
@@ -36,7 +64,13 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(scale)
         self.eps = eps
 
+    @property
+    def transform(self) -> Transform:
+        return Transform(norm=self.scale[...], eps=self.eps)
+
     def __call__(self, x: Float[Array, "*batch H"]) -> Float[Array, "*batch H"]:
+        if kernels.current().native:
+            return transform(x, self.transform)
         x = x.astype(jnp.float32)
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * self.scale[...]
 
@@ -46,9 +80,13 @@ class Mlp(nnx.Module):
         self.gate_up = gate_up
         self.down = down
 
-    def __call__(self, x: Float[Array, "*batch H"]) -> Float[Array, "*batch H"]:
-        gate, up = jnp.split(self.gate_up(x), 2, axis=-1)
-        return self.down(jax.nn.silu(gate) * up)
+    def __call__(
+        self,
+        x: Float[Array, "*batch H"],
+        norm: RMSNorm | None = None,
+        residual: Float[Array, "*batch H"] | None = None,
+    ) -> Float[Array, "*batch H"]:
+        return self.down(self.gate_up(x, norm=norm), gated=True, residual=residual)
 
 
 class FeedForward(nnx.Module):
@@ -59,4 +97,4 @@ class FeedForward(nnx.Module):
         self.mlp = mlp
 
     def __call__(self, x: Float[Array, "*batch H"]) -> Float[Array, "*batch H"]:
-        return x + self.mlp(self.norm(x))
+        return self.mlp(x, self.norm, residual=x)

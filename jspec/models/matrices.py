@@ -88,7 +88,7 @@ class Quantized:
     def multiply(self, prepared: Rows) -> Float[Array, "N O"]:
         """Do the rest of `project`. On CPU, a single row is followed by one of padding."""
         if self.order is not None:
-            prepared = self._rounded(prepared.values[:, self.order])
+            prepared = self._rounded(self.shuffled(prepared.values))
         weights = self._weights
         if prepared.scales is None:
             # Unless the codes depend on the rows, XLA may convert them all ahead of a loop of
@@ -100,10 +100,25 @@ class Quantized:
 
     def project_groups(self, x: Float[Array, "M I"], sizes: Int[Array, " E"]) -> Array:
         """Multiply by a stack of E matrices, each of which takes the next `sizes[e]` rows."""
-        if self.order is not None:
-            orders = jnp.repeat(self.order, sizes, axis=0, total_repeat_length=len(x))
-            x = jnp.take_along_axis(x, orders, axis=1)
+        x = self.shuffled(x, sizes)
         return grouped_product(self._rounded(x), self._weights, sizes, **_chosen())
+
+    def shuffled(self, x: Float[Array, "*batch I"], sizes: Int[Array, " E"] | None = None) -> Array:
+        """Put the inputs in the order of the columns. In a stack, each matrix has its own."""
+        if self.order is None or sizes is None:
+            return x if self.order is None else x[..., self.order]
+        orders = jnp.repeat(self.order, sizes, axis=0, total_repeat_length=len(x))
+        return jnp.take_along_axis(x, orders, axis=1)
+
+    def int8_rows(self, grouped: bool) -> bool:
+        """Return whether the rows are rounded to int8, given whether a row has several scales."""
+        return self.int8_inputs and self._rounds_rows and not grouped
+
+    @property
+    def _rounds_rows(self) -> bool:
+        # Rounded inputs would magnify the differences between a pass over several tokens and a pass
+        # over one. bfloat16 has those anyway, and float32 promises not to.
+        return self.dtype != jnp.float32 and self.zeros is None
 
     def rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch I"]:
         rows = jax.tree.map(lambda x: lookup(x, ids), self._weights).expand(self.inputs)
@@ -121,14 +136,11 @@ class Quantized:
     def _rounded(self, x: Float[Array, "M I"]) -> Rows:
         """Rotate the rows, and round them to the type that the product is taken in."""
         x, groups = rotate(x, self.block), self.scales.shape[-1]
-        # Rounded inputs would magnify the differences between a pass over several tokens and a pass
-        # over one. bfloat16 has those anyway, and float32 promises not to.
-        if self.dtype != jnp.float32 and self.zeros is None:
-            if self.int8_inputs and not self._weights.needs_expanding:
-                return round_rows(x, jnp.int8)
-            even = groups == 1 or groups * self.group_size == self.inputs
-            if self.codes.dtype == FP8 and kernels.current().fp8 and even:
-                return round_rows(x, FP8, groups)
+        if self.int8_rows(grouped=groups > 1):
+            return round_rows(x, jnp.int8)
+        even = groups == 1 or groups * self.group_size == self.inputs
+        if self._rounds_rows and self.codes.dtype == FP8 and kernels.current().fp8 and even:
+            return round_rows(x, FP8, groups)
         return Rows(x.astype(self.dtype))
 
 
@@ -173,7 +185,8 @@ class Unrotated:
 def _chosen() -> dict[str, Any]:
     """Return the keywords that choose an op's implementation."""
     current = kernels.current()
-    return {"implementation": current.products, "interpret": current.interpret}
+    name = "xla" if current.native else current.products  # This matrix could not be packed.
+    return {"implementation": name, "interpret": current.interpret}
 
 
 def _multiply_on_cpu(rows: Rows, weights: Weights) -> Float[Array, "N O"]:

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Float, Int
 
 from jspec.models.matrices import STATIC, Matrix, Weight
+from jspec.models.packed import Packed
 
 DATA, MODEL = "data", "model"
 
@@ -23,7 +24,7 @@ def summed(x: Array, sharded: bool) -> Array:
 class RowSharded:
     """A vocabulary-parallel embedding or LM head. Each shard holds a contiguous range of rows."""
 
-    part: Weight
+    part: Weight | Packed
     count: int = field(metadata=STATIC)  # total rows, without the last shard's padding
 
     @property
@@ -35,7 +36,8 @@ class RowSharded:
         return lax.all_gather(own, MODEL, axis=own.ndim - 1, tiled=True)[..., : self.count]
 
     def rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch I"]:
-        size = len(jax.tree.leaves(self.part)[0])
+        part = self.part
+        size = part.outputs if isinstance(part, Packed) else len(jax.tree.leaves(part)[0])
         shard, index = jnp.divmod(jnp.clip(ids, 0, self.count - 1), size)
         own = (shard == lax.axis_index(MODEL))[..., None]
         return lax.psum(jnp.where(own, self.part.rows(index), 0), MODEL)
@@ -43,7 +45,8 @@ class RowSharded:
     def select(self, ids: Int[np.ndarray, " W"]) -> Matrix:
         """Give every device a copy of these rows. This runs outside `shard_map`."""
         everywhere = NamedSharding(jax.tree.leaves(self.part)[0].sharding.mesh, PartitionSpec())
-        return jax.jit(_select, out_shardings=everywhere)(self.part, ids)
+        part = self.part.unpacked() if isinstance(self.part, Packed) else self.part
+        return jax.jit(_select, out_shardings=everywhere)(part, ids)
 
 
 def _select(matrix: Weight, ids: Int[np.ndarray, " W"]) -> Weight:

@@ -15,7 +15,6 @@ from jspec.checkpoints.writing import write_tensors
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.base import Drafter, Verified
 from jspec.drafters.tree import Shape
-from jspec.engine.choices import choose_kernels
 from jspec.engine.drafter_choice import Chosen
 from jspec.engine.engine import Engine, Setup
 from jspec.engine.limits import choose_limits
@@ -65,12 +64,12 @@ def recording_engine(
     checkpoint: Checkpoint,
     reader: PromptReader,
     verifier: Decoder,
+    sampling: str,
     taps: Sequence[int],
     max_num_seqs: int,
     max_length: int,
 ) -> Engine:
     """Return an engine that decodes without drafts, and keeps the features at `taps`."""
-    sampling, verifier.kernels = choose_kernels("auto")
     recorder, plans = Recorder(verifier, taps), [Plan(Shape.chain(0), sampling)]
     limits = choose_limits(Models(verifier, recorder), max_num_seqs, max_length, None)
     limits = replace(limits, first_pages=limits.pages)

@@ -19,9 +19,10 @@ from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.checkpoints.weight_files import WEIGHTS_FILE
 from jspec.checkpoints.writing import write_json, write_tensors
+from jspec.engine.choices import choose_kernels
 from jspec.engine.compilation import announcing_compilation
 from jspec.errors import JspecError, check_int
-from jspec.models.decoder import digest
+from jspec.models.decoder import digest, with_kernels
 from jspec.models.matrices import Dense
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import PromptReader
@@ -103,7 +104,9 @@ def train(
         if questions:
             slots = min(recipe.max_num_seqs, len(encoded))
             sizes = (slots, recipe.max_length)
-            engine = recording_engine(checkpoint, reader, verifier, config.taps, *sizes)
+            sampling, kernels = choose_kernels("auto")
+            verifier = with_kernels(verifier, kernels)
+            engine = recording_engine(checkpoint, reader, verifier, sampling, config.taps, *sizes)
             store.extend(answer(engine, questions), len(encoded))
             del engine  # Free its KV cache.
 

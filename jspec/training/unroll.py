@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from jspec.drafters.eagle import EagleDrafter
+from jspec.models.attention import Heads
 from jspec.models.eagle import Head
 from jspec.models.layers import RMSNorm
 from jspec.models.matrices import Matrix
@@ -76,7 +77,12 @@ def unroll(
     memories: tuple[list[tuple[Array, Array]], ...] = tuple([] for _ in windows)
     for step in range(steps):
         attends = [
-            partial(_attend, mask if window is None else mask & (distance + step < window), memory)
+            partial(
+                Heads.attended,
+                attend=partial(
+                    _attend, mask if window is None else mask & (distance + step < window), memory
+                ),
+            )
             for window, memory in zip(windows, memories, strict=True)
         ]
         output, memories = head(state, ahead(embeddings, step), slots[None] + step, attends)

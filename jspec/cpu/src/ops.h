@@ -1,0 +1,20 @@
+// Every op, by the name that `ops.py` calls it.
+#pragma once
+
+#include "attention.h"
+#include "product.h"
+#include "sampling.h"
+
+namespace jspec {
+
+struct Op {
+    std::string_view name;
+    void (*run)(const Call &, Pool &);
+};
+
+constexpr Op OPS[] = {
+    {"transform", transform}, {"product", product}, {"attention", attention}, {"move", move},
+    {"best_of", best_of},     {"settle", settle},   {"masses", masses},
+};
+
+} // namespace jspec

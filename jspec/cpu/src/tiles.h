@@ -1,0 +1,173 @@
+// The inner loop of every product, those of attention included.
+//
+// Weights lie in panels of 16 columns (outputs). A panel is a run of steps, and a step holds a few
+// consecutive inputs of each column. So a lane is an output, and it sums its inputs in order,
+// whatever the number of rows beside it.
+#pragma once
+
+#include <utility>
+
+#include "maths.h"
+
+namespace jspec {
+
+constexpr Size PANEL = 16, TILE_COLUMNS = 2 * PANEL, CACHE_LINE = 64;
+
+// A format says how to read a step: INPUTS weights in BYTES bytes for each column, taken in PARTS
+// vectors. Each part meets one 32-bit word of a row, which holds INPUTS / PARTS of its inputs.
+template <int STEP_INPUTS, int STEP_BYTES, int STEP_PARTS = STEP_INPUTS> struct Step {
+    static constexpr int INPUTS = STEP_INPUTS, BYTES = STEP_BYTES, PARTS = STEP_PARTS;
+    static Words add(Words w, Words x, Words sum) {
+        return Words(fma(Floats(w), Floats(x), Floats(sum)));
+    }
+};
+
+inline Words as_floats(Ints x) { return Words(__builtin_convertvector(x, Floats)); }
+
+struct Float32 : Step<1, 4> {
+    static Words part(const Byte *from, int /*part*/) { return load<Words>(from); }
+};
+
+struct Bfloat16 : Step<2, 4> {
+    static Words part(const Byte *from, int part) {
+        return part ? load<Words>(from) & 0xffff0000U : load<Words>(from) << 16;
+    }
+};
+
+struct Int8 : Step<4, 4> {
+    static Words part(const Byte *from, int part) {
+        return as_floats(Ints(load<Words>(from) << (24 - 8 * part)) >> 24);
+    }
+};
+
+struct Uint4 : Step<8, 4> {
+    static Words part(const Byte *from, int part) {
+        return as_floats(Ints((load<Words>(from) >> (4 * part)) & 15U));
+    }
+};
+
+// Read as a float16, whose exponent has one more bit, the value is 256 times too small.
+struct Float8E4M3 : Step<1, 1> {
+    static constexpr float GAIN = 256;
+    static Words part(const Byte *from, int /*part*/) {
+        return Words(from_float16((widened(from) << 7) & 0xbfff));
+    }
+};
+
+struct Float8E5M2 : Step<1, 1> {
+    static Words part(const Byte *from, int /*part*/) {
+        return Words(from_float16(widened(from) << 8));
+    }
+};
+
+// Against int16 rows. Part `i` holds the inputs `i` and `i + PARTS` of a step.
+template <int INPUTS> struct ByShorts : Step<INPUTS, 4, INPUTS / 2> {
+    static Words add(Words w, Words x, Words sum) { return Words(add_shorts(w, x, Ints(sum))); }
+};
+
+struct Uint4ByShorts : ByShorts<8> {
+    static Words part(const Byte *from, int part) {
+        return (load<Words>(from) >> (4 * part)) & 0x000f000fU;
+    }
+};
+
+#if defined(JSPEC_ADDS_BYTES)
+struct Int8ByInts : Step<4, 4, 1> {
+    static constexpr int OFFSET = BYTE_OFFSET;
+    static Words part(const Byte *from, int /*part*/) { return load<Words>(from); }
+    static Words add(Words w, Words x, Words sum) { return Words(add_bytes(w, x, Ints(sum))); }
+};
+#else
+struct Int8ByInts : ByShorts<4> {
+    static constexpr int OFFSET = 0;
+    static Words part(const Byte *from, int part) {
+        return Words(Shorts(load<Words>(from) << (part ? 0 : 8)) >> 8);
+    }
+};
+#endif
+
+#if defined(JSPEC_ADDS_BFLOAT16)
+struct Bfloat16ByBfloat16 : Step<2, 4, 1> {
+    static Words part(const Byte *from, int /*part*/) { return load<Words>(from); }
+    static Words add(Words w, Words x, Words sum) { return Words(add_bfloat16(w, x, Floats(sum))); }
+};
+#else
+using Bfloat16ByBfloat16 = Bfloat16;
+#endif
+
+// A few rows times two panels. Strides count 32-bit words.
+struct Tile {
+    const Byte *panels[2];
+    const float *rows;
+    Size row_stride, steps;
+    float *sums; // TILE_COLUMNS for each row; integers, if the format multiplies integers
+    Size sum_stride;
+    bool adds; // to what `sums` holds
+    // What to prefetch, and by how many bytes that moves on for each step of a panel.
+    const Byte *ahead;
+    Size pace;
+};
+
+// Takes PANELS of the tile's panels at once.
+template <class Format, int ROWS, int PANELS> void multiply_panels(Tile &tile, int first) {
+    constexpr int EACH = PANEL / LANES, VECTORS = PANELS * EACH;
+    float *const out = tile.sums + first * PANEL;
+    const Byte *ahead = tile.ahead;
+    Words sums[ROWS][VECTORS];
+#pragma GCC unroll 64
+    for (int i = 0; i < ROWS * VECTORS; ++i) {
+        const int row = i / VECTORS, v = i % VECTORS;
+        sums[row][v] = tile.adds ? load<Words>(out + row * tile.sum_stride + v * LANES) : Words{};
+    }
+    for (Size step = 0; step < tile.steps; ++step) {
+#pragma GCC unroll 2
+        for (int i = 0; i < PANELS; ++i, ahead += tile.pace) __builtin_prefetch(ahead);
+#pragma GCC unroll 4
+        for (int part = 0; part < Format::PARTS; ++part) {
+            Words weights[VECTORS];
+#pragma GCC unroll 8
+            for (int v = 0; v < VECTORS; ++v) {
+                const Size offset = (step * PANEL + v % EACH * LANES) * Format::BYTES;
+                weights[v] = Format::part(tile.panels[first + v / EACH] + offset, part);
+            }
+#pragma GCC unroll 8
+            for (int row = 0; row < ROWS; ++row) {
+                const float *word = tile.rows + row * tile.row_stride + step * Format::PARTS + part;
+                const Words x = Words{} + load<std::uint32_t>(word);
+#pragma GCC unroll 8
+                for (int v = 0; v < VECTORS; ++v)
+                    sums[row][v] = Format::add(weights[v], x, sums[row][v]);
+            }
+        }
+    }
+#pragma GCC unroll 64
+    for (int i = 0; i < ROWS * VECTORS; ++i) {
+        const int row = i / VECTORS, v = i % VECTORS;
+        store(out + row * tile.sum_stride + v * LANES, sums[row][v]);
+    }
+    tile.ahead = ahead;
+}
+
+template <class Format, int ROWS> void multiply_tile(Tile &tile) {
+    constexpr int PANELS = ROWS * TILE_COLUMNS / LANES <= SUM_REGISTERS ? 2 : 1;
+#pragma GCC unroll 1
+    for (int first = 0; first < 2; first += PANELS)
+        multiply_panels<Format, ROWS, PANELS>(tile, first);
+}
+
+template <class Format, int... COUNTS>
+void multiply_any(Tile &tile, Size rows, std::integer_sequence<int, COUNTS...> /*counts*/) {
+    static constexpr void (*BY_ROWS[])(Tile &) = {multiply_tile<Format, COUNTS + 1>...};
+    BY_ROWS[rows - 1](tile);
+}
+
+template <class Format> void multiply(Tile &tile, Size rows) {
+    multiply_any<Format>(tile, rows, std::make_integer_sequence<int, TILE_ROWS>());
+}
+
+// Returns where part `index` starts, if `count` rows are cut evenly into the fewest tiles.
+constexpr Size tile_start(Size count, Size index) {
+    return count * index / ceil_div(count, TILE_ROWS);
+}
+
+} // namespace jspec

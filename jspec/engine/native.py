@@ -1,0 +1,54 @@
+"""Whether the native CPU kernels run here. Their first use compiles and checks them."""
+
+import functools
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+from jax.sharding import Mesh
+
+from jspec.cpu import build, library
+from jspec.engine import native_check
+from jspec.errors import JspecError
+from jspec.models.meshes import in_any_process
+
+
+@functools.cache
+def start() -> Future[str | None]:
+    """Prepare the kernels while the caller goes on. The result is what is wrong, if anything."""
+    # A new thread is also outside any `jit`, mesh or other JAX context that the caller is in.
+    pool = ThreadPoolExecutor(1, "jspec-cpu")
+    future = pool.submit(_prepare, library.thread_count())
+    pool.shutdown(wait=False)
+    return future
+
+
+def _prepare(threads: int) -> str | None:
+    try:
+        library.load(path := build.library(), threads)
+    except (build.BuildError, OSError) as error:
+        return f"could not be built ({error})"
+    if not (passed := path.with_suffix(".passed")).exists():
+        if problem := native_check.first_problem():
+            return f"failed their self-check ({problem})"
+        with suppress(OSError):  # A cache that is read-only still serves.
+            passed.touch()
+    return None
+
+
+def usable(kernels: str, mesh: Mesh | None = None) -> bool:
+    """Wait for the kernels. If they fail, "auto" warns once, and "cpu" raises."""
+    problem = start().result()
+    # All processes must compile the same programs, or all raise.
+    if not in_any_process(problem is not None, mesh):
+        return True
+    failure = f"The CPU kernels {problem or 'failed on another host'}"
+    if kernels == "cpu":
+        raise JspecError(f'{failure}; use kernels="auto" or "xla".')
+    _warn_once(f"{failure}; using XLA, which is several times slower.")
+    return False
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)

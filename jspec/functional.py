@@ -26,7 +26,7 @@ from jspec.decoding.state import FAILED, RUNNING, Models, Plan, cleared
 from jspec.decoding.state import State as Slots
 from jspec.engine.engine import Setup
 from jspec.engine.llm import LLM, engine_of
-from jspec.engine.pacer import Pacer
+from jspec.engine.pacer import USUAL_SKILL, Pacer
 from jspec.engine.params import SamplingParams
 from jspec.engine.requests import RequestBuilder
 from jspec.errors import JspecError, check_int
@@ -67,6 +67,7 @@ class State:
     _prompt_lengths: Int[Array, " B"]
     _min_tokens: Int[Array, " B"]
     _plan: Plan = field(metadata=STATIC)
+    _prices: tuple[float, ...] | None = field(metadata=STATIC)
 
 
 class Rollouts(NamedTuple):
@@ -128,7 +129,8 @@ def make_state(
         jnp.zeros((batch_size, params.max_tokens), jnp.float32),
         zeros + 1,
         zeros + params.min_tokens,
-        weights._pacer.usual(batch_size // shards, 1),
+        plan := weights._pacer.usual(batch_size // shards, 1),
+        weights._pacer.prices(plan, batch_size // shards, 1, USUAL_SKILL),
     )
 
 
@@ -189,10 +191,11 @@ def prefill(
 def run_round(weights: Weights, state: State) -> State:
     """Add at least one token to each unfinished row, so `max_tokens` rounds always suffice."""
     plan = replace(state._plan, defers=False)
+    prices = None if state._prices is None else jnp.array(state._prices, jnp.float32)
 
     def step(models: Models, parts: Any) -> tuple[Any, None]:
         slots, logprobs, prompt_lengths = parts
-        after, emitted = rounds.run_round(models, slots, plan)
+        after, emitted = rounds.run_round(models, slots, plan, prices)
         indices = buffers.span(slots.length - prompt_lengths, emitted.tokens.shape[1])
         return (
             after,

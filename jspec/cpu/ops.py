@@ -81,7 +81,9 @@ def product(
     stack = (*(() if sizes is None else sizes.shape), -(-outputs // TILE_COLUMNS) * 2)
     step_bytes = PANEL * (1 if CODES[kind] == 1 and kind != "float32" else 4)
     assert codes.shape == (*stack, -(-inputs // CODES[kind]) * step_bytes // codes.dtype.itemsize)
-    assert all(y is None or y.shape == (*stack, -(-inputs // group_size) * PANEL) for y in matrix[1:3])
+    assert all(
+        y is None or y.shape == (*stack, -(-inputs // group_size) * PANEL) for y in matrix[1:3]
+    )
     assert residual is None or residual.shape == result.shape
     arrays = [*map(_as_floats, (x, how.norm)), codes, scales, zeros, _as_floats(residual)]
     options = {"codes": list(CODES).index(kind), "rows": ROW_TYPES.index(row_type)}
@@ -161,7 +163,10 @@ def call(
 ) -> Any:
     """An absent array is passed as an empty one. `in_place` makes the first result the first."""
     function = jax.ffi.ffi_call(
-        target(op), results, vmap_method="sequential", input_output_aliases={0: 0} if in_place else {}
+        target(op),
+        results,
+        vmap_method="sequential",
+        input_output_aliases={0: 0} if in_place else {},
     )
     given = (np.zeros(0, np.uint8) if x is None else x for x in arrays)
     return function(*given, **{name: np.float64(value) for name, value in options.items()})

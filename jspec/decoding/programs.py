@@ -18,7 +18,7 @@ from jaxtyping import Bool, Int
 
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.prefill import catch_up, prefill_chunk
-from jspec.decoding.round import Emitted, run_rounds, when
+from jspec.decoding.round import Emitted, Prices, run_rounds, when
 from jspec.decoding.state import (
     BACKLOG,
     FAILED,
@@ -101,6 +101,7 @@ class Batch(NamedTuple):
 
     slots: Int[Array, "*D R"]
     page_tables: Int[Array, "*D R W"]
+    prices: Prices = None
 
     def rows_of(self, state: State) -> State:
         rows, real = take_rows(state, self.slots), self.slots < len(state.length)
@@ -185,7 +186,7 @@ def rounds(
 
     def step(models: Models, state: State, batch: Batch, count: Array) -> tuple[State, Any]:
         before = batch.rows_of(state)
-        after, emitted, done = run_rounds(models, before, count, plan)
+        after, emitted, done = run_rounds(models, before, count, plan, batch.prices)
         if plan.defers:
             due = (after.backlog.size == BACKLOG) | (after.active != before.active)
             after = when(due.any() | (count == 0), partial(catch_up, models), after)

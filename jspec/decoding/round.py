@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.rules import Coupled, Rejection
@@ -20,6 +20,8 @@ PLAIN, ACCEPTED, RESAMPLED, BONUS = range(4)
 WINDOW = 64  # the most tokens that one call of `run_rounds` gives a row
 
 Value = TypeVar("Value")
+# What verifying the likeliest node of a tree costs, and the next, and so on, in expected tokens.
+Prices = Float[Array, "*D N"] | None
 
 
 class Emitted(NamedTuple):
@@ -31,13 +33,15 @@ class Emitted(NamedTuple):
     scores: Logprobs
 
 
-def run_round(models: Models, state: State, plan: Plan) -> tuple[State, Emitted]:
+def run_round(
+    models: Models, state: State, plan: Plan, prices: Prices = None
+) -> tuple[State, Emitted]:
     """Add between 1 and `plan.shape.depth + 1` tokens to every active row."""
     with models.verifier.kernels.in_use():
-        return _round(models, state, plan)
+        return _round(models, state, plan, prices)
 
 
-def _round(models: Models, state: State, plan: Plan) -> tuple[State, Emitted]:
+def _round(models: Models, state: State, plan: Plan, prices: Prices) -> tuple[State, Emitted]:
     verifier, drafter = models
     # An idle row gets no pages, so it writes nothing and attention skips it.
     tables = jnp.where(state.active[:, None], state.page_tables, NULL_PAGE)
@@ -47,6 +51,9 @@ def _round(models: Models, state: State, plan: Plan) -> tuple[State, Emitted]:
     # Draft. A chain stops at the request's limit, so that a seed's text is the same in any cache.
     drafting = drafter if plan.shape.nodes else Drafter(drafter.vocab_size)
     draft, drafter_state = rule.draft(drafting)
+    if prices is not None:
+        assert plan.verification == "coupled", "Under the other rules this would bias the output."
+        draft = draft.pruned(prices)
     room = state.capacity if plan.shape.branches else state.settings.limit[:, None]
     fits = buffers.span(state.length, plan.shape.nodes) < room
     draft = draft._replace(tokens=jnp.where(fits, draft.tokens, -1))
@@ -121,7 +128,7 @@ def _origins(
 
 
 def run_rounds(
-    models: Models, state: State, rounds: Int[Array, ""], plan: Plan
+    models: Models, state: State, rounds: Int[Array, ""], plan: Plan, prices: Prices = None
 ) -> tuple[State, Emitted, Int[Array, ""]]:
     """Run `rounds` rounds on the device, or fewer if a row ends, or fills its window or backlog.
 
@@ -136,7 +143,7 @@ def run_rounds(
 
     def step(loop: tuple[State, Emitted, Array]) -> tuple[State, Emitted, Array]:
         now, window, done = loop
-        after, emitted = run_round(models, now, plan)
+        after, emitted = run_round(models, now, plan, prices)
         indices = buffers.span(now.length - state.length, emitted.tokens.shape[1])
         window = jax.tree.map(lambda x, new: buffers.write(x, indices, new), window, emitted)
         return after, window, done + 1

@@ -41,6 +41,7 @@ class Plan:
     verification: Verification = "block"
     interpret: bool = False
     defers: bool = False  # The drafter does not run, and catches up later from the backlog.
+    prunes: bool = False  # The kernels skip padding, so a tree is cut to the nodes that pay.
 
     @property
     def backend(self) -> Backend:

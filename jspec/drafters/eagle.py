@@ -11,12 +11,12 @@ from jaxtyping import Float, Int
 
 from jspec.drafters.base import Verified
 from jspec.drafters.stepwise import CANDIDATES, StepState, StepwiseDrafter, at_slot
+from jspec.drafters.tree import best_of
 from jspec.models.buffers import size_in_bytes
 from jspec.models.cache import KVCache, Placement
 from jspec.models.eagle import Head
 from jspec.models.matrices import Matrix
 from jspec.models.products import project
-from jspec.drafters.tree import best_of
 
 
 class EagleDrafter(StepwiseDrafter):
@@ -50,7 +50,9 @@ class EagleDrafter(StepwiseDrafter):
 
     def empty_state(self, rows: int, pages: int) -> StepState:
         config, dtype = self.head.config.layer, self.embedding.dtype
-        caches = tuple(KVCache.empty(config.heads, 1, pages, dtype) for _ in range(config.num_layers))
+        caches = tuple(
+            KVCache.empty(config.heads, 1, pages, dtype) for _ in range(config.num_layers)
+        )
         return StepState.empty(caches, rows, config.hidden_size)
 
     def _fuse(self, features: Sequence[Float[Array, "B T F"]]) -> Float[Array, "B T H"]:

@@ -12,13 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jspec.drafters.tree import ROOT, Shape, Tree, lineage
+from jspec.drafters.tree import ROOT, Shape, Tree, best_of, lineage
 from jspec.models import buffers
-from jspec.drafters.tree import best_of
 
 MOST_LEVELS = 6
-# If a level's acceptance chances sum to less than this, the next level is not worth its time.
-LEAST_CHANCE = 0.55
 
 
 class Guesses(NamedTuple):
@@ -88,7 +85,7 @@ def grow(
         return _Growth(level + 1, cache, outputs, newest, added(pool, newest, level), expanded)
 
     def worthwhile(so_far: _Growth) -> Bool[Array, ""]:
-        likely = so_far.newest.chances.sum(1).max() >= LEAST_CHANCE * shape.branches
+        likely = so_far.newest.chances.sum(1).max() >= shape.least_chance * shape.branches
         return (so_far.level < levels) & likely
 
     top, root = jnp.int32(0), jnp.full((rows, 1), ROOT, jnp.int32)

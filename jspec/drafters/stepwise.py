@@ -8,10 +8,9 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from jspec.drafters import growth
 from jspec.drafters.base import Context, Draft, Drafter, Rank, Sample, Verified
-from jspec.drafters.tree import Shape, Tree
+from jspec.drafters.tree import Shape, Tree, best_of
 from jspec.models import buffers
 from jspec.models.cache import Placement
-from jspec.drafters.tree import best_of
 
 CANDIDATES = 32  # tokens that are ranked at each node of a tree
 

@@ -21,6 +21,8 @@ class Shape:
     nodes: int
     depth: int  # the most tokens on a path
     width: int = 1  # nodes that a network expands at each level
+    # If a level's acceptance chances sum to less than this, the next level is not worth its time.
+    least_chance: float = 0.55
 
     @classmethod
     def chain(cls, length: int) -> "Shape":
@@ -60,6 +62,13 @@ class Tree(NamedTuple):
         found = parents[:, :, None] == kept[:, None]
         parents = jnp.where(found.any(axis=2), found.argmax(axis=2).astype(jnp.int32), ROOT)
         return Tree(tokens, parents, chances)
+
+    def pruned(self, prices: Float[Array, " N"]) -> "Tree":
+        """Keep the first nodes, as many as give the most chance beyond their prices."""
+        chances = jnp.where(self.tokens < 0, 0, self.chances)
+        gains = jnp.cumsum(jnp.pad(chances - prices, ((0, 0), (1, 0))), axis=1)
+        kept = jnp.arange(len(prices)) < gains.argmax(axis=1, keepdims=True)
+        return self._replace(tokens=jnp.where(kept, self.tokens, -1))
 
     def merged(self, path: "Tree") -> "Tree":
         """Add a chain. Nodes that the tree already has are shared, and their chances combined."""

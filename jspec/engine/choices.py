@@ -17,6 +17,7 @@ from pallas_kernels import backends, verdicts
 
 CPU_DRAFTS, ACCELERATOR_DRAFTS = 2, 3  # A CPU pays more for each extra token in a pass.
 CPU_TREES = (Shape.chain(1), Shape(2, 2, 2), Shape(7, 7, 4), Shape(15, 10, 4))
+NATIVE_TREE = Shape(11, 11, 2)  # It is pruned in each round.
 ACCELERATOR_TREES = (Shape(3, 3, 2), Shape(15, 10, 4), Shape(47, 15, 8))
 KERNELS = (*backends.IMPLEMENTATIONS, "cpu")
 MAX_DRAFTS = 16
@@ -90,6 +91,8 @@ def choose_plans(count: int | None, verification: str, kernels: str) -> list[Pla
     plain = Plan(Shape.chain(0), kernels, cast(Verification, verification))
     if count is not None:
         return [replace(plain, shape=Shape.chain(count))]
+    if (kernels, verification) == ("cpu", "coupled"):
+        return [replace(plain, defers=True), replace(plain, shape=NATIVE_TREE, prunes=True)]
     cpu = jax.devices()[0].platform == "cpu"
     trees = CPU_TREES if cpu else ACCELERATOR_TREES
     chain = Shape.chain(CPU_DRAFTS if cpu else ACCELERATOR_DRAFTS)
@@ -100,5 +103,6 @@ def choose_plans(count: int | None, verification: str, kernels: str) -> list[Pla
 def describe_plans(plans: Sequence[Plan]) -> str:
     *smaller, largest = (str(plan.shape.nodes) for plan in plans)
     sizes = f"{', '.join(smaller)} or {largest}" if smaller else largest
+    sizes = f"up to {largest}" if plans[-1].prunes else sizes
     form = " in a tree" if plans[-1].shape.branches else ""
     return f"{sizes} drafts a round{form}, {plans[-1].verification} verification"

@@ -16,37 +16,51 @@ from jspec.models.cache import PAGE_SIZE
 from jspec.models.meshes import broadcast, use_mesh
 from pallas_kernels.attention.xla import KEYS_OF_ONE_ROW
 
-FEW, MANY = 2, 64  # tokens in the two timed products
+FEW, MANY, NATIVE_MANY = 2, 64, 30  # tokens in the two timed products
 USUAL_LEVELS = 3  # that a network adds to a tree before it stops
-CACHE_READS = 2  # Attention takes about as long as reading the cache twice.
+CACHE_READS = 2  # XLA's attention takes about as long as reading the cache twice.
+# The native kernels compute while they read. This share of a token's arithmetic cannot overlap.
+EXPOSED_SHARE = 0.1
 
 
 class Costs(NamedTuple):
-    """A pass reads its weights, and then pays for each token. The unit is the verifier's read."""
+    """A pass reads its weights, and pays for each token. The unit is the verifier's read."""
 
     free_tokens: float  # whose arithmetic takes as long as the read
     draft_step: float
     cached_token: float
     group: int  # queries that share a key
+    native: bool = False  # whether the CPU kernels run
 
     @classmethod
     def of(cls, models: Models) -> "Costs":
         verifier, config = models.verifier, models.verifier.config
-        cache = jax.eval_shape(lambda: verifier.empty_cache(1))
+        cache, native = jax.eval_shape(lambda: verifier.empty_cache(1)), verifier.kernels.native
         shards = 1 if verifier.mesh is None else verifier.mesh.shape["model"]
-        cached = CACHE_READS * shards * size_in_bytes(cache) / PAGE_SIZE / verifier.step_bytes
+        reads = shards * (1 if native else CACHE_READS)
+        cached = reads * size_in_bytes(cache) / PAGE_SIZE / verifier.step_bytes
         drafting = models.drafter.step_bytes / verifier.step_bytes
-        return cls(_free_tokens(models), drafting, cached, config.num_heads // config.num_kv_heads)
+        group = config.num_heads // config.num_kv_heads
+        return cls(_free_tokens(models), drafting, cached, group, native)
 
-    def of_round(self, plan: Plan, rows: int, length: int) -> float:
-        shape, free = plan.shape, self.free_tokens
-        tokens, steps = shape.nodes + 1, min(shape.depth, USUAL_LEVELS)
-        attention = rows * (length + -length % KEYS_OF_ONE_ROW) * self.cached_token
-        return (
-            (1 + rows * tokens / free)
-            + attention * (1 + self.group * tokens / free)
-            + steps * self.draft_step * (1 + rows * shape.width / free)
+    def of_round(self, plan: Plan, rows: int, length: int, nodes: int | None = None) -> float:
+        """`nodes` is the number that are verified, if that is not all."""
+        shape, keys = plan.shape, length if self.native else length + -length % KEYS_OF_ONE_ROW
+        tokens, steps = (
+            1 + (shape.nodes if nodes is None else nodes),
+            min(shape.depth, USUAL_LEVELS),
         )
+        return (
+            self._of_pass(rows * tokens)
+            + rows * keys * self.cached_token * self._of_pass(self.group * tokens)
+            + steps * self.draft_step * self._of_pass(rows * shape.width)
+        )
+
+    def _of_pass(self, tokens: int) -> float:
+        arithmetic = tokens / self.free_tokens
+        if self.native:  # the longer of the two, with the corner rounded off
+            return (1 + arithmetic**6) ** (1 / 6) + EXPOSED_SHARE * arithmetic
+        return 1 + arithmetic
 
 
 def _best_logit(models: Models, hidden: Float[Array, "M H"]) -> Float[Array, ""]:
@@ -54,8 +68,8 @@ def _best_logit(models: Models, hidden: Float[Array, "M H"]) -> Float[Array, ""]
 
 
 def _free_tokens(models: Models) -> float:
-    """Time the model's largest product. Only 8, 32, 128 or 512 come out, so that runs agree."""
-    model, weights = programs.ModelDef.of(models)
+    """Time the model's largest product. On XLA only 8, 32, 128 or 512 come out, so runs agree."""
+    (model, weights), native = programs.ModelDef.of(models), models.verifier.kernels.native
 
     def seconds(tokens: int) -> float:
         hidden = np.ones((tokens, models.verifier.config.hidden_size), np.float32)
@@ -64,8 +78,9 @@ def _free_tokens(models: Models) -> float:
             programs.call(model, weights, _best_logit, hidden).block_until_ready()
         return time.perf_counter() - started
 
-    few, many = broadcast(
-        np.min([[seconds(FEW), seconds(MANY)] for _ in range(6)], axis=0), model.mesh
-    )
+    turns = [[seconds(FEW), seconds(NATIVE_MANY if native else MANY)] for _ in range(6)]
+    few, many = broadcast(np.min(turns, axis=0), model.mesh)
+    if native:
+        return float(np.clip(NATIVE_MANY * few / many, FEW, NATIVE_MANY))
     free = (MANY * few - FEW * many) / max(many - few, 1e-9)
     return 2.0 * 4 ** round(math.log(np.clip(free, 8, 512) / 2, 4))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from jspec.drafters.ngram import NgramDrafter
 from jspec.errors import JspecError, check_object
 from jspec.models.config import DecoderConfig, HeadConfig
 from jspec.models.decoder import Decoder, with_kernels
+from jspec.models.meshes import in_any_process
 from jspec.models.packed import is_matrix
 from jspec.text.tokenizer import Tokenizer
 from jspec.text.tokenizer_class import has_tokenizer
@@ -27,6 +29,8 @@ from jspec.text.tokenizer_class import has_tokenizer
 BUNDLED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_HEAD = Path(__file__).parent.parent / "heads" / "smollm2-135m-instruct"
 BUNDLED_SHAPE = (576, 30, 49152)  # that model's width, depth and vocabulary
+# The digests of SmolLM2-360M-Instruct and SmolLM2-1.7B-Instruct, which that model drafts for.
+LARGER_SIBLINGS = ("da0b559bcdc1ca28", "4e7d9e31d02b3c5c")
 KEYWORDS = ("auto", "bundled", "ngram")
 
 
@@ -86,6 +90,8 @@ class DrafterChoice:
             if jax.default_backend() == "cpu" and verifier.dtype == "bfloat16":
                 self._quantization = "int8"
             checkpoint = self._open(BUNDLED_HEAD, verifier.config)
+        elif name == "auto" and verifier.digest() in LARGER_SIBLINGS:
+            return self._small_sibling(verifier)
         if checkpoint is None:
             self._refuse_options()
             return (
@@ -101,6 +107,22 @@ class DrafterChoice:
             return Chosen(drafter, described, checkpoint)
         described += ", copying where the text repeats"
         return Chosen(CopyFirstDrafter(drafter), described, checkpoint)
+
+    def _small_sibling(self, verifier: Decoder) -> Chosen:
+        if self._overrides:
+            raise JspecError(
+                'drafter_overrides is for a head, and "auto" drafts with a model here.'
+            )
+        checkpoint, problem = None, "another host could not fetch it."
+        try:
+            checkpoint = DrafterCheckpoint(BUNDLED_MODEL, verifier.config, "int8")
+        except JspecError as error:
+            problem = str(error)
+        if in_any_process(checkpoint is None, verifier.mesh) or checkpoint is None:
+            warnings.warn(f"Drafting with n-grams, not {BUNDLED_MODEL}: {problem}", stacklevel=1)
+            return Chosen(NgramDrafter(verifier.config.vocab_size), "n-gram drafter")
+        described = f"{describe(checkpoint, BUNDLED_MODEL)}, copying where the text repeats"
+        return Chosen(CopyFirstDrafter(checkpoint.load(verifier)), described, checkpoint)
 
     def _open(self, name: Path | Source, verifier: DecoderConfig) -> DrafterCheckpoint:
         return DrafterCheckpoint(name, verifier, self._quantization, self._overrides)

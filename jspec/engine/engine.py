@@ -92,7 +92,7 @@ class Engine:
         return Engine(replace(self.setup, **changes))
 
     def without_drafter(self) -> "Engine":
-        plain = replace(self.plan, shape=Shape.chain(0))
+        plain = replace(self.plan, shape=Shape.chain(0), prunes=False)
         return self.variant(chosen=no_drafter(self.setup.verifier.config.vocab_size), plans=[plain])
 
     def report(self, say: Callable[[str], None]) -> None:

@@ -118,7 +118,9 @@ def checked() -> list[Case]:
     ]
 
 
-def results(cases: Sequence[Case], chosen: kernels.Kernels, wrap: Callable[..., Any]) -> list[Array]:
+def results(
+    cases: Sequence[Case], chosen: kernels.Kernels, wrap: Callable[..., Any]
+) -> list[Array]:
     """Run the cases as one function, which `wrap` may compile."""
     inputs = jax.device_put([case.arguments() for case in cases])
 

@@ -5,25 +5,26 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from jspec.decoding.state import Plan
 from jspec.engine.costs import Costs
 
 logger = logging.getLogger("jspec")
 
-# A round is expected to accept `skill * _reach(plan)` drafts. The skill is a running estimate that
+# A round is expected to accept `skill * _reach(nodes)` drafts. The skill is a running estimate that
 # decays towards USUAL_SKILL, so a drafter that was switched off is tried again now and then.
 USUAL_SKILL, USUAL_WEIGHT = 2.0, 1.5
 MEMORY = 256  # rounds
 TIMINGS = 5  # that are kept for each shape
-# Changing the shape changes bfloat16's rounding, so it takes a gain larger than timing noise.
+# On XLA, another shape rounds bfloat16 differently, so it takes a gain larger than timing noise.
 LEAST_GAIN = 1.1
 CALL_SECONDS = 0.1  # how long the device runs alone, and so how long Ctrl-C can take to arrive
 
 
-def _reach(plan: Plan) -> float:
+def _reach(nodes: int) -> float:
     """Return the accepted drafts for a skill of 1. This curve was fitted to the bundled head."""
-    return plan.shape.nodes / (plan.shape.nodes + 3)
+    return nodes / (nodes + 3)
 
 
 class Pacer:
@@ -41,6 +42,11 @@ class Pacer:
         self._recent: dict[tuple[Plan, int], deque[float]] = {}
         self._accepted, self._reached = 0.0, 0.0
         self._last: Plan | None = None
+        self._expected_nodes = 0  # that the last plan to be chosen should verify, if it prunes
+
+    @property
+    def _skill(self) -> float:
+        return (self._accepted + USUAL_SKILL * USUAL_WEIGHT) / (self._reached + USUAL_WEIGHT)
 
     def plans_for(self, rows: int) -> Sequence[Plan]:
         """Return the smallest plan, and the drafts that are likeliest to pay in such a batch."""
@@ -56,30 +62,46 @@ class Pacer:
         """Return the best plan for a typical drafter, whatever has been seen so far."""
         return max(self.plans_for(rows), key=lambda x: self._speed(x, rows, length, USUAL_SKILL))
 
-    def choose(self, rows: int, length: int, seeded: bool = False) -> Plan:
-        """`length` is that of the longest row, and `seeded` says whether any has a seed."""
+    def choose(self, rows: int, length: int, seeded: bool = False, busy: int | None = None) -> Plan:
+        """`length` is that of the longest row, and `seeded` says whether any has a seed.
+
+        `busy` counts the rows that are not padding.
+        """
         if seeded and self.plans[-1].verification != "coupled":  # Its text depends on the shape.
             return self.plans[-1]
-        skill = (self._accepted + USUAL_SKILL * USUAL_WEIGHT) / (self._reached + USUAL_WEIGHT)
-        plans = self.plans_for(rows)
+        plans, native = self.plans_for(rows), self._costs and self._costs.native
+        paid = busy if native and busy else rows
         speeds = {
-            plan: self._speed(plan, rows, length, skill) / self._calibrated.get((plan, rows), 1.0)
-            for plan in plans
+            x: self._speed(x, paid, length, self._skill) / self._calibrated.get((x, rows), 1.0)
+            for x in plans
         }
-        usual = self.usual(rows, length)
         best = max(plans, key=speeds.__getitem__)
+        usual = best if native else self.usual(rows, length)
         if speeds[usual] > max(speeds[plans[0]], speeds[best] / LEAST_GAIN):
             best = usual
+        self._expected_nodes = self._best_size(best, paid, length, self._skill)[1]
         if best != self._last:
             logger.debug("Drafting %d tokens a round for %d row(s).", best.shape.nodes, rows)
         self._last = best
         return best
+
+    def prices(
+        self, plan: Plan, rows: int, length: int, skill: float | None = None
+    ) -> tuple[float, ...] | None:
+        """Return the tokens that the time for each further node of a row's tree usually gives."""
+        if not plan.prunes:
+            return None
+        speed = self._speed(plan, rows, length, self._skill if skill is None else skill)
+        costs = [self._cost(plan, rows, length, nodes) for nodes in range(plan.shape.nodes + 1)]
+        return tuple(speed * (more - fewer) for fewer, more in pairwise(costs))
 
     def calibrate(self, rows: int, length: int, seconds: Mapping[Plan, float]) -> None:
         """Correct the costs with times of a round, for which all plans took turns.
 
         Other timings cannot be compared: a machine's speed drifts by more than plans differ.
         """
+        if self._costs and self._costs.native:  # These rounds were nearly all padding.
+            return
         for plan in self.plans_for(rows):
             self._calibrated[plan, rows] = seconds[plan] / self._cost(plan, rows, length)
 
@@ -99,10 +121,16 @@ class Pacer:
         """`accepted` is the mean over the rows, of the drafts that all these rounds kept."""
         fading = math.exp(-rounds / MEMORY)
         self._accepted = fading * self._accepted + accepted
-        self._reached = fading * self._reached + rounds * _reach(plan)
+        nodes = self._expected_nodes if plan.prunes else plan.shape.nodes
+        self._reached = fading * self._reached + rounds * _reach(nodes)
 
     def _speed(self, plan: Plan, rows: int, length: int, skill: float) -> float:
-        return (1 + skill * _reach(plan)) / self._cost(plan, rows, length)
+        return self._best_size(plan, rows, length, skill)[0]
 
-    def _cost(self, plan: Plan, rows: int, length: int) -> float:
-        return self._costs.of_round(plan, rows, length) if self._costs else 1.0
+    def _best_size(self, plan: Plan, rows: int, length: int, skill: float) -> tuple[float, int]:
+        """Return the speed of a plan, and the nodes that it verifies for that."""
+        sizes = range(1 if plan.prunes else plan.shape.nodes, plan.shape.nodes + 1)
+        return max(((1 + skill * _reach(n)) / self._cost(plan, rows, length, n), n) for n in sizes)
+
+    def _cost(self, plan: Plan, rows: int, length: int, nodes: int | None = None) -> float:
+        return self._costs.of_round(plan, rows, length, nodes) if self._costs else 1.0

@@ -210,6 +210,9 @@ class Runner:
     def _rounds_call(self, rounds: Rounds) -> _Call:
         limits = self._limits
         batch = packing.batch(packing.rows_by_shard(rounds.rows, limits), rounds.size, limits)
+        if rounds.plan.prunes:
+            prices: Any = np.full((limits.shards, rounds.plan.shape.nodes), rounds.prices or 0.0)
+            batch = batch._replace(prices=prices.astype(np.float32))
         counts = np.full(limits.shards, rounds.most, np.int32)
         return _Call(programs.rounds, (batch, counts, rounds.plan))
 

@@ -177,19 +177,20 @@ class Scheduler:
                 row.published = number + 1
 
     def _rounds(self, rows: list[Row]) -> Rounds:
-        pacer, most = self._pacer, max(Counter(row.shard for row in rows).values())
-        self._largest_batch = max(self._largest_batch, most)
-        most = most if self.shrinks else self._largest_batch
+        pacer, busy = self._pacer, max(Counter(row.shard for row in rows).values())
+        self._largest_batch = max(self._largest_batch, busy)
+        most = busy if self.shrinks else self._largest_batch
         size = next(size for size in self._limits.batch_sizes if size >= most)
         length, params = max(len(x.tokens) for x in rows), [x.job.request.params for x in rows]
-        plan = pacer.choose(size, length, any(x.seed is not None for x in params))
+        plan = pacer.choose(size, length, any(x.seed is not None for x in params), busy)
         # Only the host can see a stop string.
         watched = any(row.job.streaming for row in rows) or any(x.stop for x in params)
         count = 1 if watched else pacer.rounds_per_call(plan, size, length)
         if not self._reserve(rows, min((count - 1) * (plan.shape.depth + 1), WINDOW)):
             count = 1
         behind = not plan.defers and any(row.backlog for row in rows)
-        return Rounds(rows, size, plan, count, pacer.plans[0] if behind else None)
+        catch_up = pacer.plans[0] if behind else None
+        return Rounds(rows, size, plan, count, catch_up, pacer.prices(plan, busy, length))
 
     def _reserve(self, rows: list[Row], new_tokens: int) -> bool:
         """Take the pages for several rounds, so that they run without the host, if all are free."""

@@ -47,6 +47,7 @@ class Rounds(NamedTuple):
     plan: Plan
     most: int  # They stop sooner if a row ends.
     catch_up: Plan | None = None  # the plain plan, if the drafter must first see its backlog
+    prices: tuple[float, ...] | None = None  # for a plan that prunes; by default, nodes are free
 
 
 class Work(NamedTuple):

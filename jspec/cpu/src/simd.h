@@ -26,7 +26,7 @@ using Byte = std::uint8_t;
 #if defined(JSPEC_AVX512)
 constexpr int LANES = 16, TILE_ROWS = 8, SUM_REGISTERS = 16;
 #elif defined(JSPEC_AVX2)
-constexpr int LANES = 8, TILE_ROWS = 6, SUM_REGISTERS = 8;
+constexpr int LANES = 8, TILE_ROWS = 5, SUM_REGISTERS = 8;
 #else
 constexpr int LANES = 4, TILE_ROWS = 6, SUM_REGISTERS = 16;
 #endif
@@ -117,6 +117,22 @@ inline Ints add_bytes(Words w, Words x, Ints sum) {
 #endif
 
 #endif
+
+// These two return their argument. They keep the compiler from regrouping the work of a tile,
+// which would need more registers than there are.
+template <class T> T *opaque(T *pointer) {
+    asm("" : "+r"(pointer));
+    return pointer;
+}
+
+inline Words in_order(Words x) {
+#if defined(__aarch64__)
+    asm volatile("" : "+w"(x) : : "memory");
+#elif !defined(JSPEC_EMULATED)
+    asm volatile("" : "+v"(x) : : "memory");
+#endif
+    return x;
+}
 
 // Tells the processor that this thread is spinning.
 inline void relax() {

@@ -113,31 +113,36 @@ template <class Format, int ROWS, int PANELS> void multiply_panels(Tile &tile, i
     constexpr int EACH = PANEL / LANES, VECTORS = PANELS * EACH;
     float *const out = tile.sums + first * PANEL;
     const Byte *ahead = tile.ahead;
+    const Size pace = tile.pace, end = tile.steps * Format::PARTS;
     Words sums[ROWS][VECTORS];
 #pragma GCC unroll 64
     for (int i = 0; i < ROWS * VECTORS; ++i) {
         const int row = i / VECTORS, v = i % VECTORS;
         sums[row][v] = tile.adds ? load<Words>(out + row * tile.sum_stride + v * LANES) : Words{};
     }
-    for (Size step = 0; step < tile.steps; ++step) {
-#pragma GCC unroll 2
-        for (int i = 0; i < PANELS; ++i, ahead += tile.pace) __builtin_prefetch(ahead);
+    const float *rows[ROWS];
+#pragma GCC unroll 8
+    for (int row = 0; row < ROWS; ++row) rows[row] = opaque(tile.rows + row * tile.row_stride + end);
+    const Byte *panels[] = {tile.panels[first], tile.panels[1]};
+    for (Size word = -end; word < 0; word += Format::PARTS) {
 #pragma GCC unroll 4
         for (int part = 0; part < Format::PARTS; ++part) {
             Words weights[VECTORS];
 #pragma GCC unroll 8
-            for (int v = 0; v < VECTORS; ++v) {
-                const Size offset = (step * PANEL + v % EACH * LANES) * Format::BYTES;
-                weights[v] = Format::part(tile.panels[first + v / EACH] + offset, part);
-            }
+            for (int v = 0; v < VECTORS; ++v)
+                weights[v] = Format::part(panels[v / EACH] + v % EACH * LANES * Format::BYTES, part);
 #pragma GCC unroll 8
             for (int row = 0; row < ROWS; ++row) {
-                const float *word = tile.rows + row * tile.row_stride + step * Format::PARTS + part;
-                const Words x = Words{} + load<std::uint32_t>(word);
+                const Words x = Words{} + load<std::uint32_t>(rows[row] + word + part);
 #pragma GCC unroll 8
                 for (int v = 0; v < VECTORS; ++v)
-                    sums[row][v] = Format::add(weights[v], x, sums[row][v]);
+                    sums[row][v] = in_order(Format::add(weights[v], x, sums[row][v]));
             }
+        }
+#pragma GCC unroll 2
+        for (int i = 0; i < PANELS; ++i, ahead += pace) {
+            __builtin_prefetch(ahead);
+            panels[i] = opaque(panels[i] + PANEL * Format::BYTES);
         }
     }
 #pragma GCC unroll 64

@@ -11,6 +11,8 @@ from jspec.errors import check_int
 THREADS = "JSPEC_NUM_THREADS"
 MOST_THREADS = 1024
 
+tile_rows = 0  # that the loaded kernels multiply at once
+
 
 def target(op: str) -> str:
     return f"jspec_{op}"
@@ -27,9 +29,10 @@ def thread_count() -> int:
 
 def load(path: Path, threads: int) -> None:
     """Start the library's threads, and register its ops. A process does this once."""
+    global tile_rows
     handlers: dict[bytes, int] = {}
     offer = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)(handlers.__setitem__)
-    ctypes.CDLL(str(path)).jspec_start(threads, offer)
+    tile_rows = ctypes.CDLL(str(path)).jspec_start(threads, offer)
     for op, address in handlers.items():
         capsule = jax.ffi.pycapsule(ctypes.c_void_p(address))
         jax.ffi.register_ffi_target(target(op.decode()), capsule, platform="cpu")

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jspec.cpu import library
 from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan
 from jspec.models.buffers import size_in_bytes
@@ -16,7 +17,7 @@ from jspec.models.cache import PAGE_SIZE
 from jspec.models.meshes import broadcast, use_mesh
 from pallas_kernels.attention.xla import KEYS_OF_ONE_ROW
 
-FEW, MANY, NATIVE_MANY = 2, 64, 30  # tokens in the two timed products
+FEW, MANY, NATIVE_MANY = 2, 64, 40  # tokens in the two timed products
 USUAL_LEVELS = 3  # that a network adds to a tree before it stops
 CACHE_READS = 2  # XLA's attention takes about as long as reading the cache twice.
 # The native kernels compute while they read. This share of a token's arithmetic cannot overlap.
@@ -30,7 +31,7 @@ class Costs(NamedTuple):
     draft_step: float
     cached_token: float
     group: int  # queries that share a key
-    native: bool = False  # whether the CPU kernels run
+    tile_rows: int = 0  # that the CPU kernels multiply at once, if they run
 
     @classmethod
     def of(cls, models: Models) -> "Costs":
@@ -41,7 +42,11 @@ class Costs(NamedTuple):
         cached = reads * size_in_bytes(cache) / PAGE_SIZE / verifier.step_bytes
         drafting = models.drafter.step_bytes / verifier.step_bytes
         group = config.num_heads // config.num_kv_heads
-        return cls(_free_tokens(models), drafting, cached, group, native)
+        return cls(_free_tokens(models), drafting, cached, group, library.tile_rows if native else 0)
+
+    @property
+    def native(self) -> bool:
+        return self.tile_rows > 0
 
     def of_round(self, plan: Plan, rows: int, length: int, nodes: int | None = None) -> float:
         """`nodes` is the number that are verified, if that is not all."""
@@ -57,10 +62,12 @@ class Costs(NamedTuple):
         )
 
     def _of_pass(self, tokens: int) -> float:
-        arithmetic = tokens / self.free_tokens
-        if self.native:  # the longer of the two, with the corner rounded off
-            return (1 + arithmetic**6) ** (1 / 6) + EXPOSED_SHARE * arithmetic
-        return 1 + arithmetic
+        if not self.native:
+            return 1 + tokens / self.free_tokens
+        # A row that a tile lacks saves only half of its time.
+        arithmetic = (tokens + -tokens % self.tile_rows / 2) / self.free_tokens
+        longer = (1 + arithmetic**6) ** (1 / 6)  # of reading and computing, with a rounded corner
+        return longer + EXPOSED_SHARE * tokens / self.free_tokens
 
 
 def _best_logit(models: Models, hidden: Float[Array, "M H"]) -> Float[Array, ""]:

@@ -73,7 +73,7 @@ class Product {
         const Size busy = find_runs(own), rows = busy ? own[busy - 1].end : 0, tiles = panels_ / 2;
         words_ = words.reserve(rows * stride_);
         row_groups_ = groups.reserve(rows * groups_);
-        pool.run(rows, rows * transform_.width(), [&](Size row) { prepare(row); });
+        pool.run(rows, 2 * rows * transform_.width(), [&](Size row) { prepare(row); });
         pool.run(busy * tiles, rows * tiles * steps_ * 8,
                  [&](Size task) { multiply_columns(own[task / tiles], task % tiles); });
     }

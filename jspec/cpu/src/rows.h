@@ -21,7 +21,10 @@ class Transform {
 
     bool is_zero(Size row) const {
         const float *x = x_ + row * given_;
-        return std::all_of(x, x + given_, [](float value) { return value == 0; });
+        if (x[0] != 0) return false;
+        Ints found{};
+        for (Size i = 0; i < given_; i += LANES) found |= load_some(x + i, given_ - i, 0) != 0;
+        return sum_of_lanes(Floats(as_floats(found))) == 0;
     }
 
     // Returns the row in this thread's memory, followed by zeros to `size` and one vector more.

@@ -52,12 +52,13 @@ XLA_FFI_Handler *handler(std::size_t index, std::index_sequence<INDEX...> /*indi
 
 } // namespace
 
-// Starts the threads, and passes each op's name and handler to `offer`.
-extern "C" __attribute__((visibility("default"))) void
+// Starts the threads, passes each op's name and handler to `offer`, and returns a tile's rows.
+extern "C" __attribute__((visibility("default"))) int
 jspec_start(int threads, void (*offer)(const char *, XLA_FFI_Handler *)) {
     if (!pool) pool = new Pool(threads);
     for (std::size_t i = 0; i < std::size(OPS); ++i)
         offer(OPS[i].name.data(), handler(i, std::make_index_sequence<std::size(OPS)>()));
+    return TILE_ROWS;
 }
 
 } // namespace jspec

@@ -1,7 +1,8 @@
 """Write the prompts that the bundled head is trained on.
 
 Public prompt sets lean towards maths and code, so this takes some rows of each. It adds general
-requests from `general_prompts.toml`, and requests that the model makes up itself.
+requests from `general_prompts.toml`, and requests that the model makes up itself. With `--second`,
+it writes those of the head's second run: `more_prompts.toml`, and public rows that the first left.
 """
 
 import json
@@ -16,6 +17,8 @@ import jspec
 from jspec.engine.drafter_choice import BUNDLED_MODEL
 
 GENERAL = Path(__file__).with_name("general_prompts.toml")
+MORE = GENERAL.with_name("more_prompts.toml")
+SECOND_ROWS = {"gsm8k_train": 150, "gpteacher_codegen": 250, "gpteacher_roleplay": 450}
 ROWS_BY_SOURCE = {
     "gsm8k_train": 350,
     "gpteacher_codegen": 400,
@@ -40,9 +43,9 @@ OPENINGS = [
 TRIES_BY_OPENING = 80
 
 
-def general_prompts() -> list[str]:
+def written_prompts(path: Path) -> list[str]:
     prompts = []
-    for table in tomllib.loads(GENERAL.read_text(encoding="utf-8")).values():
+    for table in tomllib.loads(path.read_text(encoding="utf-8")).values():
         subjects = table["subjects"]
         if isinstance(subjects, str):
             subjects = [" ".join(subject.split()) for subject in subjects.split(",")]
@@ -63,13 +66,18 @@ def made_up_prompts() -> list[str]:
 
 
 def main(
-    public: Annotated[Path, typer.Argument(help="JSONL with `source` and `prompt`.")], out: Path
+    public: Annotated[Path, typer.Argument(help="JSONL with `source` and `prompt`.")],
+    out: Path,
+    second: bool = False,
 ) -> None:
     pool = [json.loads(line) for line in public.read_bytes().splitlines()]
-    rows = [{"source": "model_written", "prompt": text} for text in general_prompts()]
-    rows += [{"source": "made_up", "prompt": text} for text in made_up_prompts()]
-    for source, count in ROWS_BY_SOURCE.items():
-        rows += [row for row in pool if row["source"] == source][-count:]
+    written = written_prompts(MORE if second else GENERAL)
+    rows = [{"source": "model_written", "prompt": text} for text in written]
+    if not second:
+        rows += [{"source": "made_up", "prompt": text} for text in made_up_prompts()]
+    for source, count in (SECOND_ROWS if second else ROWS_BY_SOURCE).items():
+        own = [row for row in pool if row["source"] == source]
+        rows += own[:count] if second else own[-count:]
     random.Random(0).shuffle(rows)
     out.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 

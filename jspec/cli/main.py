@@ -1,5 +1,6 @@
 """The entry point, which turns every error that a user can cause into one line."""
 
+import gc
 import io
 import logging
 import os
@@ -61,6 +62,14 @@ def run(arguments: list[str]) -> int:
         logger.removeHandler(handler)
 
 
+def _start_sooner() -> None:
+    """These settings hold for the whole process, so the library leaves them to its caller."""
+    gc.freeze()  # Tracing makes so many objects that the collector would keep walking the imports.
+    gc.set_threshold(50_000)
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 def main() -> None:
     if sys.stdout is None:
         sys.exit("error: stdout is closed; send it to a file, or to /dev/null.")
@@ -71,6 +80,7 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     # The hub client logs each retry, and its last failure is reported anyway.
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    _start_sooner()
     status = run(sys.argv[1:])
     try:
         sys.stdout.flush()

@@ -24,11 +24,12 @@ FORMAT_VERSION = 1
 BARS = {
     "greedy": "jspec",
     "greedy plain": "jspec, no drafts",
-    "transformers": "transformers",
-    "transformers lookup": "transformers, lookup",
+    "llama.cpp F16": "llama.cpp F16",
+    "llama.cpp F16, n-grams": "llama.cpp F16, n-grams",
     "int8": "jspec int8",
     "int8 plain": "jspec int8, no drafts",
     "llama.cpp Q8_0": "llama.cpp Q8_0",
+    "llama.cpp Q8_0, n-grams": "llama.cpp Q8_0, n-grams",
 }
 
 
@@ -57,7 +58,7 @@ def draw(figure: Any, headline: dict[str, Any]) -> None:
 def main(
     folder: Path,
     out: Annotated[Path, typer.Option(help="The plot goes beside it.")] = Path("comparison.json"),
-    every: Annotated[int, typer.Option(min=1, help="The headline takes every n-th prompt.")] = 1,
+    every: Annotated[int, typer.Option(min=1, help="The headlines take every n-th prompt.")] = 1,
     only: Annotated[
         list[str] | None, typer.Option(help=f"Run these, and keep the rest: {', '.join(SECTIONS)}.")
     ] = None,

@@ -24,6 +24,8 @@ COMPRESSED = {
     "w4a16 asymmetric": (INT4 | GROUPS | {"symmetric": False}, None),
     "w4a16 by tensor": (INT4 | {"strategy": "tensor", "symmetric": False}, None),
 }
+# For the benchmarks. 64 divides every width of SmolLM2.
+REAL_SIZED = {"w4a16 in groups of 64": (INT4 | GROUPS | {"group_size": 64}, None)}
 OTHERS = ["w4a16 shuffled", "fine-grained fp8", "gptq", "gptq v2 shuffled", "gptq 8-bit", "awq"]
 SCHEMES = [*COMPRESSED, *OTHERS]
 
@@ -66,7 +68,9 @@ def _compressed(weights, scheme):
         linear.weight = torch.nn.Parameter(weight, requires_grad=False)
         parent.add_module(name.rpartition(".")[2], linear)
     groups = {
-        f"group_{index}": dict(zip(("weights", "input_activations"), COMPRESSED[name], strict=True))
+        f"group_{index}": dict(
+            zip(("weights", "input_activations"), (COMPRESSED | REAL_SIZED)[name], strict=True)
+        )
         | {"targets": [target]}
         for index, (target, name) in enumerate(
             ({"Linear": scheme} if isinstance(scheme, str) else scheme).items()

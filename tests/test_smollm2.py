@@ -14,7 +14,7 @@ from jspec import LLM, SamplingParams
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli.main import run
 from jspec.engine.drafter_choice import BUNDLED_HEAD
-from jspec.engine.llm import engine_of
+from jspec.engine.llm import engine_of, llm_over
 from jspec.engine.outputs import total
 from jspec.tools.bench import BUILT_IN_PROMPTS
 from tests import quantizers, quarot, tiny
@@ -197,3 +197,36 @@ def test_the_command_answers_without_torch(tmp_path):
     assert "Paris" in done.stdout, done.stderr
     assert "EAGLE-3 head (bundled" in done.stderr
     assert "PyTorch" not in done.stderr
+
+
+@pytest.mark.parametrize("quantization", tiered([None, "int8"], slow=[None, "int8"]))
+def test_the_cpu_kernels_give_plain_decodings_bits_with_any_draft_or_batch(quantization):
+    llm = LLM(SMOLLM2, quantization=quantization, kernels="cpu", max_num_seqs=3)
+    plain, params = (
+        llm_over(engine_of(llm).without_drafter()),
+        SamplingParams(temperature=0, max_tokens=40, logprobs=0),
+    )
+
+    def bits(results):
+        return [[(x.token_id, x.logprob) for x in result.logprobs] for result in results]
+
+    expected = bits(plain.chat(chat, params)[0] for chat in CHATS)
+    assert bits(llm.chat(CHATS, params)) == expected
+    alone = [llm.chat(chat, params)[0] for chat in CHATS]
+    assert bits(alone) == expected
+    assert total(x.stats for x in alone).num_accepted_tokens > 40
+    assert total(x.stats for x in alone).num_cached_tokens > 0
+
+
+@pytest.mark.slow
+def test_auto_drafts_for_the_360m_with_the_135m_or_else_with_ngrams(monkeypatch):
+    larger, params = SMOLLM2.replace("135M", "360M"), SamplingParams(temperature=0, max_tokens=24)
+    llm = LLM(larger, num_draft_tokens=3)
+    assert f"draft model ({SMOLLM2}, int8)" in repr(llm)
+    (drafted,) = llm.chat(CHATS[0], params)
+    assert drafted.stats.mean_acceptance_length > 2
+    monkeypatch.setattr("jspec.engine.drafter_choice.BUNDLED_MODEL", "./absent")
+    with pytest.warns(UserWarning, match="Drafting with n-grams, not ./absent: .* does not exist"):
+        llm = LLM(larger, num_draft_tokens=3)
+    assert "n-gram drafter" in repr(llm)
+    assert llm.chat(CHATS[0], params)[0].token_ids == drafted.token_ids

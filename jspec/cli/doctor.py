@@ -1,6 +1,7 @@
 """`jspec doctor`."""
 
 import platform
+from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError, version
 from itertools import chain
 from typing import Annotated
@@ -12,10 +13,12 @@ from jspec import JspecError
 from jspec.cli import options
 from jspec.cli.diagnose import diagnose
 from jspec.cli.terminal import printable
-from jspec.engine.choices import CPU_DRAFTS
+from jspec.cpu.library import thread_count
+from jspec.engine import native as cpu
+from jspec.engine.choices import CPU_DRAFTS, start_kernels
 from jspec.errors import check_int
 from jspec.tools.bench import BUILT_IN_PROMPTS
-from jspec.tools.kernel_checks import Check, check_model_ops, check_ops
+from jspec.tools.kernel_checks import Check, check_model_ops, check_native_ops, check_ops
 from pallas_kernels import backends, verdicts
 from pallas_kernels.distribution import MAX_VOCAB
 
@@ -58,28 +61,52 @@ def doctor(
     for group in verdicts.GROUPS:
         if backends.native_for(group) != "xla" and not loading:
             verdicts.check_again(native, group)
-    print(f"Back end  {backends.resolve('auto')}", flush=True)
+    cpu_problem = None
+    if compiled := context.params["kernels"] != "xla" and start_kernels("auto"):
+        cpu_problem = cpu.start().result()
+    works = compiled and not cpu_problem
+    chosen = f"cpu, {thread_count()} thread(s)" if works else backends.resolve("auto")
+    print(f"Back end  {chosen}", flush=True)
     if loading:
         # A chain, since the engine would stop asking a head that is miswired.
         if num_draft_tokens is None and (drafter or "").lower() != "none":
             context.params["num_draft_tokens"] = str(CPU_DRAFTS)
         diagnose(options.load(context, slots=len(BUILT_IN_PROMPTS)))
     else:
-        _check_kernels(native, interpret, rows, vocab)
+        failed = compiled and _check_cpu_kernels(cpu_problem)
+        if _check_kernels(native, interpret, rows, vocab) or failed:
+            raise JspecError(
+                'A kernel failed here; kernels="xla" or --kernels xla avoids them all.'
+            )
 
 
-def _check_kernels(native: str, interpret: bool, rows: int, vocab: int) -> None:
+def _check_cpu_kernels(problem: str | None) -> bool:
+    """Return whether any failed."""
+    if problem:
+        print(f"\nThe CPU kernels {printable(problem)}.")
+        return problem.startswith(cpu.FAILED_CHECK)  # A machine need not have a compiler.
+    return _table("CPU kernels, on this processor", "cpu", check_native_ops())
+
+
+def _check_kernels(native: str, interpret: bool, rows: int, vocab: int) -> bool:
+    """Return whether any failed."""
     failed = False
     for kernels in ("tpu", "gpu") if interpret else (native,):
-        print(f"\n{_title(kernels, interpret)}\nBatch {rows}, vocabulary {vocab:,}")
-        print(f"{'Op':<52}{'Time, us':>12}{'XLA, us':>10}  Result", flush=True)
+        title = f"{_title(kernels, interpret)}\nBatch {rows}, vocabulary {vocab:,}"
         groups = [x for x in verdicts.GROUPS[1:] if interpret or backends.native_for(x) == kernels]
         of_models = (check_model_ops(kernels, interpret, group) for group in groups)
-        for check in chain(check_ops(kernels, interpret, rows, vocab), *of_models):
-            print(_line(check, kernels), flush=True)
-            failed |= check.problem is not None
-    if failed:
-        raise JspecError('A kernel failed here; kernels="xla" or --kernels xla avoids them all.')
+        checks = chain(check_ops(kernels, interpret, rows, vocab), *of_models)
+        failed |= _table(title, kernels, checks)
+    return failed
+
+
+def _table(title: str, kernels: str, checks: Iterable[Check]) -> bool:
+    print(f"\n{title}\n{'Op':<52}{'Time, us':>12}{'XLA, us':>10}  Result", flush=True)
+    failed = False
+    for check in checks:
+        print(_line(check, kernels), flush=True)
+        failed |= check.problem is not None
+    return failed
 
 
 def _versions() -> list[str]:

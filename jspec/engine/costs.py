@@ -42,7 +42,9 @@ class Costs(NamedTuple):
         cached = reads * size_in_bytes(cache) / PAGE_SIZE / verifier.step_bytes
         drafting = models.drafter.step_bytes / verifier.step_bytes
         group = config.num_heads // config.num_kv_heads
-        return cls(_free_tokens(models), drafting, cached, group, library.tile_rows if native else 0)
+        return cls(
+            _free_tokens(models), drafting, cached, group, library.tile_rows if native else 0
+        )
 
     @property
     def native(self) -> bool:

@@ -83,14 +83,15 @@ class DrafterChoice:
             self._checkpoint = self._open(locate(self.name, "drafter", self._revision), verifier)
             _check_tokenizer(self._checkpoint, tokenizer, verifier.vocab_size)
 
-    def load(self, verifier: Decoder) -> Chosen:
+    def load(self, verifier: Decoder, drafting: bool = True) -> Chosen:
+        """Unless it is `drafting`, "auto" downloads nothing."""
         name, checkpoint, vocab = self.name, self._checkpoint, verifier.config.vocab_size
         if name == "auto" and _is_bundled_model(verifier):
             # A CPU reads the head at every level of a tree, and int8 halves that.
             if jax.default_backend() == "cpu" and verifier.dtype == "bfloat16":
                 self._quantization = "int8"
             checkpoint = self._open(BUNDLED_HEAD, verifier.config)
-        elif name == "auto" and verifier.digest() in LARGER_SIBLINGS:
+        elif name == "auto" and drafting and verifier.digest() in LARGER_SIBLINGS:
             return self._small_sibling(verifier)
         if checkpoint is None:
             self._refuse_options()

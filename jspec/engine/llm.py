@@ -32,10 +32,11 @@ class LLM:
     Args:
         model: A hub id or a folder, holding a model of a supported family.
         drafter: The hub id or folder of an EAGLE head or of a smaller model, "bundled", "ngram",
-            or `None` for plain decoding. "auto" is "ngram", except on the bundled head's own
-            model, where it copies from the context if the text repeats, and asks the head if not.
+            or `None` for plain decoding. "auto" copies from the context where the text repeats.
+            It also drafts with the bundled head for SmolLM2-135M-Instruct, and with that model in
+            int8 for its 360M and 1.7B siblings.
         num_draft_tokens: The length of a chain that is proposed in each round. "auto" chooses among
-            a few trees, and no draft at all, from acceptance and the cost of a round.
+            sizes of tree, and no draft at all, from acceptance and the cost of a round.
         dtype: "bfloat16", "float32", or "auto" to follow the checkpoint's width.
         max_model_len: The limit on prompt plus output; by default, the longest that the model
             allows and the cache holds.
@@ -43,8 +44,8 @@ class LLM:
         verification: The acceptance rule. "block" keeps the most of a chain, and "token" tests each
             draft alone. With "coupled", which trees need, a seed fixes the text for every drafter
             and for none. "auto" is "block" for a fixed `num_draft_tokens`, else "coupled".
-        kernels: "xla", "gpu", "tpu", or "auto" to choose by device. Pallas kernels are compared
-            with XLA on their first use on a kind of device.
+        kernels: "xla", "cpu", "gpu", "tpu", or "auto" to choose by device. Kernels are compared
+            with XLA on their first use on a kind of device. "cpu" needs a C++ compiler.
         quantization: "int8" quantizes the model as it loads. A checkpoint that is already
             quantized is read as its own config says.
         drafter_quantization: The same for the drafter.

@@ -53,7 +53,7 @@ def load_engine(
     drafter.check(checkpoint.config, reader.tokenizer)
     with use_mesh(mesh):
         verifier, locations = checkpoint.load_with_locations(mesh)
-        chosen = drafter.load(verifier)
+        chosen = drafter.load(verifier, drafting=count != 0)
     sampling, model_kernels = choices.choose_kernels(kernels, mesh)
     verifier, loaded = with_kernels((verifier, chosen.drafter), model_kernels)
     chosen = chosen._replace(drafter=loaded)

@@ -12,6 +12,8 @@ from jspec.engine import native_check
 from jspec.errors import JspecError
 from jspec.models.meshes import in_any_process
 
+FAILED_CHECK = "failed their self-check"
+
 
 @functools.cache
 def start() -> Future[str | None]:
@@ -30,7 +32,7 @@ def _prepare(threads: int) -> str | None:
         return f"could not be built ({error})"
     if not (passed := path.with_suffix(".passed")).exists():
         if problem := native_check.first_problem():
-            return f"failed their self-check ({problem})"
+            return f"{FAILED_CHECK} ({problem})"
         with suppress(OSError):  # A cache that is read-only still serves.
             passed.touch()
     return None

@@ -1,4 +1,4 @@
-"""Comparing the native CPU kernels with XLA, which defines each op, through the models' own code."""
+"""Comparing the native CPU kernels with XLA, which defines each op, through the models' code."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -103,7 +103,7 @@ def sampling_case(vocab: int, settings: np.ndarray) -> Case:
     return Case("sampling", op, arguments, 1e-4)
 
 
-def checked() -> list[Case]:
+def checked(rows: int = 11, outputs: int = 70, inputs: int = 192) -> list[Case]:
     """Return few cases, since a user waits for them. They use every instruction of `simd.h`."""
     storages = [
         Storage("bfloat16"),
@@ -112,23 +112,27 @@ def checked() -> list[Case]:
         Storage("float8_e4m3fn"),
     ]
     return [
-        *(product_case(storage, 11, 70, 192) for storage in storages),
+        *(product_case(storage, rows, outputs, inputs) for storage in storages),
         attention_case(HeadShape(6, 2, 64), 37, "bfloat16"),
         sampling_case(1031, CHECKED),
     ]
+
+
+def arguments_for(cases: Sequence[Case], chosen: kernels.Kernels) -> list[tuple[Any, ...]]:
+    inputs = jax.device_put([case.arguments() for case in cases])
+    return pack_all(inputs) if chosen.native else inputs
 
 
 def results(
     cases: Sequence[Case], chosen: kernels.Kernels, wrap: Callable[..., Any]
 ) -> list[Array]:
     """Run the cases as one function, which `wrap` may compile."""
-    inputs = jax.device_put([case.arguments() for case in cases])
 
     def run(inputs: list[tuple[Any, ...]]) -> list[Array]:
         return [case.op(*own) for case, own in zip(cases, inputs, strict=True)]
 
     with chosen.in_use():
-        return wrap(run)(pack_all(inputs) if chosen.native else inputs)
+        return wrap(run)(arguments_for(cases, chosen))
 
 
 def first_problem() -> str | None:

@@ -26,7 +26,7 @@ SIBLINGS = {
     **{("qwen2", n): ("Qwen/Qwen2.5-0.5B-Instruct", 896, 24) for n in (151936, 152064)},
     **{(x, 151936): ("Qwen/Qwen3-0.6B", 1024, 28) for x in ("qwen3", "qwen3_moe")},
 }
-SMALLER_BY = 5  # SmolLM2-135M is a third of the 360M by this measure, and hardly speeds it up.
+SMALLER_BY = 5  # A model a third of the size, in the same type, hardly speeds another up.
 
 
 def faster_drafter(name: str, config: DecoderConfig) -> str:

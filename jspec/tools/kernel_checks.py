@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jspec.engine import native_check
 from jspec.errors import first_line
+from jspec.models.kernels import NATIVE, Kernels
 from pallas_kernels.backends import Backend
+from pallas_kernels.cases import Case
 from pallas_kernels.self_check import (
     CHECKED,
     arguments,
@@ -44,6 +47,19 @@ def check_model_ops(kernels: str, interpret: bool, group: str) -> Iterator[Check
         functions = (case_on(Backend("xla"), case), case_on(Backend(kernels, interpret), case))
         inputs = jax.device_put(case.arguments())
         yield _check(case.name, *functions, inputs, inputs, partial(case_difference, case=case))
+
+
+def check_native_ops() -> Iterator[Check]:
+    """Check the CPU kernels, with products the size of a round's in a model of 2B parameters."""
+
+    def bound(case: Case, chosen: Kernels) -> Callable[[], Any]:
+        (inputs,) = native_check.arguments_for([case], chosen)
+        with chosen.in_use():
+            return partial(jax.jit(case.op).lower(*inputs).compile(), *inputs)
+
+    for case in native_check.checked(rows=5, outputs=2048, inputs=2048):
+        functions = (bound(case, Kernels("cpu")), bound(case, NATIVE))
+        yield _check(case.name, *functions, (), (), partial(case_difference, case=case))
 
 
 def _check(

@@ -131,7 +131,7 @@ def depth(_: Inputs) -> Json:
     """Trace and compile the usual round for SmolLM2-135M's widths, with no cache of programs."""
     sampling, kernels = choose_kernels("auto")
     plan, kept = (
-        choose_plans(None, "auto", sampling)[-2],
+        choose_plans(None, "auto", sampling)[-1],
         jax.config.values["jax_enable_compilation_cache"],
     )
 

@@ -1,6 +1,8 @@
 """The prompts and settings that the sections share."""
 
 import json
+import shutil
+import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,6 +12,7 @@ from jspec import LLM, SamplingParams
 from jspec.engine.llm import engine_of
 from jspec.text.prompt_files import read_prompts
 
+MEDIUM_MODEL, LARGE_MODEL = (f"HuggingFaceTB/SmolLM2-{x}-Instruct" for x in ("360M", "1.7B"))
 TOKENS = 128
 GREEDY = SamplingParams(temperature=0, max_tokens=TOKENS)
 SAMPLED = SamplingParams(top_k=40, top_p=0.95, max_tokens=TOKENS)
@@ -25,6 +28,12 @@ class Inputs:
     every: int
     llama_server: str | None
     baseline: Path | None  # another checkout of jspec
+
+    @property
+    def llama_program(self) -> str | None:
+        if not (program := self.llama_server or shutil.which("llama-server")):
+            print("llama-server was not found, and is left out.", file=sys.stderr)
+        return program
 
     def texts(self, name: str) -> list[str]:
         return [x.messages[-1]["content"] for x in read_prompts(self.folder / f"{name}.jsonl")]

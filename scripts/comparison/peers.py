@@ -1,7 +1,6 @@
 """transformers, llama.cpp and another jspec, greedy, behind the interface of `timing.Mode`."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -10,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
@@ -22,12 +20,20 @@ from comparison.timing import Answers, Mode, Prompts
 from jspec import LLM
 from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.tensors import Tensors
+from jspec.checkpoints.verifier import Checkpoint
+from jspec.cpu.library import thread_count
 from jspec.engine.drafter_choice import BUNDLED_MODEL
 from jspec.engine.llm import engine_of
+from pallas_kernels.verdicts import cache_folder
 
 LOOKUP_TOKENS = 10  # the value in transformers' guide to prompt lookup
-# The fastest of the four pairs of attention and cache type, for conda-forge's build.
-LLAMA_ON_CPU = ["--gpu-layers", 0, "--flash-attn", "off", "-ctk", "f32", "-ctv", "f32"]
+# The fastest of the settings that docs/performance.md lists.
+LLAMA_ON_CPU = ["--gpu-layers", 0, "--flash-attn", "off"]
+LLAMA_NGRAMS = [
+    *("--spec-type", "ngram-simple"),
+    *("--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3),
+]
+LLAMA_DRAFTING = ["--spec-type", "draft-simple", "--spec-draft-n-max", 3, "--spec-draft-model"]
 
 
 def transformers_modes(llm: LLM, max_tokens: int, batch: int = 1) -> dict[str, Mode]:
@@ -96,11 +102,20 @@ for line in sys.stdin:
         yield answer
 
 
-def write_gguf(llm: LLM, path: Path) -> None:
-    """Write a SmolLM2 model with Q8_0 matrices."""
+def gguf_file(name: str, kind: str) -> Path:
+    """Return a SmolLM2 model with F16 or Q8_0 matrices. It is kept, since writing takes minutes."""
+    path = cache_folder() / "gguf" / f"{name.rpartition('/')[2]}-{kind}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _write_gguf(Checkpoint.open(name), kind, unfinished := path.with_suffix(".part"))
+        unfinished.replace(path)
+    return path
+
+
+def _write_gguf(checkpoint: Checkpoint, kind: str, path: Path) -> None:
     import gguf
 
-    source, config = engine_of(llm).setup.checkpoint.source, engine_of(llm).setup.checkpoint.config
+    source, config = checkpoint.source, checkpoint.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_layers)
     writer.add_context_length(config.max_positions)
@@ -115,9 +130,9 @@ def write_gguf(llm: LLM, path: Path) -> None:
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
     writer.add_token_merges([x if isinstance(x, str) else " ".join(x) for x in bpe["merges"]])
-    writer.add_eos_token_id(min(engine_of(llm).setup.reader.end_token_ids))
+    writer.add_eos_token_id(min(checkpoint.end_token_ids))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_layers)
-    tensors, q8 = Tensors.of(source), gguf.GGMLQuantizationType.Q8_0
+    tensors, stored = Tensors.of(source), gguf.GGMLQuantizationType[kind]
     for name in tensors:
         array = tensors.read(name, *tensors.shape(name)).astype(np.float32)
         if ".q_proj." in name or ".k_proj." in name:  # It rotates neighbouring channels.
@@ -127,7 +142,7 @@ def write_gguf(llm: LLM, path: Path) -> None:
         if array.ndim == 1:
             writer.add_tensor(own, array)
         else:
-            writer.add_tensor(own, gguf.quantize(array, q8), raw_dtype=q8)
+            writer.add_tensor(own, gguf.quantize(array, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -135,7 +150,7 @@ def write_gguf(llm: LLM, path: Path) -> None:
 
 
 @contextmanager
-def llama_cpp(program: str, llm: LLM, max_tokens: int) -> Iterator[Mode]:
+def llama_cpp(program: str, model: Path, max_tokens: int, *options: object) -> Iterator[Mode]:
     """Run `llama-server` on loopback, so that it can take turns with the others."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -151,23 +166,21 @@ def llama_cpp(program: str, llm: LLM, max_tokens: int) -> Iterator[Mode]:
         return False
 
     def answer(prompts: Prompts) -> Answers:
-        options = {"n_predict": max_tokens, "temperature": 0, "samplers": ["top_k"], "top_k": 1}
-        options |= {"cache_prompt": False, "return_tokens": True}
+        body = {"n_predict": max_tokens, "temperature": 0, "samplers": ["top_k"], "top_k": 1}
+        body |= {"cache_prompt": False, "return_tokens": True}
         return Answers(
-            [ask("POST", "/completion", options | {"prompt": x})["tokens"] for x in prompts]
+            [ask("POST", "/completion", body | {"prompt": x})["tokens"] for x in prompts]
         )
 
-    with TemporaryDirectory() as folder:
-        write_gguf(llm, model := Path(folder, "model.gguf"))
-        flags = ["--model", model, "--host", "127.0.0.1", "--port", port, "--ctx-size", 1024]
-        flags += ["--parallel", 1, "--threads", os.cpu_count(), "--cache-ram", 0, "--log-disable"]
-        flags += LLAMA_ON_CPU if jax.default_backend() == "cpu" else ["--gpu-layers", 999]
-        with subprocess.Popen([program, *map(str, flags)], stderr=subprocess.DEVNULL) as server:
-            try:
-                while not ready():
-                    if server.poll() is not None:
-                        raise SystemExit(f"{program} ended with status {server.returncode}.")
-                    time.sleep(0.1)
-                yield answer
-            finally:
-                server.kill()
+    flags = ["--model", model, "--host", "127.0.0.1", "--port", port, "--ctx-size", 1024, *options]
+    flags += ["--parallel", 1, "--threads", thread_count(), "--cache-ram", 0, "--log-disable"]
+    flags += LLAMA_ON_CPU if jax.default_backend() == "cpu" else ["--gpu-layers", 999]
+    with subprocess.Popen([program, *map(str, flags)], stderr=subprocess.DEVNULL) as server:
+        try:
+            while not ready():
+                if server.poll() is not None:
+                    raise SystemExit(f"{program} ended with status {server.returncode}.")
+                time.sleep(0.1)
+            yield answer
+        finally:
+            server.kill()

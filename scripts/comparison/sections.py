@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -10,15 +9,16 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import jax
 import numpy as np
-from bandwidth import read_bandwidth
+from huggingface_hub.constants import HF_HOME
 from scipy import stats
 
-from comparison import engine, peers
+from comparison import cpu, engine, peers
 from comparison.inputs import GREEDY, SAMPLED, SIDE_PROMPTS, TOKENS, Inputs, load
 from comparison.timing import (
     Json,
@@ -28,7 +28,7 @@ from comparison.timing import (
     compared,
     ours,
     race,
-    speed,
+    summary,
     with_and_without,
 )
 from jspec import SamplingParams
@@ -37,8 +37,6 @@ from jspec.drafters.eagle import EagleDrafter
 from jspec.engine.drafter_choice import BUNDLED_MODEL
 from jspec.engine.llm import engine_of, llm_over
 from jspec.engine.outputs import total
-
-LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def _by_category(items: list[Any], categories: list[str]) -> dict[str, list[Any]]:
@@ -56,33 +54,31 @@ def headline(inputs: Inputs) -> Json:
         "sampled plain": ours(plain, SAMPLED),
         "int8": ours(int8, GREEDY),
         "int8 plain": ours(llm_over(engine_of(int8).without_drafter()), GREEDY),
-        **peers.transformers_modes(llm, TOKENS),
     }
+    pairs, program = (
+        [(x, f"{x} plain") for x in ("greedy", "sampled", "int8")],
+        inputs.llama_program,
+    )
     with ExitStack() as stack:
-        if program := inputs.llama_server or shutil.which("llama-server"):
-            modes["llama.cpp Q8_0"] = stack.enter_context(peers.llama_cpp(program, llm, TOKENS))
-        else:
-            print("llama-server was not found, and is left out.", file=sys.stderr)
+        for own, kind in cpu.GGUF_KINDS.items() if program else ():
+            for suffix, options in (("", []), (", n-grams", peers.LLAMA_NGRAMS)):
+                server = peers.llama_cpp(
+                    program, peers.gguf_file(BUNDLED_MODEL, kind), TOKENS, *options
+                )  # type: ignore[arg-type]
+                modes[name := f"llama.cpp {kind}{suffix}"] = stack.enter_context(server)
+                pairs.append((own, name))
         runs = race(modes, alone(inputs.prompts(llm)[:: inputs.every]))
-    peer = max(("transformers", "transformers lookup"), key=lambda name: speed(runs[name]))
-    pairs = [(x, f"{x} plain") for x in ("greedy", "sampled", "int8")]
-    pairs += [("greedy", peer), ("int8", "greedy"), ("int8", "llama.cpp Q8_0")]
     fast, slow = (_by_category(runs[x], inputs.categories[:: inputs.every]) for x in pairs[0])
-    stepped = {x: all_stats(runs[x]) for x in ("greedy", "greedy plain", "int8", "int8 plain")}
-    rounds = {
-        x: s.decode_seconds / sum(s.num_rounds_by_draft_size.values()) for x, s in stepped.items()
-    }
-    return {
-        "setup": engine_of(llm).setup.description,
-        "tokens_per_second": {name: speed(run) for name, run in runs.items()},
-        "ratios": {f"{a} / {b}": compared(runs[a], runs[b]) for a, b in pairs if b in runs},
+    return summary(llm, runs, [*pairs, ("int8", "greedy")]) | {
         "by_category": {name: compared(fast[name], slow[name]) for name in fast},
-        "round_seconds": rounds,
-        "prefill_seconds": {x: s.prefill_seconds / len(runs[x]) for x, s in stepped.items()},
-        "plain_bytes_per_second": engine_of(llm).models.verifier.step_bytes
-        / rounds["greedy plain"],
-        "memory_bytes_per_second": read_bandwidth(),
     }
+
+
+def transformers(inputs: Inputs) -> Json:
+    modes = {"greedy": ours(llm := load(BUNDLED_MODEL), GREEDY)}
+    others = peers.transformers_modes(llm, TOKENS)
+    runs = race(modes | others, alone(inputs.prompts(llm, count=SIDE_PROMPTS)))
+    return summary(llm, runs, [("greedy", name) for name in others])
 
 
 def _acceptance(inputs: Inputs, params: SamplingParams, **options: Any) -> Json:
@@ -142,16 +138,6 @@ def batches(inputs: Inputs) -> Json:
     return {str(slots): _batch(inputs, slots, with_peer=False)["plain"] for slots in (8, 32)}
 
 
-def larger_model(inputs: Inputs) -> Json:
-    copying, drafted = load(LARGER_MODEL), load(LARGER_MODEL, drafter=BUNDLED_MODEL)
-    modes = with_and_without(copying, GREEDY) | {"draft model": ours(drafted, GREEDY)}
-    runs = race(modes, alone(inputs.prompts(copying, count=SIDE_PROMPTS)))
-    return {
-        "ngram": compared(runs["speculative"], runs["plain"]),
-        "draft model": compared(runs["draft model"], runs["plain"]),
-    }
-
-
 def contexts(inputs: Inputs) -> Json:
     """A question follows as much of the other questions' text as brings the prompt to length."""
     llm, report = load(BUNDLED_MODEL, max_model_len=4352), {}
@@ -194,23 +180,28 @@ def perplexity(inputs: Inputs) -> Json:
     return report
 
 
-def start_up(_: Inputs) -> Json:
-    command, report = [sys.executable, "-m", "jspec", "generate", "Why is the sky blue?"], {}
-    with TemporaryDirectory() as cache:
-        for state in ("empty cache", "filled cache"):
-            variables, started = (
-                os.environ | {"JAX_COMPILATION_CACHE_DIR": cache},
-                time.perf_counter(),
-            )
-            with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as child:
-                assert child.stdout and child.stdout.read(1)
-                seconds = time.perf_counter() - started
-                child.stdout.read()
-                peak = os.wait4(child.pid, 0)[2].ru_maxrss * (
-                    1 if sys.platform == "darwin" else 1024
-                )
-            report[state] = {"first_token_seconds": seconds, "peak_bytes": peak}
-    return report
+def start_up(inputs: Inputs) -> Json:
+    """The checkouts take turns, with empty caches and then with filled ones."""
+    command = [sys.executable, "-m", "jspec", "generate", "Why is the sky blue?"]
+    checkouts = {"this checkout": None} | ({"baseline": inputs.baseline} if inputs.baseline else {})
+    runs: dict[str, list[tuple[float, int]]] = {}
+    for _ in range(3):
+        with TemporaryDirectory() as caches:
+            for state, name in product(("empty cache", "filled cache"), checkouts):
+                variables = os.environ | {"XDG_CACHE_HOME": f"{caches}/{name}", "HF_HOME": HF_HOME}
+                options: Any = {"cwd": checkouts[name], "env": variables}
+                started = time.perf_counter()
+                with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as child:
+                    assert child.stdout and child.stdout.read(1)
+                    seconds = time.perf_counter() - started
+                    child.kill()
+                    peak = os.wait4(child.pid, 0)[2].ru_maxrss
+                peak *= 1 if sys.platform == "darwin" else 1024
+                runs.setdefault(f"{name}, {state}", []).append((seconds, peak))
+    return {
+        name: dict(zip(("first_token_seconds", "peak_bytes"), np.median(own, axis=0), strict=True))
+        for name, own in runs.items()
+    }
 
 
 # The start-up sections come first. Their children need the device, and would inherit the peak
@@ -226,7 +217,12 @@ SECTIONS: dict[str, Callable[[Inputs], Json]] = {
         batch_16,
         sets,
         batches,
-        larger_model,
+        transformers,
+        cpu.large_model,
+        cpu.formats,
+        cpu.bandwidth,
+        cpu.prefill,
+        cpu.same_ids,
         contexts,
         useless_drafter,
         perplexity,

@@ -82,6 +82,24 @@ def compared(fast: Sequence[Answers], slow: Sequence[Answers]) -> Json:
     }
 
 
+def summary(
+    llm: LLM, runs: Mapping[str, Sequence[Answers]], pairs: Sequence[tuple[str, str]]
+) -> Json:
+    """Return each mode's speed, the ratio of each pair, and where jspec's own modes spend time."""
+    own = {name: all_stats(run) for name, run in runs.items() if run[0].stats}
+    return {
+        "setup": engine_of(llm).setup.description,
+        "tokens_per_second": {name: speed(run) for name, run in runs.items()},
+        "ratios": {f"{a} / {b}": compared(runs[a], runs[b]) for a, b in pairs},
+        "round_seconds": {name: round_seconds(stats) for name, stats in own.items()},
+        "prefill_seconds": {name: x.prefill_seconds / len(runs[name]) for name, x in own.items()},
+    }
+
+
+def round_seconds(stats: Stats) -> float:
+    return stats.decode_seconds / sum(stats.num_rounds_by_draft_size.values())
+
+
 def against_plain(modes: Mapping[str, Mode], groups: Sequence[Prompts]) -> Json:
     runs = race(modes, groups)
     return compared(runs["speculative"], runs["plain"])

@@ -6,6 +6,7 @@ import pytest
 
 import pallas_kernels as pk
 from jspec.cli.main import run
+from jspec.engine import native_check
 from jspec.tools import kernel_checks
 from pallas_kernels import gpu, tpu
 from pallas_kernels.self_check import cases_of
@@ -19,11 +20,12 @@ def test_doctor_checks_every_op_of_both_kernels_and_says_that_they_are_interpret
     assert run(SMALL) == 0
     out = capsys.readouterr().out
     assert f"jax {jax.__version__}" in out
-    assert "Back end  xla" in out
+    assert "Back end  cpu" in out
     assert all(f"{chip} kernels, interpreted" in out for chip in ("TPU", "GPU"))
     checked = [line[:52].strip() for line in out.splitlines() if line.endswith("matches XLA")]
     of_models = [x.name for group in ("attention", "products") for x in cases_of(group).timed(True)]
-    assert sorted(checked) == sorted(2 * [*pk.__all__, *of_models])
+    of_cpu = [case.name for case in native_check.checked()]
+    assert sorted(checked) == sorted([*2 * [*pk.__all__, *of_models], *of_cpu])
 
 
 def test_doctor_reports_a_wrong_kernel_and_one_that_does_not_compile(capsys, monkeypatch):

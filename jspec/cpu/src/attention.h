@@ -141,8 +141,15 @@ template <class Format> class Attention {
         };
         const Size key_bytes = PAGE * channels * sizeof(Value), steps = channels / Format::INPUTS;
         for (Size key = start; key < end; key += 2 * PAGE) {
-            Tile tile{{page(key), page(key + PAGE)}, queries, channels, steps, scores + key - start,
-                      stride, false, page(key + 2 * PAGE), CACHE_LINE};
+            Tile tile{{page(key), page(key + PAGE)},
+                      queries,
+                      channels,
+                      steps,
+                      scores + key - start,
+                      stride,
+                      false,
+                      page(key + 2 * PAGE),
+                      CACHE_LINE};
             multiply<Format>(tile, count);
         }
         float totals[TILE_ROWS];
@@ -152,9 +159,17 @@ template <class Format> class Attention {
         for (Size key = start; key < end; key += PAGE) {
             const Byte *values = page(key) + key_bytes, *next = page(key + PAGE) + key_bytes;
             for (Size c = 0; c < channels; c += TILE_COLUMNS) {
-                const Size at = c * PAGE * sizeof(Value), second = at + PANEL * PAGE * sizeof(Value);
-                Tile tile{{values + at, values + second}, scores + key - start, stride,
-                          PAGE / Format::INPUTS, mixed + c, channels, true, next + at, CACHE_LINE};
+                const Size at = c * PAGE * sizeof(Value),
+                           second = at + PANEL * PAGE * sizeof(Value);
+                Tile tile{{values + at, values + second},
+                          scores + key - start,
+                          stride,
+                          PAGE / Format::INPUTS,
+                          mixed + c,
+                          channels,
+                          true,
+                          next + at,
+                          CACHE_LINE};
                 multiply<Format>(tile, count);
             }
         }

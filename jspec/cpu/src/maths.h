@@ -61,7 +61,8 @@ inline Floats exp(Floats x) {
     const Floats clipped = x > 88 ? splat(88) : x;
     const Floats shifted = fma(clipped, splat(1.44269504F), splat(ROUNDER));
     const Floats power = shifted - ROUNDER;
-    const Floats rest = fma(power, splat(2.12194440e-4F), fma(power, splat(-0.693359375F), clipped));
+    const Floats rest =
+        fma(power, splat(2.12194440e-4F), fma(power, splat(-0.693359375F), clipped));
     Floats series = splat(1.0F / 5040);
 #pragma GCC unroll 8
     for (const float factor : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})

@@ -92,6 +92,9 @@ class Pool {
     static void *serve(void *own) {
         Pool &pool = *static_cast<Pool *>(own);
         const int thread = ++pool.started_;
+#if defined(__linux__)
+        pthread_setname_np(pthread_self(), "jspec-kernels");
+#endif
         const auto has_tasks = [&] { return pool.shares_[thread].left > 0; };
         for (;; pool.drain(thread)) {
             if (spin(has_tasks)) continue;

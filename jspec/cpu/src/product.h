@@ -87,7 +87,8 @@ class Product {
     Size find_runs(Run *runs) const {
         Size row = 0, found = 0, busy = 0;
         for (Size expert = 0; expert < experts_; ++expert) {
-            const Size first = found, end = sizes_ ? std::min(row + sizes_[expert], count_) : count_;
+            const Size first = found,
+                       end = sizes_ ? std::min(row + sizes_[expert], count_) : count_;
             for (; row < end; ++row) {
                 if (transform_.is_zero(row)) skip(row);
                 else live_[found++] = row;

@@ -62,7 +62,9 @@ template <class To, class From> To bits(From value) {
 #if defined(JSPEC_AVX512)
 
 inline Floats fma(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
-inline Halves widened(const Byte *from) { return Halves(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
+inline Halves widened(const Byte *from) {
+    return Halves(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+}
 inline Floats from_float16(Halves x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
 #if defined(__AVX512VNNI__)
 #define JSPEC_ADDS_BYTES
@@ -128,7 +130,7 @@ template <class T> T *opaque(T *pointer) {
 inline Words in_order(Words x) {
 #if defined(__aarch64__)
     asm volatile("" : "+w"(x) : : "memory");
-#elif !defined(JSPEC_EMULATED)
+#elif !defined(JSPEC_EMULATED) // The tests also run AVX-512 on processors without its registers.
     asm volatile("" : "+v"(x) : : "memory");
 #endif
     return x;

@@ -122,7 +122,8 @@ template <class Format, int ROWS, int PANELS> void multiply_panels(Tile &tile, i
     }
     const float *rows[ROWS];
 #pragma GCC unroll 8
-    for (int row = 0; row < ROWS; ++row) rows[row] = opaque(tile.rows + row * tile.row_stride + end);
+    for (int row = 0; row < ROWS; ++row)
+        rows[row] = opaque(tile.rows + row * tile.row_stride + end);
     const Byte *panels[] = {tile.panels[first], tile.panels[1]};
     for (Size word = -end; word < 0; word += Format::PARTS) {
 #pragma GCC unroll 4
@@ -130,7 +131,8 @@ template <class Format, int ROWS, int PANELS> void multiply_panels(Tile &tile, i
             Words weights[VECTORS];
 #pragma GCC unroll 8
             for (int v = 0; v < VECTORS; ++v)
-                weights[v] = Format::part(panels[v / EACH] + v % EACH * LANES * Format::BYTES, part);
+                weights[v] =
+                    Format::part(panels[v / EACH] + v % EACH * LANES * Format::BYTES, part);
 #pragma GCC unroll 8
             for (int row = 0; row < ROWS; ++row) {
                 const Words x = Words{} + load<std::uint32_t>(rows[row] + word + part);

@@ -18,7 +18,8 @@ Buffer buffer(void *given) {
 XLA_FFI_Error *handle(const Op &op, XLA_FFI_CallFrame *frame) {
     XLA_FFI_Extension_Base *extension = frame->extension_start;
     if (extension && extension->type == XLA_FFI_Extension_Metadata) { // XLA asks when it registers.
-        XLA_FFI_Metadata &about = *reinterpret_cast<XLA_FFI_Metadata_Extension *>(extension)->metadata;
+        XLA_FFI_Metadata &about =
+            *reinterpret_cast<XLA_FFI_Metadata_Extension *>(extension)->metadata;
         about.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
                              XLA_FFI_API_MINOR};
         about.traits = 0;

@@ -1,0 +1,108 @@
+"""The sections on the CPU kernels: the 1.7B, quantized formats, bandwidth, prefill, equal ids."""
+
+import statistics
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from bandwidth import read_bandwidth
+
+from comparison import peers
+from comparison.inputs import GREEDY, LARGE_MODEL, MEDIUM_MODEL, SIDE_PROMPTS, TOKENS, Inputs, load
+from comparison.timing import Json, alone, ours, race, round_seconds, summary, with_and_without
+from jspec import LLM
+from jspec.checkpoints.verifier import Checkpoint
+from jspec.engine.drafter_choice import BUNDLED_MODEL
+from jspec.engine.llm import engine_of, llm_over
+
+GGUF_KINDS = {"greedy": "F16", "int8": "Q8_0"}  # by jspec's mode
+FORMATS = {"FP8": "fp8 dynamic", "4-bit": "w4a16 in groups of 64"}
+PREFILL_TOKENS, TURNS = 512, 5
+
+
+def _both(llm: LLM, name: str) -> Json:
+    return dict(zip((name, f"{name} plain"), with_and_without(llm, GREEDY).values(), strict=True))
+
+
+def large_model(inputs: Inputs) -> Json:
+    """Both engines draft with the 135M in 8 bits."""
+    modes = _both(llm := load(LARGE_MODEL), "greedy")
+    modes |= _both(load(LARGE_MODEL, quantization="int8"), "int8")
+    pairs = [(own, f"{own} plain") for own in GGUF_KINDS]
+    with ExitStack() as stack:
+        if program := inputs.llama_program:
+            drafting = [*peers.LLAMA_DRAFTING, peers.gguf_file(BUNDLED_MODEL, "Q8_0")]
+            for own, kind in GGUF_KINDS.items():
+                model, name = peers.gguf_file(LARGE_MODEL, kind), f"llama.cpp {kind}"
+                modes[name] = stack.enter_context(
+                    peers.llama_cpp(program, model, TOKENS, *drafting)
+                )
+                pairs.append((own, name))
+        return summary(llm, race(modes, alone(inputs.prompts(llm)[:: inputs.every])), pairs)
+
+
+def formats(inputs: Inputs) -> Json:
+    """The 360M, and copies that compressed-tensors quantizes. Its tied table stays in bfloat16."""
+    sys.path.append(str(Path(__file__).parents[2]))
+    from tests import quantizers
+
+    modes = _both(llm := load(MEDIUM_MODEL), "bfloat16")
+    with TemporaryDirectory() as folder:
+        for name, scheme in FORMATS.items():
+            source = Checkpoint.open(MEDIUM_MODEL).source.folder
+            modes |= _both(load(quantizers.quantize(source, Path(folder, name), scheme)[0]), name)
+    runs = race(modes, alone(inputs.prompts(llm, count=SIDE_PROMPTS // 2)))
+    pairs = [(f"{name}{x}", f"bfloat16{x}") for name in FORMATS for x in ("", " plain")]
+    return summary(llm, runs, [*pairs, ("bfloat16", "bfloat16 plain")])
+
+
+def bandwidth(inputs: Inputs) -> Json:
+    """Plain decoding takes turns with a sum over 1 GB. The share is the median of their ratios."""
+    report = {}
+    for name in (BUNDLED_MODEL, LARGE_MODEL):
+        llm, turns = load(name, drafter=None), []
+        size, prompt = engine_of(llm).models.verifier.step_bytes, inputs.prompts(llm)[0]
+        llm.warmup()
+        for _ in range(TURNS):
+            (result,) = llm.generate(prompt, replace(GREEDY, max_tokens=round(6e10 / size)))
+            turns.append((size / round_seconds(result.stats), read_bandwidth()))
+        ours_, memory = map(statistics.median, zip(*turns, strict=True))
+        share = statistics.median(own / most for own, most in turns)
+        report[name] = {"bytes_per_second": ours_, "memory": memory, "share": share}
+    return report
+
+
+def prefill(inputs: Inputs) -> Json:
+    """The time to the first token after a prompt of 512, with the default drafter."""
+    first = replace(GREEDY, max_tokens=1)
+    llm, int8 = load(BUNDLED_MODEL), load(BUNDLED_MODEL, quantization="int8")
+    modes, pairs = {"greedy": ours(llm, first), "int8": ours(int8, first)}, []
+    text = [token for ids in inputs.prompts(llm, "gsm8k") for token in ids]
+    prompts = [text[i * PREFILL_TOKENS : (i + 1) * PREFILL_TOKENS] for i in range(2 * TURNS)]
+    with ExitStack() as stack:
+        if program := inputs.llama_program:
+            for own, kind in GGUF_KINDS.items():
+                server = peers.llama_cpp(program, peers.gguf_file(BUNDLED_MODEL, kind), 1)
+                modes[name := f"llama.cpp {kind}"] = stack.enter_context(server)
+                pairs.append((own, name))
+        return summary(llm, race(modes, alone(prompts)), pairs)
+
+
+def same_ids(inputs: Inputs) -> Json:
+    """Count the prompts whose greedy ids equal those of plain decoding alone. Nothing is timed."""
+    report = {}
+    for option in (None, "int8"):
+        llm = LLM(BUNDLED_MODEL, quantization=option, max_model_len=1024)
+        prompts, plain = inputs.prompts(llm), llm_over(engine_of(llm).without_drafter())
+        expected = [plain.generate(prompt, GREEDY)[0] for prompt in prompts]
+        ways = {
+            "batched": llm.generate(prompts, GREEDY),
+            "alone": [llm.generate(prompt, GREEDY)[0] for prompt in prompts],
+        }
+        report[option or "bfloat16"] = {
+            name: sum(a.token_ids == b.token_ids for a, b in zip(own, expected, strict=True))
+            for name, own in ways.items()
+        }
+    return report

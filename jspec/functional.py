@@ -66,8 +66,8 @@ class State:
     _logprobs: Float[Array, "B N"]  # of the new tokens
     _prompt_lengths: Int[Array, " B"]
     _min_tokens: Int[Array, " B"]
+    _prices: rounds.Prices  # They come from a timing, so as constants they would always compile.
     _plan: Plan = field(metadata=STATIC)
-    _prices: tuple[float, ...] | None = field(metadata=STATIC)
 
 
 class Rollouts(NamedTuple):
@@ -123,14 +123,15 @@ def make_state(
     settings = weights._requests.build([0], replace(params, logprobs=0)).settings
     slots = programs.empty(weights._model, weights._leaves, batch_size // shards, capacity)
     settings = Settings(*(jnp.repeat(x, batch_size, axis=0) for x in settings))
-    zeros = jnp.zeros(batch_size, jnp.int32)
+    zeros, plan = jnp.zeros(batch_size, jnp.int32), weights._pacer.usual(batch_size // shards, 1)
+    prices = weights._pacer.prices(plan, batch_size // shards, 1, USUAL_SKILL)
     return State(
         slots._replace(settings=settings._replace(limit=zeros)),
         jnp.zeros((batch_size, params.max_tokens), jnp.float32),
         zeros + 1,
         zeros + params.min_tokens,
-        plan := weights._pacer.usual(batch_size // shards, 1),
-        weights._pacer.prices(plan, batch_size // shards, 1, USUAL_SKILL),
+        None if prices is None else jnp.array([prices] * shards, jnp.float32),
+        plan,
     )
 
 
@@ -191,9 +192,8 @@ def prefill(
 def run_round(weights: Weights, state: State) -> State:
     """Add at least one token to each unfinished row, so `max_tokens` rounds always suffice."""
     plan = replace(state._plan, defers=False)
-    prices = None if state._prices is None else jnp.array(state._prices, jnp.float32)
 
-    def step(models: Models, parts: Any) -> tuple[Any, None]:
+    def step(models: Models, parts: Any, prices: rounds.Prices) -> tuple[Any, None]:
         slots, logprobs, prompt_lengths = parts
         after, emitted = rounds.run_round(models, slots, plan, prices)
         indices = buffers.span(slots.length - prompt_lengths, emitted.tokens.shape[1])
@@ -204,7 +204,7 @@ def run_round(weights: Weights, state: State) -> State:
         ), None
 
     def advance(parts: Any) -> Any:
-        return weights._model.update(step, weights._leaves, parts)[0]
+        return weights._model.update(step, weights._leaves, parts, state._prices)[0]
 
     parts = (state._slots, state._logprobs, state._prompt_lengths)
     slots, logprobs, _ = rounds.when(state._slots.active.any(), advance, parts)

@@ -24,7 +24,7 @@ from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.decoding import programs
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
-from jspec.models.parallel import DATA, MODEL
+from jspec.models.meshes import DATA, MODEL
 
 jax.config.update("jax_num_cpu_devices", 8)
 COLLECTIVE = re.compile(

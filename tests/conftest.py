@@ -83,7 +83,10 @@ def trained_head(model, prompts_file):
 
 @pytest.fixture(scope="session")
 def llm_with(model, request):
-    """Return the tiny model with the drafter None, "ngram", "eagle3", or "tree" for that head."""
+    """Return the tiny model with the drafter None, "ngram", "eagle3", or "tree" for that head.
+
+    "ngram" runs on XLA, as accelerators do, and the others on the CPU kernels.
+    """
     from jspec import LLM
     from tests.helpers import with_tree
 
@@ -93,6 +96,7 @@ def llm_with(model, request):
             return with_tree(load("eagle3", **options))
         folder = request.getfixturevalue("trained_head") if drafter == "eagle3" else drafter
         usual = {"max_num_seqs": 4, "num_draft_tokens": 3 if drafter else 0}
+        usual["kernels"] = "xla" if drafter == "ngram" else "auto"
         return LLM(model, drafter=folder, **usual | options)
 
     return load

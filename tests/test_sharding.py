@@ -33,8 +33,9 @@ def family(folder, name, **changes):
 
 @pytest.mark.slow
 @pytest.mark.wheel
-def test_eight_devices_share_two_key_heads(model, trained_head):
-    (report,) = compare(OVER_8, model=model, drafter=trained_head)
+@pytest.mark.parametrize("kernels", ["cpu", "xla"])
+def test_eight_devices_share_two_key_heads(model, trained_head, kernels):
+    (report,) = compare(OVER_8, model=model, drafter=trained_head, kernels=kernels)
     assert sum(accepted for _, accepted in report["outputs"]) > 10
     assert report["weights"] == report["cache"] == 1 / 8
 
@@ -76,10 +77,17 @@ def test_experts_are_shared_out(tmp_path, name, processes):
     sizes = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 8}
     model = family(tmp_path / "model", name, **sizes)
     head = tiny.write_head(tmp_path / "head", range(0, tiny.VOCAB, 2))
-    report, *_ = compare(OVER_8, processes, model=model, drafter=head)
+    report, *_ = compare(OVER_8, processes, model=model, drafter=head, kernels="xla")
     assert report["weights"] == pytest.approx(1 / 8, rel=0.05)  # Each device has the routers.
     stored = sum(path.stat().st_size for path in model.glob("*.safetensors"))
     assert report["bytes"] < 1.1 * stored
+
+
+@pytest.mark.oracle
+@pytest.mark.sweep
+def test_packed_experts_are_shared_out(tmp_path):
+    model = family(tmp_path / "model", "qwen3 experts")
+    compare({"tensor_parallel_size": 2}, model=model, drafter="ngram", kernels="cpu")
 
 
 @pytest.mark.oracle

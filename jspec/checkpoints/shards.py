@@ -17,7 +17,7 @@ from jaxtyping import Int
 
 from jspec.errors import JspecError
 from jspec.models.matrices import Dense, Weight
-from jspec.models.parallel import MODEL
+from jspec.models.meshes import MODEL
 
 Picks = Int[np.ndarray, "S N"]  # the indices that each shard takes
 

@@ -14,7 +14,9 @@ from jspec.text.prompt_files import read_prompts
 from jspec.training.recipe import DRAFT_VOCAB_SIZE, Recipe
 
 
-@options.with_shared(only=("model", "revision", "chat_template", "chat_template_kwargs", "dtype"))
+@options.with_shared(
+    only=("model", "revision", "chat_template", "chat_template_kwargs", "dtype", "kernels")
+)
 def train(
     context: Context,
     prompts: Annotated[Path, Option(help="A text, JSON, JSONL, CSV or TSV file of prompts.")],
@@ -66,7 +68,8 @@ def train(
     start = BUNDLED_HEAD if init and init.lower() == "bundled" else init
     chat = options.chat_options(context)
     model, dtype, revision = (context.params[x] for x in ("model", "dtype", "revision"))
+    kernels = context.params["kernels"].lower()
     length = trainer.train(
-        model, read_prompts(prompts), out, recipe, dtype.lower(), start, revision, chat
+        model, read_prompts(prompts), out, recipe, dtype.lower(), start, revision, chat, kernels
     )
     print(printable(f"Saved the head in {out}; validation acceptance length {length:.2f}."))

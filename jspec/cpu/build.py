@@ -1,4 +1,4 @@
-"""Compiling the kernels with the system's compiler, into the cache."""
+"""Compiling the kernels with the system's compiler."""
 
 import hashlib
 import os
@@ -11,8 +11,6 @@ from tempfile import TemporaryDirectory
 import jax
 import jaxlib
 from filelock import FileLock
-
-from pallas_kernels.verdicts import cache_folder
 
 SOURCES = Path(__file__).with_name("src")
 # Without contraction, a sum rounds alike in the code for every number of rows.
@@ -29,24 +27,38 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
-def library() -> Path:
-    """Return the shared library, which is compiled unless the cache has it."""
+def library(folder: Path) -> Path:
+    """Return the shared library, which is compiled unless `folder` has it."""
     command = [*compiler(), *FLAGS, THIS_PROCESSOR]
     # The predefined macros name the compiler's version and every feature of the processor.
     macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir())]
     key = repr((command, macros, sources, jaxlib.__version__, platform.libc_ver()))
-    path = cache_folder() / "cpu" / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
-    if path.exists():
+    path = folder / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    if _is_whole(path):
         return path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # The lock spares other processes the work. The rename keeps them from a file half written.
-    with FileLock(path.with_suffix(".lock")), TemporaryDirectory(dir=path.parent) as folder:
-        if not path.exists():
+    folder.mkdir(parents=True, exist_ok=True)
+    # The lock spares other processes the work. The rename leaves a loaded library as it is.
+    with FileLock(path.with_suffix(".lock")), TemporaryDirectory(dir=folder) as scratch:
+        if not _is_whole(path):
+            built = Path(scratch, path.name)
             command += ["-shared", "-fPIC", "-fvisibility=hidden", "-I", jax.ffi.include_dir()]
-            _run([*command, str(SOURCES / "xla.cc"), "-o", built := f"{folder}/{path.name}"])
-            os.replace(built, path)
+            _run([*command, str(SOURCES / "xla.cc"), "-o", str(built)])
+            path.with_suffix(".sha256").write_bytes(_digest(built))
+            built.replace(path)
     return path
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a library that a crash or a full disk has cut short would kill the process."""
+    try:
+        return path.with_suffix(".sha256").read_bytes() == _digest(path)
+    except OSError:
+        return False
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
 
 
 def _run(command: list[str]) -> str:

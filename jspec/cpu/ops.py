@@ -84,6 +84,7 @@ def product(
     assert all(
         y is None or y.shape == (*stack, -(-inputs // group_size) * PANEL) for y in matrix[1:3]
     )
+    assert all(y is None or y.dtype == own for y, own in ((scales, "float32"), (zeros, "int8")))
     assert residual is None or residual.shape == result.shape
     arrays = [*map(_as_floats, (x, how.norm)), codes, scales, zeros, _as_floats(residual)]
     options = {"codes": list(CODES).index(kind), "rows": ROW_TYPES.index(row_type)}

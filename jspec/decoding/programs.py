@@ -33,7 +33,7 @@ from jspec.decoding.state import (
     take_rows,
 )
 from jspec.decoding.visual import Visual
-from jspec.models.parallel import DATA, MODEL
+from jspec.models.meshes import DATA, MODEL
 
 REPLICATED = PartitionSpec()
 Weights = tuple[Array, ...]

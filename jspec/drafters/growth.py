@@ -16,6 +16,8 @@ from jspec.drafters.tree import ROOT, Shape, Tree, best_of, lineage
 from jspec.models import buffers
 
 MOST_LEVELS = 6
+# If a level's acceptance chances sum to less than this, the next level is not worth its time.
+LEAST_CHANCE = 0.55
 
 
 class Guesses(NamedTuple):
@@ -85,7 +87,7 @@ def grow(
         return _Growth(level + 1, cache, outputs, newest, added(pool, newest, level), expanded)
 
     def worthwhile(so_far: _Growth) -> Bool[Array, ""]:
-        likely = so_far.newest.chances.sum(1).max() >= shape.least_chance * shape.branches
+        likely = so_far.newest.chances.sum(1).max() >= LEAST_CHANCE * shape.branches
         return (so_far.level < levels) & likely
 
     top, root = jnp.int32(0), jnp.full((rows, 1), ROOT, jnp.int32)

@@ -21,8 +21,6 @@ class Shape:
     nodes: int
     depth: int  # the most tokens on a path
     width: int = 1  # nodes that a network expands at each level
-    # If a level's acceptance chances sum to less than this, the next level is not worth its time.
-    least_chance: float = 0.55
 
     @classmethod
     def chain(cls, length: int) -> "Shape":

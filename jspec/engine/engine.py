@@ -30,7 +30,7 @@ from jspec.engine.requests import Request, RequestBuilder
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.warmup import warm_up
-from jspec.engine.work import Decoded, Prefilled, Row, Span
+from jspec.engine.work import Decoded, Prefilled, Row, Span, busiest_shard
 from jspec.errors import JspecError, first_line
 from jspec.models.decoder import Decoder
 from jspec.models.meshes import use_mesh
@@ -223,7 +223,8 @@ class Engine:
     def _note_rounds(self, result: Decoded) -> None:
         (rows, size, plan, *_), progress, count, seconds = result
         accepted = np.mean([(own.emitted.origins == ACCEPTED).sum() for own in progress])
-        self.pacer.note_time(plan, size, max(len(x.tokens) for x in rows), count, seconds)
+        length, busy = max(len(x.tokens) for x in rows), busiest_shard(rows)
+        self.pacer.note_time(plan, size, length, count, seconds, busy)
         self.pacer.note_acceptance(plan, count, float(accepted))
         for row, own in zip(rows, progress, strict=True):
             self.scheduler.advance(row, own.emitted.tokens.tolist(), int(own.backlog))

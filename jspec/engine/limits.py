@@ -15,8 +15,7 @@ from jspec.decoding.state import Models, empty_state, is_cache
 from jspec.errors import JspecError, check_int
 from jspec.models.buffers import size_in_bytes
 from jspec.models.cache import PAGE_SIZE, pages_for
-from jspec.models.meshes import broadcast
-from jspec.models.parallel import DATA
+from jspec.models.meshes import DATA, broadcast
 
 DEFAULT_SLOTS, MAX_SLOTS = 8, 2**16
 CPU_ROUNDS, ACCELERATOR_ROUNDS = 6, 7  # Each program adds to the time that a server takes to start.

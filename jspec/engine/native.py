@@ -1,16 +1,22 @@
 """Whether the native CPU kernels run here. Their first use compiles and checks them."""
 
 import functools
+import logging
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from jax.sharding import Mesh
 
 from jspec.cpu import build, library
 from jspec.engine import native_check
-from jspec.errors import JspecError
+from jspec.errors import JspecError, first_line
 from jspec.models.meshes import in_any_process
+from pallas_kernels.verdicts import cache_folder
+
+logger = logging.getLogger("jspec")
 
 FAILED_CHECK = "failed their self-check"
 
@@ -27,9 +33,18 @@ def start() -> Future[str | None]:
 
 def _prepare(threads: int) -> str | None:
     try:
-        library.load(path := build.library(), threads)
-    except (build.BuildError, OSError) as error:
-        return f"could not be built ({error})"
+        try:
+            return _load(cache_folder() / "cpu", threads)
+        except OSError as error:
+            logger.warning("The CPU kernels are not kept: %s.", error)
+            with TemporaryDirectory() as folder:
+                return _load(Path(folder), threads)
+    except Exception as error:  # XLA raises several kinds, and none may keep a model from loading.
+        return f"could not be built ({first_line(error)})"
+
+
+def _load(folder: Path, threads: int) -> str | None:
+    library.load(path := build.library(folder), threads)
     if not (passed := path.with_suffix(".passed")).exists():
         if problem := native_check.first_problem():
             return f"{FAILED_CHECK} ({problem})"
@@ -47,7 +62,7 @@ def usable(kernels: str, mesh: Mesh | None = None) -> bool:
     failure = f"The CPU kernels {problem or 'failed on another host'}"
     if kernels == "cpu":
         raise JspecError(f'{failure}; use kernels="auto" or "xla".')
-    _warn_once(f"{failure}; using XLA, which is several times slower.")
+    _warn_once(f"{failure}; using XLA, which is slower.")
     return False
 
 

@@ -36,6 +36,7 @@ class Pacer:
         `shapes` limits how many shapes of draft each size of batch may have.
         """
         self.plans, self._costs = tuple(plans), costs
+        self._native = costs is not None and costs.native
         self._shapes = shapes or {}
         # Both hold seconds for each unit of `Costs`, by plan and rows.
         self._calibrated: dict[tuple[Plan, int], float] = {}
@@ -69,14 +70,14 @@ class Pacer:
         """
         if seeded and self.plans[-1].verification != "coupled":  # Its text depends on the shape.
             return self.plans[-1]
-        plans, native = self.plans_for(rows), self._costs and self._costs.native
-        paid = busy if native and busy else rows
+        plans = self.plans_for(rows)
+        paid = self._paid(rows, busy)
         speeds = {
             x: self._speed(x, paid, length, self._skill) / self._calibrated.get((x, rows), 1.0)
             for x in plans
         }
         best = max(plans, key=speeds.__getitem__)
-        usual = best if native else self.usual(rows, length)
+        usual = best if self._native else self.usual(rows, length)
         if speeds[usual] > max(speeds[plans[0]], speeds[best] / LEAST_GAIN):
             best = usual
         self._expected_nodes = self._best_size(best, paid, length, self._skill)[1]
@@ -100,22 +101,31 @@ class Pacer:
 
         Other timings cannot be compared: a machine's speed drifts by more than plans differ.
         """
-        if self._costs and self._costs.native:  # These rounds were nearly all padding.
+        if self._native:  # These rounds were nearly all padding.
             return
         for plan in self.plans_for(rows):
             self._calibrated[plan, rows] = seconds[plan] / self._cost(plan, rows, length)
 
-    def rounds_per_call(self, plan: Plan, rows: int, length: int) -> int:
+    def rounds_per_call(self, plan: Plan, rows: int, length: int, busy: int | None = None) -> int:
         if not (recent := self._recent.get((plan, rows))):
             return 1
-        seconds = statistics.median_low(recent) * self._cost(plan, rows, length)
+        seconds = statistics.median_low(recent) * self._cost(plan, self._paid(rows, busy), length)
         return max(int(CALL_SECONDS / seconds), 1)
 
-    def note_time(self, plan: Plan, rows: int, length: int, rounds: int, seconds: float) -> None:
+    def note_time(
+        self,
+        plan: Plan,
+        rows: int,
+        length: int,
+        rounds: int,
+        seconds: float,
+        busy: int | None = None,
+    ) -> None:
         if (plan, rows) not in self._recent:  # A program's first call is slow.
             self._recent[plan, rows] = deque(maxlen=TIMINGS)
         elif rounds and seconds > 0:
-            self._recent[plan, rows].append(seconds / rounds / self._cost(plan, rows, length))
+            cost = self._cost(plan, self._paid(rows, busy), length)
+            self._recent[plan, rows].append(seconds / rounds / cost)
 
     def note_acceptance(self, plan: Plan, rounds: int, accepted: float) -> None:
         """`accepted` is the mean over the rows, of the drafts that all these rounds kept."""
@@ -123,6 +133,10 @@ class Pacer:
         self._accepted = fading * self._accepted + accepted
         nodes = self._expected_nodes if plan.prunes else plan.shape.nodes
         self._reached = fading * self._reached + rounds * _reach(nodes)
+
+    def _paid(self, rows: int, busy: int | None) -> int:
+        """Return the rows that take time. The CPU kernels skip those that only pad the batch."""
+        return busy if busy and self._native else rows
 
     def _speed(self, plan: Plan, rows: int, length: int, skill: float) -> float:
         return self._best_size(plan, rows, length, skill)[0]

@@ -14,7 +14,7 @@ from jspec.engine.job import Job
 from jspec.engine.limits import Limits
 from jspec.engine.pacer import Pacer
 from jspec.engine.page_pool import PagePool, extend_keys
-from jspec.engine.work import Rounds, Row, Span, Work
+from jspec.engine.work import Rounds, Row, Span, Work, busiest_shard
 from jspec.models.cache import PAGE_SIZE, pages_for
 
 
@@ -177,7 +177,7 @@ class Scheduler:
                 row.published = number + 1
 
     def _rounds(self, rows: list[Row]) -> Rounds:
-        pacer, busy = self._pacer, max(Counter(row.shard for row in rows).values())
+        pacer, busy = self._pacer, busiest_shard(rows)
         self._largest_batch = max(self._largest_batch, busy)
         most = busy if self.shrinks else self._largest_batch
         size = next(size for size in self._limits.batch_sizes if size >= most)
@@ -185,7 +185,7 @@ class Scheduler:
         plan = pacer.choose(size, length, any(x.seed is not None for x in params), busy)
         # Only the host can see a stop string.
         watched = any(row.job.streaming for row in rows) or any(x.stop for x in params)
-        count = 1 if watched else pacer.rounds_per_call(plan, size, length)
+        count = 1 if watched else pacer.rounds_per_call(plan, size, length, busy)
         if not self._reserve(rows, min((count - 1) * (plan.shape.depth + 1), WINDOW)):
             count = 1
         behind = not plan.defers and any(row.backlog for row in rows)

@@ -52,7 +52,7 @@ def warm_up(
         runner.admit(row)
         runner.decode(one)
         seconds = runner.wait()[-1].seconds
-        pacer.note_time(one.plan, one.size, 1, 1, seconds)
+        pacer.note_time(one.plan, one.size, 1, 1, seconds, busy=1)
         return seconds
 
     for size, each in rounds.items():

@@ -1,5 +1,7 @@
 """What the scheduler asks of the runner in one step, and what comes back."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,6 +33,11 @@ class Row:
     @property
     def scores_prompt(self) -> bool:
         return self.job.request.params.prompt_logprobs is not None and not self.started
+
+
+def busiest_shard(rows: Sequence[Row]) -> int:
+    """Return the most of these rows that one data shard has."""
+    return max(Counter(row.shard for row in rows).values())
 
 
 class Span(NamedTuple):

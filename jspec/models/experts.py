@@ -11,8 +11,9 @@ from jaxtyping import Float, Int
 from jspec.models.config import ExpertsConfig
 from jspec.models.layers import Linear, Mlp, RMSNorm, swiglu
 from jspec.models.matrices import Matrix, Weight
+from jspec.models.meshes import MODEL
 from jspec.models.packed import Packed, is_matrix
-from jspec.models.parallel import MODEL, summed
+from jspec.models.parallel import summed
 from jspec.models.products import lookup, on_cpu
 
 TILE = 32  # the most tokens in one product of the CPU's loop

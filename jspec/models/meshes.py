@@ -9,7 +9,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from jspec.errors import JspecError, check_int
-from jspec.models.parallel import DATA, MODEL
+
+DATA, MODEL = "data", "model"
 
 
 def choose_mesh(mesh: object, tensor_parallel_size: object) -> Mesh | None:

@@ -14,12 +14,12 @@ from jaxtyping import Float, Int
 from jspec.cpu import ops, panels
 from jspec.cpu.ops import Transform
 from jspec.models.matrices import STATIC, Dense, Quantized, Weight
-from pallas_kernels.products import Weights
+from jspec.models.meshes import in_any_process
+from pallas_kernels.products import FP8, Weights
 
 # 4-bit codes meet rows that are rounded to int16 group by group. In a longer group, one outlier
 # would cost the other inputs more precision than bfloat16 does.
 LONGEST_INT16_GROUP = 256
-FP8_E4M3 = "float8_e4m3fn"
 UNCHANGED = Transform()
 
 Tree = TypeVar("Tree")
@@ -133,8 +133,11 @@ def pack(matrix: Weight) -> Packed | Weight:
 
 def _holds_fp8_nan(codes: Array) -> bool:
     """The kernels would read that code as a number."""
+    if codes.dtype != FP8:
+        return False
     shards = (np.asarray(x.data).view(np.uint8) for x in codes.addressable_shards)
-    return codes.dtype == FP8_E4M3 and any((x & 0x7F).max() == 0x7F for x in shards)
+    found = any((x & 0x7F).max() == 0x7F for x in shards)
+    return in_any_process(found, getattr(codes.sharding, "mesh", None))
 
 
 def _codes(matrix: Weight) -> Array:
@@ -164,9 +167,10 @@ def _on_each_shard(convert: Convert) -> Convert:
     def run(array: Array, step: int, columns: int) -> Array:
         sharding, shards = array.sharding, array.addressable_shards
         parts = [convert(np.asarray(x.data), step, columns) for x in shards]
+        if not array.committed:  # It must stay free to follow the arrays that it meets.
+            return jax.device_put(parts[0])
+        placed = [jax.device_put(part, x.device) for part, x in zip(parts, shards, strict=True)]
         counts = np.floor_divide(array.shape, sharding.shard_shape(array.shape))
-        with jax.set_mesh(None):
-            placed = [jax.device_put(part, x.device) for part, x in zip(parts, shards, strict=True)]
         shape = tuple((counts * parts[0].shape).tolist())
         return jax.make_array_from_single_device_arrays(shape, sharding, placed)
 

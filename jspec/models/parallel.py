@@ -10,9 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Float, Int
 
 from jspec.models.matrices import STATIC, Matrix, Weight
+from jspec.models.meshes import MODEL
 from jspec.models.packed import Packed
-
-DATA, MODEL = "data", "model"
 
 
 def summed(x: Array, sharded: bool) -> Array:

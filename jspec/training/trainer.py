@@ -19,7 +19,7 @@ from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.checkpoints.weight_files import WEIGHTS_FILE
 from jspec.checkpoints.writing import write_json, write_tensors
-from jspec.engine.choices import choose_kernels
+from jspec.engine.choices import choose_kernels, start_kernels
 from jspec.engine.compilation import announcing_compilation
 from jspec.errors import JspecError, check_int
 from jspec.models.decoder import digest, with_kernels
@@ -40,7 +40,7 @@ logger = logging.getLogger("jspec.training")
 ANSWER_TEMPERATURE = 0.8  # for every other prompt; the rest are answered greedily
 VALIDATION_PROMPTS = 100
 VALIDATION_DRAFTS = 4
-LEAST_USEFUL_LENGTH = 1.3  # On a CPU, a round of 3 drafts takes about this many plain steps.
+LEAST_USEFUL_LENGTH = 1.3  # On a CPU, a round of 3 or 4 drafts takes about this many plain steps.
 
 _accepted_drafts = jax.jit(unroll.accepted_drafts, static_argnames="steps")
 
@@ -54,10 +54,12 @@ def train(
     init: str | Path | None = None,
     revision: str | None = None,
     chat: ChatOptions = NO_OPTIONS,
+    kernels: str = "auto",
 ) -> float:
     """Train a head into `out`, or resume the run there. Return its validation acceptance length."""
     checkpoint = Checkpoint.open(model, dtype, revision=revision)
     vocab = checkpoint.config.vocab_size
+    start_kernels(kernels)
     check_int("max_length", recipe.max_length, 1, checkpoint.config.max_positions)
     reader = PromptReader(checkpoint)
     kept, encoded = training_prompts.encode(reader, prompts, chat, recipe.max_length)
@@ -104,8 +106,8 @@ def train(
         if questions:
             slots = min(recipe.max_num_seqs, len(encoded))
             sizes = (slots, recipe.max_length)
-            sampling, kernels = choose_kernels("auto")
-            verifier = with_kernels(verifier, kernels)
+            sampling, chosen_kernels = choose_kernels(kernels)
+            verifier = with_kernels(verifier, chosen_kernels)
             engine = recording_engine(checkpoint, reader, verifier, sampling, config.taps, *sizes)
             store.extend(answer(engine, questions), len(encoded))
             del engine  # Free its KV cache.

@@ -27,7 +27,7 @@ def test_a_rotated_int8_model_gives_the_plain_ones_logits(model, tmp_path):
         < np.std(model_logits(engine_of(llm).models.verifier, IDS) - expected)
         < 0.02 * np.std(expected)
     )
-    assert engine_of(llm).models.verifier.layers[0].attention.qkv.matrices[0].codes.dtype == np.int8
+    assert engine_of(llm).models.verifier.layers[0].attention.qkv.matrices[0].kind == "int8"
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from jspec.cpu import build, library, ops
 from jspec.engine import native, native_check
 from jspec.engine.llm import engine_of
 from jspec.models.packed import pack
+from pallas_kernels.verdicts import cache_folder
 from tests.cpu.cases import STORAGES, normal
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
@@ -56,9 +57,9 @@ def test_a_compilers_error_is_named(first_use, model, monkeypatch):
 
 
 def test_wrong_results_fail_the_self_check(model, monkeypatch, tmp_path, request):
-    (path := tmp_path / "kernels.so").symlink_to(build.library())
+    (path := tmp_path / "kernels.so").symlink_to(build.library(cache_folder() / "cpu"))
     request.getfixturevalue("first_use")
-    monkeypatch.setattr(build, "library", lambda: path)
+    monkeypatch.setattr(build, "library", lambda _: path)
     monkeypatch.setattr(ops, "product", lambda *x, right=ops.product: 1.05 * right(*x))
     assert_falls_back(model, "failed their self-check .product, bfloat16: it is off")
     assert not path.with_suffix(".passed").exists()
@@ -82,11 +83,30 @@ def test_racing_builds_compile_once_for_each_processor(first_use, monkeypatch, t
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     with ThreadPoolExecutor(3) as pool:  # Each takes the file's lock as a process would.
-        assert set(pool.map(lambda _: build.library().read_text(), range(3))) == {"half whole"}
-    first = build.library()
+        assert set(pool.map(lambda _: build.library(tmp_path).read_text(), range(3))) == {
+            "half whole"
+        }
+    first = build.library(tmp_path)
     monkeypatch.setenv("PROCESSOR", "another")
-    assert build.library() != first
+    assert build.library(tmp_path) != first
     assert (tmp_path / "compiler.log").read_text().split() == ["run", "run"]
+    build.library(tmp_path).write_text("cut")
+    assert build.library(tmp_path).read_text() == "half whole"
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(monkeypatch, tmp_path, caplog):
+    real, folders = build.library(cache_folder() / "cpu"), []
+
+    def built_in(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        folders.append(folder)
+        return real
+
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    monkeypatch.setattr(build, "library", built_in)
+    assert native.start.__wrapped__().result() is None
+    assert "The CPU kernels are not kept" in caplog.text and not folders[0].exists()
 
 
 @pytest.mark.parametrize("value", ["0", "two", "-1", "1.5"])

@@ -139,6 +139,7 @@ def test_neon(architecture, calls, tmp_path):
     check([QEMU, compiled([ARM_COMPILER], [f"-march={architecture}", "-static"], tmp_path)], calls)
 
 
+@pytest.mark.skipif(not shutil.which("setarch"), reason="needs Linux")
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
 def test_under_a_sanitizer(sanitizer, calls, tmp_path):
     flags = [build.THIS_PROCESSOR, f"-fsanitize={sanitizer}", "-O1"]

@@ -48,6 +48,7 @@ def test_unpacking_restores_a_matrix(name):
 def test_packing_keeps_no_second_copy_and_keeps_a_shared_matrix_shared():
     weight = on_device(STORAGES["w8a8"], 64, 64)
     first, second = pack_all([weight, jax.tree.map(lambda x: x, weight)])
+    assert not first.stored.codes.committed  # A caller's inputs may lie on other devices.
     assert first is second and weight.codes.is_deleted() and weight.scales.is_deleted()
 
 

@@ -64,3 +64,10 @@ def test_a_drafter_that_is_the_model_guesses_its_sampled_draws(model):
     llm = with_tree(LLM(model, drafter=model), nodes=3, depth=3, width=1)
     params = SamplingParams(top_k=20, top_p=0.9, max_tokens=200, seed=0, ignore_eos=True)
     assert llm.generate("abc", params)[0].stats.mean_acceptance_length == 4
+
+
+def test_pruning_keeps_the_prefix_that_gains_most():
+    """The third node costs more than it gives, but opens a tile in which the fourth is free."""
+    chances = jnp.array([[0.9, 0.6, 0.4, 0.3], [0.9, 0.3, 0.2, 0.1], [0.05, 0.04, 0.0, 0.0]])
+    tree = Tree.chain(jnp.ones((3, 4), jnp.int32), chances).pruned(jnp.array([0.1, 0.1, 0.5, 0.0]))
+    assert tree.tokens.tolist() == [[1, 1, 1, 1], [1, 1, -1, -1], [-1, -1, -1, -1]]

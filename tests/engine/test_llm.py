@@ -1,6 +1,7 @@
 import json
 import logging
 import weakref
+from functools import partial
 
 import jax
 import numpy as np
@@ -161,22 +162,25 @@ def test_deleting_an_llm_frees_its_cache_at_once(llm):
 
 def test_the_choices_are_reported(llm, model):
     assert "layers [0, 1, 2], 3 drafts a round, block verification" in repr(llm)
-    assert "0, 1, 2, 7 or 15 drafts a round in a tree" in repr(LLM(model))
+    assert "0, 1, 2, 7 or 15 drafts a round in a tree" in repr(LLM(model, kernels="xla"))
+    assert "cpu kernels, n-gram drafter, up to 11 drafts a round in a tree" in repr(LLM(model))
     assert all(
         x in repr(LLM(model)) for x in ("float32", "n-gram", "kernels", "coupled", "of 1024")
     )
 
 
-def test_the_context_is_what_the_cache_holds(model, monkeypatch):
-    page = 16 * tiny.LAYERS * 2 * tiny.KV_HEADS * tiny.HEAD_DIM * 4
-    assert "context of 256" in repr(LLM(model, kv_cache_memory_bytes=17 * page))
+@pytest.mark.parametrize(("kernels", "channels"), [("xla", tiny.HEAD_DIM), ("cpu", 32)])
+def test_the_context_is_what_the_cache_holds(model, monkeypatch, kernels, channels):
+    page, load = 16 * tiny.LAYERS * 2 * tiny.KV_HEADS * channels * 4, partial(LLM, kernels=kernels)
+    assert "context of 256" in repr(load(model, kv_cache_memory_bytes=17 * page))
     with pytest.raises(JspecError, match="holds 256 tokens, fewer than one sequence of 512"):
-        LLM(model, max_model_len=512, kv_cache_memory_bytes=17 * page)
+        load(model, max_model_len=512, kv_cache_memory_bytes=17 * page)
     for wrong in (page, 2**60, "1GB"):
         with pytest.raises(JspecError, match="kv_cache_memory_bytes"):
-            LLM(model, kv_cache_memory_bytes=wrong)
-    monkeypatch.setattr("os.sysconf", lambda _: 2**11)  # 4 MB, where 64 whole contexts need 50
-    assert "context of 1024" in repr(LLM(model, max_num_seqs=64))
+            load(model, kv_cache_memory_bytes=wrong)
+    # With 8 channels this is 4 MB, where 64 whole contexts need 50.
+    monkeypatch.setattr("os.sysconf", lambda _: int(2**11 * (channels / 8) ** 0.5))
+    assert "context of 1024" in repr(load(model, max_num_seqs=64))
 
 
 @pytest.mark.parametrize(
@@ -256,7 +260,7 @@ def test_a_bad_request_is_refused_before_it_runs(llm_with, call, message):
 def test_more_slots_than_memory_holds_are_refused(model, monkeypatch):
     monkeypatch.setattr("os.sysconf", lambda _: 2**14)
     with pytest.raises(JspecError, match="max_num_seqs=50000 is too many: memory holds about 19"):
-        LLM(model, max_num_seqs=50_000)
+        LLM(model, max_num_seqs=50_000, kernels="xla")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
-from jspec.engine.choices import CPU_TREES
+from jspec.engine.choices import CPU_TREES, choose_plans
 from jspec.engine.costs import Costs
 from jspec.engine.pacer import Pacer
 
@@ -71,3 +71,22 @@ def test_a_seeded_chain_keeps_its_length():
     pacer = Pacer([Plan(Shape.chain(length), "xla", "block") for length in (0, 2)], EXPECTED)
     simulate(pacer, 0.0)
     assert [pacer.choose(256, 200, seeded).shape.nodes for seeded in (False, True)] == [0, 2]
+
+
+PRUNING = choose_plans(None, "auto", "cpu")
+NATIVE = Costs(free_tokens=6, draft_step=0.05, cached_token=1e-4, group=3, tile_rows=5)
+
+
+def test_a_node_is_cheap_while_its_arithmetic_hides_behind_the_read():
+    pacer = Pacer(PRUNING, NATIVE)
+    alone, batched = (pacer.prices(PRUNING[1], rows, 200) for rows in (1, 8))
+    assert 0 < max(alone[:4]) < 0.1 < 0.2 < alone[4] < batched[0]
+    assert pacer.prices(PRUNING[0], 1, 200) is None
+
+
+def test_on_the_cpu_kernels_padding_costs_nothing():
+    pacer = Pacer(PRUNING, NATIVE)
+    assert [pacer.choose(32, 200, busy=busy).shape.nodes for busy in (1, 32)] == [11, 0]
+    for _ in range(2):
+        pacer.note_time(PRUNING[0], 32, 1, 1, 0.0099, busy=1)
+    assert [pacer.rounds_per_call(PRUNING[0], 32, 1, busy) for busy in (1, 32)] == [10, 1]

@@ -77,6 +77,7 @@ def test_every_row_reads_only_entries_of_its_own_text():
         pacer = SimpleNamespace(
             plans=PLANS,
             choose=lambda *_: rng.choices(PLANS, [3, 1])[0],
+            prices=lambda *_: None,
             rounds_per_call=lambda *_: rng.choice([1, 1, 30]),
         )
         scheduler = Scheduler(Limits(LENGTH, 3, pages, pages, CPU_CHUNKS, shards), pacer, True)

@@ -14,7 +14,7 @@ from jspec.engine.llm import engine_of
 from jspec.engine.pacer import Pacer
 from jspec.engine.runner import Runner
 from tests import tiny
-from tests.helpers import assert_no_page_is_held, compilations, variant
+from tests.helpers import assert_no_page_is_held, compilations, tiered, variant
 
 
 def seeded(seed=1, **changes):
@@ -26,11 +26,11 @@ def ids(results):
     return [result.token_ids for result in results]
 
 
-@pytest.fixture(scope="module")
-def warm(model, trained_head):
-    """Default settings, less three of the shapes, which would only add to the compile time."""
-    llm = LLM(model, drafter=trained_head, max_num_seqs=4)
-    llm = variant(llm, plans=[x for x in engine_of(llm).pacer.plans if x.shape.nodes in (0, 7)])
+@pytest.fixture(scope="module", params=tiered(["cpu", "xla"], quick=["cpu"], slow=["xla"]))
+def warm(model, trained_head, request):
+    """Default settings, less three of XLA's shapes, which would only add to the compile time."""
+    llm = LLM(model, drafter=trained_head, max_num_seqs=4, kernels=request.param)
+    llm = variant(llm, plans=[x for x in engine_of(llm).pacer.plans if x.shape.nodes in (0, 7, 11)])
     llm.warmup()
     return llm
 
@@ -75,7 +75,10 @@ def test_a_seed_gives_plain_decodings_text_whatever_shapes_the_rounds_take(
     monkeypatch.setattr(Pacer, "rounds_per_call", lambda *_: int(rng.integers(1, 4)))
     results = warm.generate(prompts, params)
     assert ids(results) == expected
-    assert {size for x in results for size in x.stats.num_rounds_by_draft_size} == {0, 7}
+    assert {size for x in results for size in x.stats.num_rounds_by_draft_size} == {
+        0,
+        engine_of(warm).plan.shape.nodes,
+    }
 
 
 def test_the_drafter_misses_nothing_while_it_rests(warm, monkeypatch):
@@ -111,9 +114,10 @@ def test_after_warm_up_nothing_compiles(warm, monkeypatch):
 
 
 @pytest.mark.parametrize("slots", [1, 2, 8, 64, 1000])
-def test_warm_up_has_at_most_seven_rounds_for_any_number_of_slots(model, slots):
+@pytest.mark.parametrize("kernels", ["cpu", "xla"])
+def test_warm_up_has_at_most_seven_rounds_for_any_number_of_slots(model, slots, kernels):
     """Five more programs make the state, admit a request, read a key, and prefill in two sizes."""
-    engine = engine_of(LLM(model, max_num_seqs=slots))
+    engine = engine_of(LLM(model, max_num_seqs=slots, kernels=kernels))
     sizes = engine.setup.limits.batch_sizes
     assert (sizes[0], sizes[-1]) == (1, slots)
     assert 2 * len(sizes) <= sum(len(engine.pacer.plans_for(size)) for size in sizes) <= 7
@@ -240,3 +244,16 @@ def test_before_warm_up_a_lone_request_does_not_inherit_the_last_batch(llm_with,
     assert ([x.finish_reason for x in stopped], calls[-1]) == (["stop"] * 4, (4, 4))
     llm.generate("x", seeded(max_tokens=2))
     assert calls[-1] == (1, 1)
+
+
+def test_prices_cut_the_tree_and_leave_the_text(model, trained_head, monkeypatch):
+    llm, results = LLM(model, drafter=trained_head, max_num_seqs=4), []
+    monkeypatch.setattr(Pacer, "choose", lambda self, *_: self.plans[1])
+    for free in (0, 2, 11):
+        prices = (-0.01,) * free + (2.0,) * (11 - free)
+        monkeypatch.setattr(Pacer, "prices", lambda *_, prices=prices: prices)
+        results += llm.generate([5, 6, 7], seeded())
+    none, few, all_ = (x.stats for x in results)
+    assert ids(results) == ids(results[:1]) * 3
+    assert (none.num_draft_tokens, few.num_draft_tokens) == (0, 2 * few.num_drafts)
+    assert all_.num_draft_tokens > 4 * all_.num_drafts and few.num_accepted_tokens > 0

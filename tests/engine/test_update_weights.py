@@ -101,13 +101,14 @@ def test_no_value_visits_the_host(model, tmp_path):
     """A CPU has no transfer guard, but a traced array cannot be read."""
     head = tiny.write_head(tmp_path, range(0, tiny.VOCAB, 2))
     setup = engine_of(
-        LLM(model, drafter=head, quantization="int8", drafter_quantization="int8")
+        LLM(model, drafter=head, quantization="int8", drafter_quantization="int8", kernels="xla")
     ).setup
 
     def swap(arrays):
         given = {name: Given(array) for name, array in arrays.items()}
         verifier = updated(setup.verifier, setup.locations, given)
-        return verifier, setup.chosen.refreshed(setup.verifier, verifier).drafter
+        verifier, chosen = setup.chosen.refreshed(setup.verifier, verifier)
+        return verifier, chosen.drafter
 
     swapped = jax.eval_shape(swap, load_file(model / "model.safetensors"))
     assert jax.tree.structure(swapped) == jax.tree.structure((setup.verifier, setup.chosen.drafter))

@@ -15,7 +15,7 @@ from jspec.models.experts import Experts
 from jspec.models.kernels import Kernels
 from jspec.models.layers import Linear, Mlp, RMSNorm
 from jspec.models.matrices import Dense, Quantized
-from jspec.models.parallel import MODEL
+from jspec.models.meshes import MODEL
 from pallas_kernels.products import FP8
 from tests.helpers import scratch_bytes, tiered
 

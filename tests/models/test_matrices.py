@@ -64,7 +64,7 @@ def test_int8_at_load_stays_near_the_model(model_copy, tied):
     ids = np.arange(16)[None]
     expected = model_logits(whole, ids)
     assert 0 < np.std(model_logits(small, ids) - expected) < 0.02 * np.std(expected)
-    assert isinstance(small.embedding, Quantized) == tied
+    assert isinstance(small.embedding.stored, Quantized) == tied
     assert sum(x.nbytes for x in jax.tree.leaves(small)) < 0.5 * sum(
         x.nbytes for x in jax.tree.leaves(whole)
     )
@@ -75,8 +75,10 @@ def test_each_option_quantizes_only_its_own_side(model, tmp_path):
     for option in ("quantization", "drafter_quantization"):
         llm = LLM(model, drafter=head, **{option: "int8"})
         verifier, drafter = engine_of(llm).models
-        assert isinstance(verifier.head, Quantized) == (option == "quantization")
-        assert isinstance(drafter.head.fc.matrices[0], Quantized) == (option != "quantization")
+        assert isinstance(verifier.head.stored, Quantized) == (option == "quantization")
+        assert isinstance(drafter.head.fc.matrices[0].stored, Quantized) == (
+            option != "quantization"
+        )
         assert repr(llm).count("int8") - str(tmp_path).count("int8") == 1
 
 

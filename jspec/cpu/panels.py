@@ -34,8 +34,8 @@ def rows(
     panels: Shaped[Array, "P W"], ids: Int[Array, " N"], step: int, columns: int
 ) -> Shaped[Array, "N C"]:
     """Read some rows of a packed matrix."""
-    places = np.arange(columns) // step * step * PANEL + np.arange(columns) % step
-    places = (ids % PANEL * step)[:, None] + places.astype(np.int32)
+    of_first_row = np.arange(columns) // step * step * PANEL + np.arange(columns) % step
+    places = (ids % PANEL * step)[:, None] + of_first_row.astype(np.int32)
     return panels.at[(ids // PANEL)[:, None], places].get(mode="promise_in_bounds")
 
 

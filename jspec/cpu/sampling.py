@@ -28,3 +28,10 @@ class CpuBackend(Backend):
         if deduction is not None or not dist.logits:
             return super().masses(dist, deduction)
         return ops.by_row("masses", dist.values, dist.summary, -(-dist.vocab // BLOCK))
+
+
+def log_softmax(logits: Array) -> Array:
+    """XLA's own sum over a row rounds differently from one shape of batch to the next."""
+    unfiltered = Filters.of(logits.shape, 1.0, 0, 1.0, 0.0)
+    best, _, _, total = CpuBackend().settle(logits, unfiltered, DECODING)
+    return logits - best[..., None] - jnp.log(total)[..., None]

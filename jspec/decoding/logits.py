@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jspec.cpu.sampling import DECODING
+from jspec.cpu import sampling
 from jspec.decoding.state import MAX_TOP_LOGPROBS, Plan, State
+from jspec.models import kernels
 from pallas_kernels.distribution import Distribution
 
 
@@ -37,7 +38,7 @@ def distributions(
         counts += (slot < earlier[:, None]) & (token[:, None, None] == jnp.arange(logits.shape[2]))
     logits = penalised(logits, counts, earlier, state, lambda by_token: by_token[:, None])
     filters = (x[:, None] for x in (s.temperature, s.top_k, s.top_p, s.min_p))
-    return plan.backend.describe(logits, DECODING, *filters)
+    return plan.backend.describe(logits, sampling.DECODING, *filters)
 
 
 def penalised(
@@ -68,9 +69,13 @@ def output_logprobs(
 ) -> Logprobs:
     def values() -> Float[Array, "B T V"]:
         processed = state.settings.processed_logprobs[:, None, None]
-        return jnp.where(processed, jnp.log(plan.backend.write(target)), jax.nn.log_softmax(logits))
+        return jnp.where(processed, jnp.log(plan.backend.write(target)), log_softmax(logits))
 
     return logprobs(state.settings.logprobs & state.active, values, tokens)
+
+
+def log_softmax(logits: Float[Array, "B T V"]) -> Float[Array, "B T V"]:
+    return (sampling if kernels.current().native else jax.nn).log_softmax(logits)
 
 
 def logprobs(

@@ -1,11 +1,10 @@
 """Reading prompts into the caches."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-from jspec.decoding.logits import Logprobs, logprobs
+from jspec.decoding.logits import Logprobs, log_softmax, logprobs
 from jspec.decoding.state import BACKLOG, Backlog, Models, State
 from jspec.decoding.visual import Visual
 from jspec.drafters.base import Verified
@@ -38,7 +37,7 @@ def prefill_chunk(
         )
         scores = logprobs(
             state.settings.prompt_logprobs,
-            lambda: jax.nn.log_softmax(verifier.logits(output.hidden)),
+            lambda: log_softmax(verifier.logits(output.hidden)),
             next_tokens,
         )
         drafter_state = drafter.observe(state.drafter, block)

@@ -14,7 +14,7 @@ from jspec.drafters.tree import best_of
 from jspec.errors import first_line
 from jspec.models import kernels
 from jspec.models.attention import Heads, Rotary
-from jspec.models.cache import KVCache, Placement
+from jspec.models.cache import NULL_PAGE, KVCache, Placement
 from jspec.models.config import HeadShape
 from jspec.models.layers import Linear, RMSNorm
 from jspec.models.matrices import Dense, Quantized, Weight
@@ -46,7 +46,11 @@ def matrix(storage: Storage, *shape: int) -> Weight:
     codes: Any = rng.integers(-128, 128, shape)
     if storage.codes == "uint8":
         codes, zeros = codes[..., ::2], rng.integers(6, 10, groups, np.int8)
-    arrays: Any = (codes.astype(jnp.dtype(storage.codes)), rng.random(groups, np.float32), zeros)
+    arrays: tuple[Any, Any, Any] = (
+        codes.astype(jnp.dtype(storage.codes)),
+        rng.random(groups, np.float32),
+        zeros,
+    )
     block = np.gcd(inputs, 64).item() if storage.int8_inputs else 1
     return Quantized(*arrays, None, inputs, size, dtype, storage.int8_inputs, block)
 
@@ -75,9 +79,10 @@ def attention_case(shape: HeadShape, count: int, dtype: str, window: int | None 
     def arguments() -> tuple[Any, ...]:
         rng, heads = np.random.default_rng(2), shape.queries + 2 * shape.keys
         tables = 1 + rng.permutation(3 * width).reshape(3, width).astype(np.int32)
-        angles = rng.standard_normal((3, 1, count, shape.dim // 4), np.float32)
+        tables[1] = NULL_PAGE
+        angles: Any = rng.standard_normal((3, 1, count, shape.dim // 4), np.float32)
         qkv = rng.standard_normal((3, count, heads * shape.dim), np.float32)
-        return qkv, Rotary(np.cos(angles), np.sin(angles)), tables * np.int32([[1], [0], [1]])
+        return qkv, Rotary(np.cos(angles), np.sin(angles)), tables
 
     def op(qkv: Array, rotary: Rotary, tables: Array) -> Array:
         at = Placement.tree(tables, jnp.zeros(3, jnp.int32), jnp.array([lineage] * 3))

@@ -118,9 +118,9 @@ class KVCache:
         """Apply RoPE, and `attend`."""
         if not self.native:
             return heads.attended(partial(self.attend, layer, at, window))
-        block = (heads.qkv, heads.shape.dim, [x[:, 0] for x in heads.rotary])
+        qkv, dim, waves = heads.qkv, heads.shape.dim, [x[:, 0] for x in heads.rotary]
         where = (at.cache_indices, at.within(window), at.live, window)
-        pages, mixed = ops.attention(self.pages, self.layers, layer, *block, *where)
+        pages, mixed = ops.attention(self.pages, self.layers, layer, qkv, dim, waves, *where)
         return mixed, replace(self, pages=pages)
 
     def attend(

@@ -84,7 +84,7 @@ class Packed:
             return panels.unpacked(array, step, self.outputs, columns).view(kind or array.dtype)
 
         restore_codes = partial(restore, kind=jnp.dtype(self.kind))
-        return _converted(self.stored, self, *map(_on_each_shard, (restore, restore_codes)))
+        return _converted(self.stored, self, _on_each_shard(restore), _on_each_shard(restore_codes))
 
 
 def is_matrix(node: object) -> bool:

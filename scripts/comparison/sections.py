@@ -60,12 +60,12 @@ def headline(inputs: Inputs) -> Json:
         inputs.llama_program,
     )
     with ExitStack() as stack:
-        for own, kind in cpu.GGUF_KINDS.items() if program else ():
-            for suffix, options in (("", []), (", n-grams", peers.LLAMA_NGRAMS)):
-                server = peers.llama_cpp(
-                    program, peers.gguf_file(BUNDLED_MODEL, kind), TOKENS, *options
-                )  # type: ignore[arg-type]
-                modes[name := f"llama.cpp {kind}{suffix}"] = stack.enter_context(server)
+        if program:
+            settings: dict[str, list[object]] = {"": [], ", n-grams": peers.LLAMA_NGRAMS}
+            for (own, kind), suffix in product(cpu.GGUF_KINDS.items(), settings):
+                model, name = peers.gguf_file(BUNDLED_MODEL, kind), f"llama.cpp {kind}{suffix}"
+                server = peers.llama_cpp(program, model, TOKENS, *settings[suffix])
+                modes[name] = stack.enter_context(server)
                 pairs.append((own, name))
         runs = race(modes, alone(inputs.prompts(llm)[:: inputs.every]))
     fast, slow = (_by_category(runs[x], inputs.categories[:: inputs.every]) for x in pairs[0])

@@ -128,10 +128,10 @@ def warm_up(_: Inputs) -> Json:
 
 
 def depth(_: Inputs) -> Json:
-    """Trace and compile the usual round for SmolLM2-135M's widths, with no cache of programs."""
-    sampling, kernels = choose_kernels("auto")
+    """Trace and compile XLA's usual round for SmolLM2-135M's widths, with no cache of programs."""
+    sampling, kernels = choose_kernels("xla")
     plan, kept = (
-        choose_plans(None, "auto", sampling)[-1],
+        choose_plans(None, "auto", sampling)[-2],
         jax.config.values["jax_enable_compilation_cache"],
     )
 

@@ -15,6 +15,7 @@ from jspec.decoding.settings import Settings
 from jspec.decoding.state import Models, State, empty_state, is_cache
 from jspec.drafters.eagle import EagleDrafter
 from jspec.models.cache import consecutive_pages
+from jspec.models.decoder import with_kernels
 from jspec.models.kernels import Kernels
 from jspec.models.layers import RMSNorm
 from jspec.models.matrices import Dense, Quantized
@@ -64,7 +65,7 @@ def random_models(config: dict[str, Any], fp8: bool, kernels: Kernels) -> Models
         normal((config["vocab_size"], config["hidden_size"]), verifier.dtype)
     )
     cast(EagleDrafter, models.drafter).embedding = verifier.embedding
-    return models
+    return with_kernels(models, kernels)
 
 
 def random_state(models: Models, rows: int, capacity: int, length: int) -> State:

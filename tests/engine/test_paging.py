@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
+from jspec.cpu.ops import padded_channels
 from jspec.engine.llm import engine_of
 from jspec.engine.page_pool import PagePool, extend_keys
 from jspec.engine.runner import Runner
@@ -144,7 +145,7 @@ def test_a_containers_limit_bounds_the_pool(model, monkeypatch, tmp_path):
 def test_a_request_of_32k_tokens_runs_beside_63_short_ones(model_copy, pauses):
     """Slots of equal size would need 64 times 32k tokens, and this pool has 40k."""
     tiny.edit_config(model_copy, max_position_embeddings=2**15)
-    token_bytes = tiny.LAYERS * 2 * tiny.KV_HEADS * tiny.HEAD_DIM * 4
+    token_bytes = tiny.LAYERS * 2 * tiny.KV_HEADS * padded_channels(tiny.HEAD_DIM) * 4
     llm = LLM(model_copy, drafter=None, max_num_seqs=64, kv_cache_memory_bytes=40_000 * token_bytes)
     engine, prompts = engine_of(llm), [(TEXT * 33)[:32_700], *(TEXT[i : i + 9] for i in range(63))]
     requests = engine.requests.build_all(prompts, list, SEEDED)

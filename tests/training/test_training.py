@@ -26,7 +26,7 @@ GREEDY = range(0, 20, 2)  # prompts that training answers greedily
 
 @pytest.fixture(scope="module")
 def parts(llm_with, trained_head):
-    verifier, drafter = engine_of(llm_with("eagle3")).models
+    verifier, drafter = engine_of(llm_with("eagle3", kernels="xla")).models
     borrowed = unroll.Borrowed.of(drafter, verifier.norm)
     return drafter.head, borrowed, AnswerStore(trained_head / "training")
 

@@ -72,6 +72,7 @@ def test_xla_means_no_native_code(model, monkeypatch):
     assert "xla kernels" in repr(llm) and len(llm.generate("abab", GREEDY)[0].token_ids) == 8
 
 
+@pytest.mark.wheel
 def test_auto_picks_the_kernels_and_they_give_xlas_ids(model):
     ours, right = (LLM(model, drafter=None, kernels=x) for x in ("auto", "xla"))
     assert "cpu kernels" in repr(ours) and engine_of(ours).models.verifier.kernels.native

@@ -16,7 +16,7 @@ Buffer buffer(void *given) {
 }
 
 XLA_FFI_Error *handle(const Op &op, XLA_FFI_CallFrame *frame) {
-    XLA_FFI_Extension_Base *extension = frame->extension_start;
+    auto *extension = frame->extension_start; // The name of its type depends on the jaxlib.
     if (extension && extension->type == XLA_FFI_Extension_Metadata) { // XLA asks when it registers.
         XLA_FFI_Metadata &about =
             *reinterpret_cast<XLA_FFI_Metadata_Extension *>(extension)->metadata;

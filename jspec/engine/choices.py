@@ -17,7 +17,7 @@ from pallas_kernels import backends, verdicts
 
 CPU_DRAFTS, ACCELERATOR_DRAFTS = 2, 3  # A CPU pays more for each extra token in a pass.
 CPU_TREES = (Shape.chain(1), Shape(2, 2, 2), Shape(7, 7, 4), Shape(15, 10, 4))
-NATIVE_TREE = Shape(11, 11, 2)  # It is pruned in each round.
+NATIVE_TREE = Shape(7, 7, 2)  # It is pruned in each round.
 ACCELERATOR_TREES = (Shape(3, 3, 2), Shape(15, 10, 4), Shape(47, 15, 8))
 KERNELS = (*backends.IMPLEMENTATIONS, "cpu")
 MAX_DRAFTS = 16

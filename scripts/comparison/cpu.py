@@ -33,11 +33,11 @@ def large_model(inputs: Inputs) -> Json:
     pairs = [(own, f"{own} plain") for own in GGUF_KINDS]
     with ExitStack() as stack:
         if program := inputs.llama_program:
-            drafting = [*peers.LLAMA_DRAFTING, peers.gguf_file(BUNDLED_MODEL, "Q8_0")]
+            drafting = ["--spec-draft-model", peers.gguf_file(BUNDLED_MODEL, "Q8_0")]
             for own, kind in GGUF_KINDS.items():
                 model, name = peers.gguf_file(LARGE_MODEL, kind), f"llama.cpp {kind}"
                 modes[name] = stack.enter_context(
-                    peers.llama_cpp(program, model, TOKENS, *drafting)
+                    peers.llama_cpp(program, model, TOKENS, *drafting, *peers.LLAMA_DRAFTING[kind])
                 )
                 pairs.append((own, name))
         return summary(llm, race(modes, alone(inputs.prompts(llm)[:: inputs.every])), pairs)

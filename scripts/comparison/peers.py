@@ -28,12 +28,15 @@ from pallas_kernels.verdicts import cache_folder
 
 LOOKUP_TOKENS = 10  # the value in transformers' guide to prompt lookup
 # The fastest of the settings that docs/performance.md lists.
-LLAMA_ON_CPU = ["--gpu-layers", 0, "--flash-attn", "off"]
+LLAMA_ON_CPU = ["--gpu-layers", 0, "--flash-attn", "on"]
 LLAMA_NGRAMS = [
     *("--spec-type", "ngram-simple"),
     *("--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3),
 ]
-LLAMA_DRAFTING = ["--spec-type", "draft-simple", "--spec-draft-n-max", 3, "--spec-draft-model"]
+LLAMA_DRAFTING = {
+    "F16": ["--spec-type", "draft-simple", "--spec-draft-n-max", 3],
+    "Q8_0": ["--spec-type", "draft-simple", "--spec-draft-n-max", 7, "--spec-draft-p-min", 0.5],
+}
 
 
 def transformers_modes(llm: LLM, max_tokens: int, batch: int = 1) -> dict[str, Mode]:

@@ -86,7 +86,7 @@ def test_a_node_is_cheap_while_its_arithmetic_hides_behind_the_read():
 
 def test_on_the_cpu_kernels_padding_costs_nothing():
     pacer = Pacer(PRUNING, NATIVE)
-    assert [pacer.choose(32, 200, busy=busy).shape.nodes for busy in (1, 32)] == [11, 0]
+    assert [pacer.choose(32, 200, busy=busy).shape.nodes for busy in (1, 32)] == [7, 0]
     for _ in range(2):
         pacer.note_time(PRUNING[0], 32, 1, 1, 0.0099, busy=1)
     assert [pacer.rounds_per_call(PRUNING[0], 32, 1, busy) for busy in (1, 32)] == [10, 1]

@@ -162,6 +162,7 @@ def useless_drafter(inputs: Inputs) -> Json:
         head = engine_of(llm).models.drafter
         assert isinstance(head, EagleDrafter)
         head.token_ids[...] = jax.random.permutation(jax.random.key(0), head.token_ids[...])
+        llm = llm_over(engine_of(llm).variant())  # The first engine holds the arrays as they were.
         prompts = inputs.prompts(llm, count=SIDE_PROMPTS if slots == 1 else None)
         groups = alone(prompts) if slots == 1 else [prompts[start::2] for start in (0, 1)]
         report[str(slots)] = against_plain(with_and_without(llm, GREEDY), groups)

@@ -103,7 +103,7 @@ def compute_capability(device: Any) -> tuple[int, ...]:
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
@@ -117,7 +117,7 @@ def resolve(implementation: str, group: str = "sampling") -> str:
         return implementation
     if native == "xla":
         if implementation == "auto" and device.platform != "cpu":
-            _warn_once(f"No Pallas kernels run on {device.device_kind}; using XLA.")
+            warn_once(f"No Pallas kernels run on {device.device_kind}; using XLA.")
         return native
     if not (problem := verdicts.problem(native, group)):
         return native
@@ -126,5 +126,5 @@ def resolve(implementation: str, group: str = "sampling") -> str:
     retry = "`jspec doctor` checks them again."
     if implementation == native:
         raise ValueError(f'{failure} ({problem}); use "auto" or "xla". {retry}')
-    _warn_once(f"{failure} ({problem}); using XLA. {retry}")
+    warn_once(f"{failure} ({problem}); using XLA. {retry}")
     return "xla"

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from jspec.cpu import build, library
 from jspec.engine import native_check
 from jspec.errors import JspecError, first_line
 from jspec.models.meshes import in_any_process
+from pallas_kernels.backends import warn_once
 from pallas_kernels.verdicts import cache_folder
 
 logger = logging.getLogger("jspec")
@@ -62,10 +62,5 @@ def usable(kernels: str, mesh: Mesh | None = None) -> bool:
     failure = f"The CPU kernels {problem or 'failed on another host'}"
     if kernels == "cpu":
         raise JspecError(f'{failure}; use kernels="auto" or "xla".')
-    _warn_once(f"{failure}; using XLA, which is slower.")
+    warn_once(f"{failure}; using XLA, which is slower.")
     return False
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=1)

@@ -14,11 +14,12 @@ from jspec.drafters.tree import best_of
 from jspec.errors import first_line
 from jspec.models import kernels
 from jspec.models.attention import Heads, Rotary
-from jspec.models.cache import NULL_PAGE, KVCache, Placement
+from jspec.models.cache import NULL_PAGE, KVCache, Placement, pages_for
 from jspec.models.config import HeadShape
 from jspec.models.layers import Linear, RMSNorm
-from jspec.models.matrices import Dense, Quantized, Weight
+from jspec.models.matrices import ROTATION_BLOCK, Dense, Quantized, Weight
 from jspec.models.packed import pack_all
+from pallas_kernels.attention.cases import ancestors
 from pallas_kernels.backends import Backend
 from pallas_kernels.cases import Case
 from pallas_kernels.self_check import CHECKED, case_difference
@@ -51,7 +52,7 @@ def matrix(storage: Storage, *shape: int) -> Weight:
         rng.random(groups, np.float32),
         zeros,
     )
-    block = np.gcd(inputs, 64).item() if storage.int8_inputs else 1
+    block = np.gcd(inputs, ROTATION_BLOCK).item() if storage.int8_inputs else 1
     return Quantized(*arrays, None, inputs, size, dtype, storage.int8_inputs, block)
 
 
@@ -71,10 +72,7 @@ def product_case(storage: Storage, rows: int, outputs: int, inputs: int) -> Case
 
 def attention_case(shape: HeadShape, count: int, dtype: str, window: int | None = None) -> Case:
     """Two rows on scattered pages, and an idle one. A row's tokens form a binary tree."""
-    width = -(-count // 16)
-    lineage = np.eye(count, dtype=bool)
-    for node in range(1, count):
-        lineage[node] |= lineage[(node - 1) // 2]
+    width, lineage = pages_for(count), ancestors(count)
 
     def arguments() -> tuple[Any, ...]:
         rng, heads = np.random.default_rng(2), shape.queries + 2 * shape.keys

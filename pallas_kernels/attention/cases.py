@@ -48,7 +48,7 @@ def case(
         tables, context = rng.permutation(rows * width).reshape(rows, width), np.array(lengths)
         depths, mask = np.arange(count), None
         if tree:
-            seen = _ancestors(tree)[-count:]
+            seen = ancestors(tree)[-count:]
             depths, mask = seen.sum(axis=1) - 1, jnp.tile(seen, (rows, 1, 1))
         integers = partial(jnp.asarray, dtype=jnp.int32)
         return (
@@ -87,7 +87,7 @@ def timed(tiny: bool) -> list[Case]:
     return cases
 
 
-def _ancestors(nodes: int) -> np.ndarray:
+def ancestors(nodes: int) -> np.ndarray:
     """Return `[nodes, nodes]`: each node of a binary tree sees itself and its ancestors."""
     seen = np.eye(nodes, dtype=bool)
     for node in range(1, nodes):

@@ -32,7 +32,7 @@ echo run >>"$0.log"; printf half >"$last"; sleep 0.5; printf ' whole' >>"$last"
 def first_use(monkeypatch, tmp_path):
     """Forget that the kernels were prepared, in this process and in the cache."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for name in ("start", "_warn_once"):
+    for name in ("start", "warn_once"):
         monkeypatch.setattr(native, name, functools.cache(getattr(native, name).__wrapped__))
 
 

@@ -26,7 +26,7 @@ UNUSED_SIZES = itertools.count(40)
 
 def new_process():
     verdicts._problems.clear()
-    backends._warn_once.cache_clear()
+    backends.warn_once.cache_clear()
 
 
 @pytest.fixture(autouse=True)

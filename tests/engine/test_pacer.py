@@ -1,12 +1,14 @@
 """The choice of a draft's size, against simulated devices and drafters. No clock is read."""
 
 from collections import Counter
+from types import SimpleNamespace
 
+import jax
 import pytest
 
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
-from jspec.engine.choices import CPU_TREES
+from jspec.engine.choices import CPU_TREES, choose_plans
 from jspec.engine.costs import Costs
 from jspec.engine.pacer import Pacer
 
@@ -71,6 +73,14 @@ def test_a_seeded_chain_keeps_its_length():
     pacer = Pacer([Plan(Shape.chain(length), "xla", "block") for length in (0, 2)], EXPECTED)
     simulate(pacer, 0.0)
     assert [pacer.choose(256, 200, seeded).shape.nodes for seeded in (False, True)] == [0, 2]
+
+
+@pytest.mark.parametrize("rule", ["block", "token", "coupled"])
+@pytest.mark.parametrize("rows", [1, 8, 256])
+def test_a_seeded_request_takes_a_plan_that_warm_up_compiles(monkeypatch, rule, rows):
+    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(platform="gpu")])
+    pacer = Pacer(choose_plans(None, rule, "gpu", most_drafts=15), EXPECTED, {rows: 1})
+    assert pacer.choose(rows, 200, seeded=True) in pacer.plans_for(rows)
 
 
 PRUNING = [

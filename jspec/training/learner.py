@@ -14,7 +14,7 @@ from jspec.checkpoints.writing import write_tensors
 from jspec.models.block import BlockHead
 from jspec.models.config import HeadConfig
 from jspec.models.eagle import Head
-from jspec.training import losses
+from jspec.training import block_start, losses
 from jspec.training.batches import Examples
 from jspec.training.folder import open_tensors
 from jspec.training.recipe import Recipe
@@ -74,6 +74,8 @@ class Learner:
 
         loss, gradients = jax.value_and_grad(loss_of)(weights)
         updates, state = self._optimizer.update(gradients, state, weights)
+        sizes = block_start.step_sizes(weights, borrowed) if self._config.block else {}
+        updates = {name: x * sizes.get(name, 1) for name, x in updates.items()}
         return optax.apply_updates(weights, updates), state, loss
 
     def learn(self, examples: Examples) -> float:

@@ -27,6 +27,10 @@ class Borrowed(NamedTuple):
     def of(cls, drafter: HeadDrafter, norm: RMSNorm) -> "Borrowed":
         return cls(drafter.embedding, norm, drafter.lm_head, drafter.token_ids[...])
 
+    def embedding_size(self) -> Float[Array, ""]:
+        """Return the usual RMS of an embedding."""
+        return jnp.sqrt(jnp.mean(self.embedding.rows(self.token_ids[:1024]) ** 2))
+
 
 class Step(NamedTuple):
     """At depth `j`, slot `t` predicts what the verifier does at position `t + 1 + j`."""

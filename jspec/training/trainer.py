@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from jspec.models.matrices import Dense
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import PromptReader
 from jspec.text.templates import NO_OPTIONS, ChatOptions
-from jspec.training import batches, folder, unroll
+from jspec.training import batches, block_start, folder, unroll
 from jspec.training import prompts as training_prompts
 from jspec.training.answers import AnswerStore, Question, answer, recording_engine
 from jspec.training.learner import Learner
@@ -38,6 +38,7 @@ from jspec.training.weights import as_saved, new_weights, read_weights
 logger = logging.getLogger("jspec.training")
 
 ANSWER_TEMPERATURE = 0.8  # for every other prompt; the rest are answered greedily
+BIGRAM_TOKENS = 2_000_000  # at most, to which a DSpark head's Markov head is first fitted
 VALIDATION_PROMPTS = 100
 VALIDATION_DRAFTS = 4
 LEAST_USEFUL_LENGTH = 1.3  # On a CPU, a round of 3 or 4 drafts takes about this many plain steps.
@@ -123,8 +124,14 @@ def train(
         rows = batches.pack(training, recipe.max_length)
         validation = batches.pack({n: store.lengths[n] for n in held_out}, recipe.max_length)
         steps = math.ceil(recipe.epochs * len(rows) / recipe.batch_size)
+        resuming = (state_file := work / folder.STATE).exists()
+        if config.block and not resuming:
+            sample = rows[:: math.ceil(len(rows) * recipe.max_length / BIGRAM_TOKENS)]
+            first_weights = block_start.started(
+                first_weights, borrowed, _in_batches(store, sample, recipe)
+            )
         learner = Learner(config, borrowed, first_weights, recipe, steps)
-        if (state_file := work / folder.STATE).exists():
+        if resuming:
             learner.restore(state_file)
             logger.info("Resuming at step %d of %d.", learner.step, steps)
         logger.info(
@@ -164,6 +171,13 @@ def train(
         return length
 
 
+def _in_batches(
+    store: AnswerStore, rows: Sequence[batches.Row], recipe: Recipe
+) -> Iterator[batches.Examples]:
+    for start in range(0, len(rows), size := recipe.batch_size):
+        yield batches.load(store, rows[start : start + size], size, recipe.max_length)
+
+
 def _validate(
     learner: Learner,
     borrowed: Borrowed,
@@ -172,9 +186,8 @@ def _validate(
     recipe: Recipe,
 ) -> float:
     """Report and return the mean acceptance length on the held-out greedy answers."""
-    head, size, rounds = learner.head, recipe.batch_size, []
-    for start in range(0, len(rows), size):
-        examples = batches.load(store, rows[start : start + size], size, recipe.max_length)
+    head, rounds = learner.head, []
+    for examples in _in_batches(store, rows, recipe):
         accepted = _accepted_drafts(head, borrowed, examples, VALIDATION_DRAFTS)
         rounds += unroll.replay(np.asarray(accepted), examples)
     counts = np.array(rounds or [0])

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.heads.block import CONFIDENCE
+from jspec.checkpoints.heads.block import CONFIDENCE, MARKOV
 from jspec.checkpoints.heads.build import build_head
 from jspec.checkpoints.heads.new import ROPE_THETA
 from jspec.checkpoints.tensors import Tensors
@@ -44,9 +44,7 @@ class _New(Tensors):
             return np.array(self._verifier.norm.scale[...])
         if name.endswith(("q_proj.bias", "k_proj.bias")):
             return self._looking_back(shape[0], steps=int("k_proj" in name))
-        if name.endswith("markov_w1.weight"):
-            return self._embedding_in(shape[1])
-        if name.endswith(("bias", "markov_w2.weight")) or name.startswith(CONFIDENCE):
+        if name.endswith("bias") or name.startswith((MARKOV, CONFIDENCE)):
             return np.zeros(shape)
         if len(shape) == 1:
             return np.ones(shape)
@@ -68,14 +66,6 @@ class _New(Tensors):
         pairs = np.arange((dim := self._verifier.config.head_dim) // 2)
         angles, sizes = steps * ROPE_THETA ** (-2 * pairs / dim), LOOK_BACK * (pairs < dim / 8)
         return np.resize(np.concatenate([sizes * np.cos(angles), sizes * np.sin(angles)]), size)
-
-    def _embedding_in(self, rank: int) -> np.ndarray:
-        """Return the embedding's main components, so that like tokens start with a like bias."""
-        ids = jnp.arange(self._verifier.config.vocab_size)
-        table = np.nan_to_num(np.asarray(self._verifier.embedding.rows(ids)))
-        table -= table.mean(axis=0)
-        main = table @ np.linalg.eigh(table.T @ table)[1][:, -rank:]
-        return main / main.std(axis=0) / rank**0.5
 
 
 def new_weights(config: HeadConfig, verifier: Decoder, seed: int) -> Weights:
@@ -113,8 +103,7 @@ def as_saved(config: HeadConfig, weights: Weights, borrowed: Borrowed) -> Weight
         return weights | {"fc.weight": weights["fc.weight"] / sizes}
     if config.method != "eagle1":
         return weights
-    sample = borrowed.embedding.rows(borrowed.token_ids[:1024])
-    gain = jnp.sqrt(jnp.mean(borrowed.norm.scale[...] ** 2) / jnp.mean(sample**2))
+    gain = jnp.sqrt(jnp.mean(borrowed.norm.scale[...] ** 2)) / borrowed.embedding_size()
     of_embedding, of_state = jnp.split(weights["fc.weight"], 2, axis=1)
     return weights | {"fc.weight": jnp.concatenate([gain * of_embedding, of_state], axis=1)}
 

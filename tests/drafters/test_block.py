@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import defaultdict
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jspec import LLM, JspecError, SamplingParams
 from jspec.cli.main import run
 from jspec.engine.llm import engine_of
 from jspec.engine.outputs import total
-from jspec.training import batches, losses, unroll
+from jspec.training import batches, bigram, losses, unroll
 from jspec.training.answers import AnswerStore
 from jspec.training.steps import Borrowed
 from tests import tiny
@@ -121,6 +122,24 @@ def test_the_loss_and_its_gradient_are_those_of_its_formula(model, trained_block
 
     found, expected = (jax.jit(jax.value_and_grad(x))(drafter.head) for x in (ours, plain))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, expected)
+
+
+def test_the_markov_head_starts_as_the_mean_logits_after_each_token(
+    model, trained_block, store, monkeypatch
+):
+    verifier, drafter = engine_of(LLM(model, drafter=trained_block, kernels="xla")).models
+    borrowed, after = Borrowed.of(drafter, verifier.norm), defaultdict(list)
+    for number in (1, 2, 3):
+        text = [*store.read(number, "prompt"), *store.read(number, "answer")]
+        final = verifier.norm(jnp.asarray(store.read(number, "features")[:, -1], jnp.float32))
+        for token, logits in zip(text[1:-1], borrowed.lm_head.project(final[1:]), strict=True):
+            after[token].append(logits - logits.mean())
+    monkeypatch.setattr(bigram, "PRIOR_COUNT", 1e-6)
+    sizes = (verifier.config.vocab_size, verifier.config.hidden_size)
+    table, rows = bigram.fit(borrowed, [batches.load(store, [[1, 2], [3]], 3, 100)], *sizes)
+    assert np.isfinite(table).all() and max(map(len, after.values())) > 1
+    for token, logits in after.items():
+        np.testing.assert_allclose(rows @ table[token], np.mean(logits, axis=0), atol=2e-3)
 
 
 def test_a_run_resumes_and_its_export_drafts_alike(

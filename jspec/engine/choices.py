@@ -111,10 +111,10 @@ def choose_plans(
     if not branching:
         sizes = {min(x, most_drafts or x) for x in (*CHAINS, most_drafts or 1)}
         trees = tuple(Shape(x, x, adaptive=True) for x in sorted(sizes))
-    # The other rules get one length, which a seeded request needs in every size of batch.
-    most = most_drafts or ACCELERATOR_DRAFTS
-    length = min(CPU_DRAFTS, most) if cpu else most
-    shapes = trees if verification == "coupled" else [Shape.chain(length)]
+    usual = CPU_DRAFTS if cpu else ACCELERATOR_DRAFTS
+    most = most_drafts or usual
+    lengths = sorted({min(usual, most), *([] if cpu else [most])})
+    shapes = trees if verification == "coupled" else list(map(Shape.chain, lengths))
     return [replace(plain, defers=True), *(replace(plain, shape=shape) for shape in shapes)]
 
 

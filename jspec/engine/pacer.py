@@ -53,14 +53,17 @@ class Pacer:
         return (self._accepted + USUAL_SKILL * USUAL_WEIGHT) / (self._reached + USUAL_WEIGHT)
 
     def plans_for(self, rows: int) -> Sequence[Plan]:
-        """Return the smallest plan, and the drafts that are likeliest to pay in such a batch."""
+        """Return the smallest plan, those likeliest to pay in such a batch, and any for a seed."""
         most = 2 * self._costs.free_tokens if self._costs else math.inf
         drafts = [
             *self.plans[1:2],
             *(x for x in self.plans[2:] if rows * (x.shape.nodes + 1) <= most),
         ]
         best = sorted(drafts, key=lambda x: -self._speed(x, rows, 1, USUAL_SKILL))
-        return [self.plans[0], *(x for x in drafts if x in best[: self._shapes.get(rows)])]
+        kept = best[: self._shapes.get(rows)]
+        if self._keeps_one_shape(seeded=True):
+            kept.append(self.plans[-1])
+        return [self.plans[0], *(x for x in self.plans[1:] if x in kept)]
 
     def usual(self, rows: int, length: int) -> Plan:
         """Return the best plan for a typical drafter, whatever has been seen so far."""

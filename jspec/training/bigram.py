@@ -3,19 +3,21 @@
 Gradient steps would need many epochs to learn as much, since each step sees few of the tokens.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jspec.training.batches import Examples
 from jspec.training.steps import Borrowed
 
 PRIOR_COUNT = 2  # A guess from a token's embedding counts as this many occurrences of the token.
+RIDGE = 80  # for embeddings with an RMS of 1
+CHUNK = 4096  # rows of the embedding that are read at once
 
 
 @partial(jax.jit, donate_argnums=0)
@@ -30,43 +32,51 @@ def _tally(
     return sums.at[tokens].add(final, mode="drop"), counts.at[tokens].add(1, mode="drop")
 
 
-def _mean_states(
-    sums: Float[np.ndarray, "V H"], counts: Float[np.ndarray, " V"], table: Float[np.ndarray, "V H"]
-) -> Float[np.ndarray, "V H"]:
-    """Shrink each token's mean towards a ridge regression on its embedding."""
-    inputs, seen = np.pad(table, ((0, 0), (0, 1)), constant_values=1), counts > 0
-    trusted = (inputs[seen] * (counts / (counts + PRIOR_COUNT))[seen, None]).astype(np.float64)
-    ridge = trusted.T @ inputs[seen] + np.eye(inputs.shape[1])
-    guess = np.linalg.solve(ridge, trusted.T @ (sums[seen] / counts[seen, None]))
-    return (sums + PRIOR_COUNT * inputs @ guess.astype(np.float32)) / (
-        counts[:, None] + PRIOR_COUNT
-    )
-
-
 def fit(
     borrowed: Borrowed, batches: Iterable[Examples], vocab: int, rank: int
 ) -> tuple[Float[np.ndarray, "V R"], Float[np.ndarray, "W R"]]:
     """Return the table, whose rows have about unit length, and the rows that multiply it."""
-    table = np.nan_to_num(np.asarray(borrowed.embedding.rows(jnp.arange(vocab)), np.float32))
-    totals = (jnp.zeros(table.shape, jnp.float32), jnp.zeros(vocab, jnp.float32))
+    totals = (
+        jnp.zeros((vocab, borrowed.norm.scale.size), jnp.float32),
+        jnp.zeros(vocab, jnp.float32),
+    )
     for examples in batches:
         totals = _tally(totals, borrowed, examples)
     sums, counts = map(np.asarray, totals)
-    states = _mean_states(sums, counts, table)
+    seen = np.flatnonzero(counts)
+    sums, times = sums[seen], counts[seen, None]
+
+    # Each token's mean state is shrunk towards a ridge regression on its embedding.
+    inputs = np.concatenate([*_inputs(borrowed, seen)], dtype=np.float64)
+    trusted = inputs * times / (times + PRIOR_COUNT)
+    ridge = trusted.T @ inputs + RIDGE * np.eye(inputs.shape[1])
+    guess = np.linalg.solve(ridge, trusted.T @ (sums / times))
+    states = (sums + inputs @ guess * PRIOR_COUNT) / (times + PRIOR_COUNT)
 
     # The main components are those of the logits, in which frequent tokens count for more.
     rows = np.asarray(borrowed.lm_head.rows(jnp.arange(len(borrowed.token_ids))), np.float64)
     rows -= rows.mean(axis=0)
     metric = _moments(rows, counts[np.asarray(borrowed.token_ids)] + 1)
     root = np.linalg.cholesky(metric)
-    variances, axes = np.linalg.eigh(root.T @ _moments(states, counts) @ root)
+    variances, axes = np.linalg.eigh(root.T @ _moments(states, counts[seen]) @ root)
     axes, sizes = axes[:, -rank:], np.sqrt(rank * variances[-rank:])
-    to_table = (root @ axes / sizes).astype(np.float32)
-    return states @ to_table, rows @ np.linalg.solve(root.T, axes) * sizes
+    to_table = root @ axes / sizes
+    of_embedding = guess @ to_table
+    table = np.concatenate([x @ of_embedding for x in _inputs(borrowed, np.arange(vocab))])
+    table[seen] = states @ to_table
+    return table, rows @ np.linalg.solve(root.T, axes) * sizes
+
+
+def _inputs(borrowed: Borrowed, ids: Int[np.ndarray, " N"]) -> Iterator[np.ndarray]:
+    """Yield the embeddings in chunks, at unit scale, with a constant for the intercept."""
+    size = float(borrowed.embedding_size())
+    for start in range(0, len(ids), CHUNK):
+        chunk = borrowed.embedding.rows(jnp.asarray(ids[start : start + CHUNK]))
+        finite = np.nan_to_num(np.asarray(chunk, np.float32), posinf=0, neginf=0)
+        yield np.pad(finite / size, ((0, 0), (0, 1)), constant_values=RIDGE**0.5)
 
 
 def _moments(x: Float[np.ndarray, "N H"], counts: Float[np.ndarray, " N"]) -> np.ndarray:
     """Return the second moments, weighted by the counts' roots, and made positive definite."""
-    x, weights = x[counts > 0].astype(np.float64), np.sqrt(counts[counts > 0])
-    moments = (x.T * weights) @ x / weights.sum()
+    moments = (x.T * np.sqrt(counts)) @ x / np.sqrt(counts).sum()
     return moments + (1e-6 * moments.diagonal().mean() + 1e-12) * np.eye(len(moments))

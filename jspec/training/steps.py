@@ -28,8 +28,9 @@ class Borrowed(NamedTuple):
         return cls(drafter.embedding, norm, drafter.lm_head, drafter.token_ids[...])
 
     def embedding_size(self) -> Float[Array, ""]:
-        """Return the usual RMS of an embedding."""
-        return jnp.sqrt(jnp.mean(self.embedding.rows(self.token_ids[:1024]) ** 2))
+        """Return the usual RMS of an embedding. Unused rows may hold NaN."""
+        sample = self.embedding.rows(self.token_ids[:1024])
+        return jnp.sqrt(jnp.mean(sample**2, where=jnp.isfinite(sample)))
 
 
 class Step(NamedTuple):

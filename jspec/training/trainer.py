@@ -126,6 +126,7 @@ def train(
         steps = math.ceil(recipe.epochs * len(rows) / recipe.batch_size)
         resuming = (state_file := work / folder.STATE).exists()
         if config.block and not resuming:
+            logger.info("Fitting the Markov head to the answers.")
             sample = rows[:: math.ceil(len(rows) * recipe.max_length / BIGRAM_TOKENS)]
             first_weights = block_start.started(
                 first_weights, borrowed, _in_batches(store, sample, recipe)

@@ -15,9 +15,11 @@ from jspec import LLM, JspecError, SamplingParams
 from jspec.cli.main import run
 from jspec.engine.llm import engine_of
 from jspec.engine.outputs import total
-from jspec.training import batches, bigram, losses, unroll
+from jspec.models.matrices import Dense
+from jspec.training import batches, bigram, block_start, losses, unroll
 from jspec.training.answers import AnswerStore
 from jspec.training.steps import Borrowed
+from jspec.training.weights import new_weights
 from tests import tiny
 from tests.helpers import blinded, small_pool, train_arguments, with_tree
 from tests.test_sharding import OVER_8, compare
@@ -135,11 +137,28 @@ def test_the_markov_head_starts_as_the_mean_logits_after_each_token(
         for token, logits in zip(text[1:-1], borrowed.lm_head.project(final[1:]), strict=True):
             after[token].append(logits - logits.mean())
     monkeypatch.setattr(bigram, "PRIOR_COUNT", 1e-6)
-    sizes = (verifier.config.vocab_size, verifier.config.hidden_size)
-    table, rows = bigram.fit(borrowed, [batches.load(store, [[1, 2], [3]], 3, 100)], *sizes)
-    assert np.isfinite(table).all() and max(map(len, after.values())) > 1
-    for token, logits in after.items():
-        np.testing.assert_allclose(rows @ table[token], np.mean(logits, axis=0), atol=2e-3)
+    examples, config = [batches.load(store, [[1, 2], [3]], 3, 100)], verifier.config
+    table, rows = bigram.fit(borrowed, examples, config.vocab_size, config.hidden_size)
+    assert max(map(len, after.values())) > 1
+    means = np.array([np.mean(x, axis=0) for x in after.values()])
+    np.testing.assert_allclose(table[list(after)] @ rows.T, means, atol=2e-3)
+
+    # At a low rank, the weighted error is that of a truncated SVD.
+    table, rows = bigram.fit(borrowed, examples, config.vocab_size, 3)
+    of_drafts = [len(after.get(token, ())) + 1 for token in borrowed.token_ids.tolist()]
+    weights = np.outer([len(x) for x in after.values()], of_drafts) ** 0.25
+    error = np.linalg.norm(weights * (table[list(after)] @ rows.T - means))
+    assert error == pytest.approx(np.linalg.norm(np.linalg.svdvals(weights * means)[3:]), rel=1e-3)
+
+
+def test_unused_embedding_rows_may_hold_anything(model, trained_block, store):
+    verifier, drafter = engine_of(LLM(model, drafter=trained_block, kernels="xla")).models
+    borrowed, examples = Borrowed.of(drafter, verifier.norm), batches.load(store, [[1]], 1, 100)
+    unused = np.setdiff1d(borrowed.token_ids, examples.next_tokens)[:2]
+    spoiled = verifier.embedding.weight[...].at[unused].set(jnp.array([[np.nan], [np.inf]]))
+    weights = new_weights(drafter.head.config, verifier, 0)
+    weights = block_start.started(weights, borrowed._replace(embedding=Dense(spoiled)), [examples])
+    assert all(np.isfinite(x).all() for x in weights.values())
 
 
 def test_a_run_resumes_and_its_export_drafts_alike(

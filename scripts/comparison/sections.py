@@ -187,18 +187,16 @@ def perplexity(inputs: Inputs) -> Json:
     return report
 
 
-def start_up(inputs: Inputs) -> Json:
-    """The checkouts take turns, with empty caches and then with filled ones."""
+def start_up(_: Inputs) -> Json:
+    """The default and XLA take turns, with empty caches and then with filled ones."""
     command = [sys.executable, "-m", "jspec", "generate", "Why is the sky blue?"]
-    checkouts = {"this checkout": None} | ({"baseline": inputs.baseline} if inputs.baseline else {})
     runs: dict[str, list[tuple[float, int]]] = {}
-    for _ in range(3):
+    for _turn in range(3):
         with TemporaryDirectory() as caches:
-            for state, name in product(("empty cache", "filled cache"), checkouts):
+            for state, name in product(("empty cache", "filled cache"), ("auto", "xla")):
                 variables = os.environ | {"XDG_CACHE_HOME": f"{caches}/{name}", "HF_HOME": HF_HOME}
-                options: Any = {"cwd": checkouts[name], "env": variables}
-                started = time.perf_counter()
-                with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as child:
+                own, started = [*command, "--kernels", name], time.perf_counter()
+                with subprocess.Popen(own, stdout=subprocess.PIPE, env=variables) as child:
                     assert child.stdout and child.stdout.read(1)
                     seconds = time.perf_counter() - started
                     child.kill()

@@ -106,37 +106,47 @@ class DrafterChoice:
     def load(self, model: Checkpoint, verifier: Decoder, drafting: bool = True) -> Chosen:
         """Unless it is `drafting`, "auto" downloads nothing."""
         name, checkpoint, vocab = self.name, self._checkpoint, verifier.config.vocab_size
-        if name == "auto" and _is_bundled_model(verifier):
-            # A CPU reads the head at every level of a tree, and int8 halves that.
-            if jax.default_backend() == "cpu" and verifier.dtype == "bfloat16":
-                self._quantization = "int8"
-            checkpoint = self._open(BUNDLED_HEAD, verifier.config)
-        elif name == "auto" and drafting and _is_larger_sibling(verifier):
-            checkpoint = self._small_sibling(verifier)
-            if checkpoint is None:
-                return _ngrams(vocab)
-        elif name == "auto" and drafting and has_mtp(model):
-            checkpoint = self._mtp(model)
+        if name == "auto":
+            checkpoint = self._automatic(model, verifier, drafting)
         if checkpoint is None:
-            self._refuse_options()
             return no_drafter(vocab) if name is None else _ngrams(vocab)
-        built_in = isinstance(checkpoint, MtpCheckpoint)
         try:
             drafter = checkpoint.load(verifier)
         except JspecError as error:
-            if not (built_in and name == "auto") or self._quantization:
+            if name != "auto" or not isinstance(checkpoint, MtpCheckpoint) or self._quantization:
                 raise
             warnings.warn(f"Drafting with n-grams, not the MTP head: {error}", stacklevel=1)
             return _ngrams(vocab)
-        own = "bundled" if isinstance(drafter, HeadDrafter) else BUNDLED_MODEL
-        source = own if name == "auto" else with_revision(name, self._revision)
-        described = describe(checkpoint, "the model's own" if built_in else source)
+        described = describe(checkpoint, self._source(checkpoint))
         if isinstance(drafter, HeadDrafter) and drafter.rotation is not None:
             described += ", corrected for QuaRot"
         if name != "auto":
             return Chosen(drafter, described, checkpoint)
         described += ", copying where the text repeats"
         return Chosen(CopyFirstDrafter(drafter), described, checkpoint)
+
+    def _automatic(
+        self, model: Checkpoint, verifier: Decoder, drafting: bool
+    ) -> DrafterCheckpoint | None:
+        """Return what "auto" drafts with beside n-grams."""
+        if _is_bundled_model(verifier):
+            # A CPU reads the head at every level of a tree, and int8 halves that.
+            if jax.default_backend() == "cpu" and verifier.dtype == "bfloat16":
+                self._quantization = "int8"
+            return self._open(BUNDLED_HEAD, verifier.config)
+        if drafting and _is_larger_sibling(verifier):
+            return self._small_sibling(verifier)
+        if drafting and has_mtp(model):
+            return self._mtp(model)
+        self._refuse_options()
+        return None
+
+    def _source(self, checkpoint: DrafterCheckpoint) -> str:
+        if isinstance(checkpoint, MtpCheckpoint):
+            return "the model's own"
+        if self.name != "auto":
+            return with_revision(self.name, self._revision)
+        return "bundled" if isinstance(checkpoint.config, HeadConfig) else BUNDLED_MODEL
 
     def _mtp(self, model: Checkpoint) -> MtpCheckpoint:
         if self._overrides:

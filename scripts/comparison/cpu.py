@@ -37,7 +37,7 @@ def large_model(inputs: Inputs) -> Json:
             for own, kind in GGUF_KINDS.items():
                 model, name = peers.gguf_file(LARGE_MODEL, kind), f"llama.cpp {kind}"
                 modes[name] = stack.enter_context(
-                    peers.llama_cpp(program, model, TOKENS, *drafting, *peers.LLAMA_DRAFTING[kind])
+                    peers.llama_cpp(program, model, TOKENS, *drafting, *peers.LLAMA_DRAFTING)
                 )
                 pairs.append((own, name))
         return summary(llm, race(modes, alone(inputs.prompts(llm)[:: inputs.every])), pairs)

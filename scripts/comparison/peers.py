@@ -33,10 +33,7 @@ LLAMA_NGRAMS = [
     *("--spec-type", "ngram-simple"),
     *("--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 3),
 ]
-LLAMA_DRAFTING = {
-    "F16": ["--spec-type", "draft-simple", "--spec-draft-n-max", 3],
-    "Q8_0": ["--spec-type", "draft-simple", "--spec-draft-n-max", 7, "--spec-draft-p-min", 0.5],
-}
+LLAMA_DRAFTING = ["--spec-type", "draft-simple", "--spec-draft-n-max", 7, "--spec-draft-p-min", 0.5]
 
 
 def transformers_modes(llm: LLM, max_tokens: int, batch: int = 1) -> dict[str, Mode]:

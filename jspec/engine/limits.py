@@ -53,7 +53,7 @@ class Limits:
     first_pages: int  # until requests need more, so that small calls leave the memory to others
     chunks: tuple[ChunkShape, ChunkShape]  # short and long
     shards: int = 1
-    most_rounds: int = CPU_ROUNDS  # programs, over all sizes of batch
+    most_rounds: int = CPU_ROUNDS  # programs, over all sizes of batch; pruning may add one
     recurrent: bool = False  # whether the model has recurrent layers
 
     @property

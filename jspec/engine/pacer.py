@@ -54,6 +54,8 @@ class Pacer:
 
     def plans_for(self, rows: int) -> Sequence[Plan]:
         """Return the smallest plan, those likeliest to pay in such a batch, and any for a seed."""
+        if self.plans[-1].prunes:
+            return self._pruning_plans(rows)
         most = 2 * self._costs.free_tokens if self._costs else math.inf
         drafts = [
             *self.plans[1:2],
@@ -96,8 +98,10 @@ class Pacer:
         """Forced text is accepted with any drafter, so the running acceptance does not count."""
         if self._keeps_one_shape(seeded):
             return self.plans[-1]
-        paid = self._paid(rows, busy)
-        return max(self.plans_for(rows), key=lambda x: self._speed(x, paid, length, USUAL_SKILL))
+        paid, plans = self._paid(rows, busy), self.plans_for(rows)
+        if plans[-1].prunes:  # Only the largest has room for forced text.
+            plans = [plans[0], plans[-1]]
+        return max(plans, key=lambda x: self._speed(x, paid, length, USUAL_SKILL))
 
     def widened(self, plan: Plan, rows: int) -> Plan:
         """Return the plan for a round in which a grammar may force text."""
@@ -154,6 +158,20 @@ class Pacer:
         self._accepted = fading * self._accepted + accepted
         nodes = self._expected_nodes if plan.prunes else plan.shape.nodes
         self._reached = fading * self._reached + rounds * _reach(nodes)
+
+    def _pruning_plans(self, rows: int) -> Sequence[Plan]:
+        """Pruning saves only the verifier's time, so in a batch a smaller draft can be faster.
+
+        To limit the programs, only the first size of batch above 1 that gains has such a draft.
+        """
+
+        def faster(size: int) -> list[Plan]:
+            speeds = {x: self._speed(x, size, 1, USUAL_SKILL) for x in self.plans}
+            return [x for x in self.plans[1:-1] if speeds[x] > speeds[self.plans[-1]]]
+
+        first = min((size for size in self._shapes if size > 1 and faster(size)), default=None)
+        left_out = set(self.plans[1:-1]).difference(faster(rows) if rows == first else ())
+        return [x for x in self.plans if x not in left_out]
 
     def _keeps_one_shape(self, seeded: bool) -> bool:
         """Except under the coupled rule, a seed's text depends on the shape of the draft."""

@@ -103,3 +103,22 @@ def test_on_the_cpu_kernels_padding_costs_nothing():
     for _ in range(2):
         pacer.note_time(PRUNING[0], 32, 1, 1, 0.0099, busy=1)
     assert [pacer.rounds_per_call(PRUNING[0], 32, 1, busy) for busy in (1, 32)] == [10, 1]
+
+
+def avx512_pacer(monkeypatch):
+    """The costs are those that a Zen 5 gave for SmolLM2-135M."""
+    monkeypatch.setattr("jspec.engine.choices.library", SimpleNamespace(tile_rows=8))
+    costs = Costs(free_tokens=19, draft_step=0.058, cached_token=8.6e-5, group=3, tile_rows=8)
+    return Pacer(choose_plans(None, "auto", "cpu"), costs, {1: 1, 8: 1, 32: 1})
+
+
+def test_a_full_batch_drafts_one_token_where_a_tree_costs_too_much(monkeypatch):
+    pacer = avx512_pacer(monkeypatch)
+    assert [pacer.choose(8, 150, busy=busy).shape.nodes for busy in (2, 8)] == [7, 1]
+    assert pacer.choose_guided(8, 150, False, 8).shape.nodes == 7
+
+
+def test_the_single_draft_adds_one_program(monkeypatch):
+    pacer = avx512_pacer(monkeypatch)
+    sizes = [[x.shape.nodes for x in pacer.plans_for(rows)] for rows in (1, 8, 32)]
+    assert sizes == [[0, 7], [0, 1, 7], [0, 7]]

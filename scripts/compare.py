@@ -26,6 +26,8 @@ BARS = {
     "greedy plain": "jspec, no drafts",
     "llama.cpp F16": "llama.cpp F16",
     "llama.cpp F16, n-grams": "llama.cpp F16, n-grams",
+    "llama.cpp BF16": "llama.cpp BF16",
+    "llama.cpp BF16, n-grams": "llama.cpp BF16, n-grams",
     "int8": "jspec int8",
     "int8 plain": "jspec int8, no drafts",
     "llama.cpp Q8_0": "llama.cpp Q8_0",
@@ -52,7 +54,7 @@ def draw(figure: Any, headline: dict[str, Any]) -> None:
     right.set(title="By MT-Bench category", xlabel="Over jspec with no drafts")
     for axes in (left, right):
         axes.invert_yaxis()
-        axes.margins(x=0.15)
+        axes.margins(x=0.2)
 
 
 def main(

@@ -17,7 +17,8 @@ from jspec.checkpoints.verifier import Checkpoint
 from jspec.engine.drafter_choice import BUNDLED_MODEL
 from jspec.engine.llm import engine_of, llm_over
 
-GGUF_KINDS = {"greedy": "F16", "int8": "Q8_0"}  # by jspec's mode
+# Each has jspec's mode. Whether F16 or BF16 is faster depends on the processor.
+GGUF_KINDS = {"F16": "greedy", "BF16": "greedy", "Q8_0": "int8"}
 FORMATS = {"FP8": "fp8 dynamic", "4-bit": "w4a16 in groups of 64"}
 PREFILL_TOKENS, TURNS = 512, 5
 
@@ -30,11 +31,11 @@ def large_model(inputs: Inputs) -> Json:
     """Both engines draft with the 135M in 8 bits."""
     modes = _both(llm := load(LARGE_MODEL), "greedy")
     modes |= _both(load(LARGE_MODEL, quantization="int8"), "int8")
-    pairs = [(own, f"{own} plain") for own in GGUF_KINDS]
+    pairs = [(own, f"{own} plain") for own in ("greedy", "int8")]
     with ExitStack() as stack:
         if program := inputs.llama_program:
             drafting = ["--spec-draft-model", peers.gguf_file(BUNDLED_MODEL, "Q8_0")]
-            for own, kind in GGUF_KINDS.items():
+            for kind, own in GGUF_KINDS.items():
                 model, name = peers.gguf_file(LARGE_MODEL, kind), f"llama.cpp {kind}"
                 modes[name] = stack.enter_context(
                     peers.llama_cpp(program, model, TOKENS, *drafting, *peers.LLAMA_DRAFTING)
@@ -83,7 +84,7 @@ def prefill(inputs: Inputs) -> Json:
     prompts = [text[i * PREFILL_TOKENS : (i + 1) * PREFILL_TOKENS] for i in range(2 * TURNS)]
     with ExitStack() as stack:
         if program := inputs.llama_program:
-            for own, kind in GGUF_KINDS.items():
+            for kind, own in GGUF_KINDS.items():
                 server = peers.llama_cpp(program, peers.gguf_file(BUNDLED_MODEL, kind), 1)
                 modes[name := f"llama.cpp {kind}"] = stack.enter_context(server)
                 pairs.append((own, name))

@@ -103,7 +103,7 @@ for line in sys.stdin:
 
 
 def gguf_file(name: str, kind: str) -> Path:
-    """Return a SmolLM2 model with F16 or Q8_0 matrices. It is kept, since writing takes minutes."""
+    """Return a SmolLM2 model with matrices of that kind. It is kept, since writing is slow."""
     path = cache_folder() / "gguf" / f"{name.rpartition('/')[2]}-{kind}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -64,7 +64,7 @@ def headline(inputs: Inputs) -> Json:
     with ExitStack() as stack:
         if program:
             settings: dict[str, list[object]] = {"": [], ", n-grams": peers.LLAMA_NGRAMS}
-            for (own, kind), suffix in product(cpu.GGUF_KINDS.items(), settings):
+            for (kind, own), suffix in product(cpu.GGUF_KINDS.items(), settings):
                 model, name = peers.gguf_file(BUNDLED_MODEL, kind), f"llama.cpp {kind}{suffix}"
                 server = peers.llama_cpp(program, model, TOKENS, *settings[suffix])
                 modes[name] = stack.enter_context(server)

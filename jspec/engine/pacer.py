@@ -6,6 +6,7 @@ import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 
 from jspec.decoding.state import Plan
@@ -39,6 +40,7 @@ class Pacer:
         `shapes` limits how many shapes of draft each size of batch may have.
         """
         self.plans, self._costs = tuple(plans), costs
+        self._ends = [self.plans[0], *self.plans[1:][-1:]]  # the smallest and the largest
         self._native = costs is not None and costs.native
         self._shapes = shapes or {}
         # Both hold seconds for each unit of `Costs`, by plan and rows.
@@ -55,7 +57,8 @@ class Pacer:
     def plans_for(self, rows: int) -> Sequence[Plan]:
         """Return the smallest plan, those likeliest to pay in such a batch, and any for a seed."""
         if self.plans[-1].prunes:
-            return self._pruning_plans(rows)
+            gains = rows == self._rows_with_smaller_draft
+            return self._pruning_plans(rows) if gains else self._ends
         most = 2 * self._costs.free_tokens if self._costs else math.inf
         drafts = [
             *self.plans[1:2],
@@ -69,7 +72,8 @@ class Pacer:
 
     def usual(self, rows: int, length: int) -> Plan:
         """Return the best plan for a typical drafter, whatever has been seen so far."""
-        return max(self.plans_for(rows), key=lambda x: self._speed(x, rows, length, USUAL_SKILL))
+        plans = self._pruning_plans(rows) if self.plans[-1].prunes else self.plans_for(rows)
+        return max(plans, key=lambda x: self._speed(x, rows, length, USUAL_SKILL))
 
     def choose(self, rows: int, length: int, seeded: bool = False, busy: int | None = None) -> Plan:
         """`length` is that of the longest row, and `seeded` says whether any has a seed.
@@ -98,9 +102,9 @@ class Pacer:
         """Forced text is accepted with any drafter, so the running acceptance does not count."""
         if self._keeps_one_shape(seeded):
             return self.plans[-1]
-        paid, plans = self._paid(rows, busy), self.plans_for(rows)
-        if plans[-1].prunes:  # Only the largest has room for forced text.
-            plans = [plans[0], plans[-1]]
+        # Of the plans that prune, only the largest has room for forced text.
+        plans = self._ends if self.plans[-1].prunes else self.plans_for(rows)
+        paid = self._paid(rows, busy)
         return max(plans, key=lambda x: self._speed(x, paid, length, USUAL_SKILL))
 
     def widened(self, plan: Plan, rows: int) -> Plan:
@@ -159,19 +163,17 @@ class Pacer:
         nodes = self._expected_nodes if plan.prunes else plan.shape.nodes
         self._reached = fading * self._reached + rounds * _reach(nodes)
 
-    def _pruning_plans(self, rows: int) -> Sequence[Plan]:
-        """Pruning saves only the verifier's time, so in a batch a smaller draft can be faster.
+    def _pruning_plans(self, rows: int) -> list[Plan]:
+        """Pruning saves only the verifier's time, so in a batch a smaller draft can be faster."""
+        speeds = {x: self._speed(x, rows, 1, USUAL_SKILL) for x in self.plans}
+        tree = speeds[self.plans[-1]]
+        return [x for x in self.plans if x in self._ends or (rows > 1 and speeds[x] > tree)]
 
-        To limit the programs, only the first size of batch above 1 that gains has such a draft.
-        """
-
-        def faster(size: int) -> list[Plan]:
-            speeds = {x: self._speed(x, size, 1, USUAL_SKILL) for x in self.plans}
-            return [x for x in self.plans[1:-1] if speeds[x] > speeds[self.plans[-1]]]
-
-        first = min((size for size in self._shapes if size > 1 and faster(size)), default=None)
-        left_out = set(self.plans[1:-1]).difference(faster(rows) if rows == first else ())
-        return [x for x in self.plans if x not in left_out]
+    @cached_property
+    def _rows_with_smaller_draft(self) -> int | None:
+        """To limit the programs, only the first size of batch that gains has such a draft."""
+        gaining = (x for x in self._shapes if self._pruning_plans(x) != self._ends)
+        return min(gaining, default=None)
 
     def _keeps_one_shape(self, seeded: bool) -> bool:
         """Except under the coupled rule, a seed's text depends on the shape of the draft."""

@@ -122,3 +122,8 @@ def test_the_single_draft_adds_one_program(monkeypatch):
     pacer = avx512_pacer(monkeypatch)
     sizes = [[x.shape.nodes for x in pacer.plans_for(rows)] for rows in (1, 8, 32)]
     assert sizes == [[0, 7], [0, 1, 7], [0, 7]]
+
+
+def test_the_functional_api_gets_the_single_draft_at_any_size_that_it_suits(monkeypatch):
+    pacer = avx512_pacer(monkeypatch)
+    assert [pacer.usual(rows, 1).shape.nodes for rows in (1, 7, 8)] == [7, 1, 1]

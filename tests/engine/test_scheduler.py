@@ -28,7 +28,7 @@ def ids(results):
 
 @pytest.fixture(scope="module", params=tiered(["cpu", "xla"], quick=["cpu"], slow=["xla"]))
 def warm(model, trained_head, request):
-    """Default settings, less three of XLA's shapes, which would only add to the compile time."""
+    """Default settings, with one shape of draft. The others would only add to the compile time."""
     llm = LLM(model, drafter=trained_head, max_num_seqs=4, kernels=request.param)
     plain, *drafts = engine_of(llm).pacer.plans
     llm = variant(llm, plans=[plain, [x for x in drafts if x.shape.nodes <= 7][-1]])
@@ -247,15 +247,15 @@ def test_before_warm_up_a_lone_request_does_not_inherit_the_last_batch(llm_with,
     assert calls[-1] == (1, 1)
 
 
-def test_the_single_draft_and_the_tree_can_take_turns(model, trained_head, llm_with, monkeypatch):
+def test_the_cpu_kernels_three_shapes_can_take_turns(model, trained_head, llm_with, monkeypatch):
     llm, (prompts, params) = LLM(model, drafter=trained_head, max_num_seqs=4), mixed(4)
     expected, rng = ids(llm_with(None).generate(prompts, params)), np.random.default_rng(0)
-    monkeypatch.setattr(Pacer, "choose", lambda self, *_: self.plans[rng.integers(1, 3)])
+    monkeypatch.setattr(Pacer, "choose", lambda self, *_: self.plans[rng.integers(3)])
     monkeypatch.setattr(Pacer, "rounds_per_call", lambda *_: 1)
     results = llm.generate(prompts, params)
     assert ids(results) == expected
     sizes = {size for x in results for size in x.stats.num_rounds_by_draft_size}
-    assert sizes == {1, engine_of(llm).plan.shape.nodes}
+    assert sizes == {0, 1, engine_of(llm).plan.shape.nodes}
 
 
 def test_prices_cut_the_tree_and_leave_the_text(model, trained_head, monkeypatch):

@@ -247,6 +247,14 @@ def test_the_engine_chooses_only_among_chains(folder, kernels):
     assert len(plans) > 1 and not any(plan.shape.branches for plan in plans)
 
 
+@pytest.mark.slow
+def test_the_single_draft_of_a_batch_gives_transformers_ids(llm, expected):
+    prompts = IDS[:, :9].tolist()
+    results = variant(llm, plans=[engine_of(llm).setup.plans[1]]).generate(prompts, GREEDY)
+    assert [x.token_ids for x in results] == list(map(expected, prompts))
+    assert list(results[0].stats.num_rounds_by_draft_size) == [1]
+
+
 def test_a_tree_is_refused(llm):
     with pytest.raises(JspecError, match="Gated DeltaNet layers can verify a chain"):
         with_tree(llm).generate([1, 2], GREEDY)

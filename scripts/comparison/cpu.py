@@ -4,6 +4,7 @@ import statistics
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -28,18 +29,18 @@ def _both(llm: LLM, name: str) -> Json:
 
 
 def large_model(inputs: Inputs) -> Json:
-    """Both engines draft with the 135M in 8 bits."""
+    """Both engines run with and without drafts from the 135M in 8 bits."""
     modes = _both(llm := load(LARGE_MODEL), "greedy")
     modes |= _both(load(LARGE_MODEL, quantization="int8"), "int8")
     pairs = [(own, f"{own} plain") for own in ("greedy", "int8")]
     with ExitStack() as stack:
         if program := inputs.llama_program:
-            drafting = ["--spec-draft-model", peers.gguf_file(BUNDLED_MODEL, "Q8_0")]
-            for kind, own in GGUF_KINDS.items():
-                model, name = peers.gguf_file(LARGE_MODEL, kind), f"llama.cpp {kind}"
-                modes[name] = stack.enter_context(
-                    peers.llama_cpp(program, model, TOKENS, *drafting, *peers.LLAMA_DRAFTING)
-                )
+            drafter = ["--spec-draft-model", peers.gguf_file(BUNDLED_MODEL, "Q8_0")]
+            settings = {"": [], ", drafts": [*drafter, *peers.LLAMA_DRAFTING]}
+            for (kind, own), suffix in product(GGUF_KINDS.items(), settings):
+                model, name = peers.gguf_file(LARGE_MODEL, kind), f"llama.cpp {kind}{suffix}"
+                server = peers.llama_cpp(program, model, TOKENS, *settings[suffix])
+                modes[name] = stack.enter_context(server)
                 pairs.append((own, name))
         return summary(llm, race(modes, alone(inputs.prompts(llm)[:: inputs.every])), pairs)
 

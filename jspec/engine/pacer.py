@@ -171,9 +171,14 @@ class Pacer:
 
     @cached_property
     def _rows_with_smaller_draft(self) -> int | None:
-        """To limit the programs, only the first size of batch that gains has such a draft."""
+        """To limit the programs, only the size of batch that gains most has such a draft."""
+
+        def gain(rows: int) -> float:
+            speeds = [self._speed(x, rows, 1, USUAL_SKILL) for x in self.plans]
+            return max(speeds[1:-1]) / max(speeds[0], speeds[-1])
+
         gaining = (x for x in self._shapes if self._pruning_plans(x) != self._ends)
-        return min(gaining, default=None)
+        return max(gaining, key=gain, default=None)
 
     def _keeps_one_shape(self, seeded: bool) -> bool:
         """Except under the coupled rule, a seed's text depends on the shape of the draft."""

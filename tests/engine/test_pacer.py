@@ -105,11 +105,11 @@ def test_on_the_cpu_kernels_padding_costs_nothing():
     assert [pacer.rounds_per_call(PRUNING[0], 32, 1, busy) for busy in (1, 32)] == [10, 1]
 
 
-def avx512_pacer(monkeypatch):
-    """The costs are those that a Zen 5 gave for SmolLM2-135M."""
+def avx512_pacer(monkeypatch, free_tokens=19, sizes=(1, 8, 32)):
+    """The default costs are those that a Zen 5 gave for SmolLM2-135M."""
     monkeypatch.setattr("jspec.engine.choices.library", SimpleNamespace(tile_rows=8))
-    costs = Costs(free_tokens=19, draft_step=0.058, cached_token=8.6e-5, group=3, tile_rows=8)
-    return Pacer(choose_plans(None, "auto", "cpu"), costs, {1: 1, 8: 1, 32: 1})
+    costs = Costs(free_tokens, draft_step=0.058, cached_token=8.6e-5, group=3, tile_rows=8)
+    return Pacer(choose_plans(None, "auto", "cpu"), costs, dict.fromkeys(sizes, 1))
 
 
 def test_a_full_batch_drafts_one_token_where_a_tree_costs_too_much(monkeypatch):
@@ -122,6 +122,13 @@ def test_the_single_draft_adds_one_program(monkeypatch):
     pacer = avx512_pacer(monkeypatch)
     sizes = [[x.shape.nodes for x in pacer.plans_for(rows)] for rows in (1, 8, 32)]
     assert sizes == [[0, 7], [0, 1, 7], [0, 7]]
+
+
+@pytest.mark.parametrize(("free_tokens", "rows"), [(8, 4), (14, 8), (19, 8)])
+def test_the_single_draft_goes_to_the_size_that_gains_most(monkeypatch, free_tokens, rows):
+    """With 14 free tokens, a batch of 4 would gain about 1% from it, and one of 8 over 10%."""
+    pacer = avx512_pacer(monkeypatch, free_tokens, sizes=(1, 4, 8))
+    assert [x for x in (1, 4, 8) if len(pacer.plans_for(x)) == 3] == [rows]
 
 
 def test_the_functional_api_gets_the_single_draft_at_any_size_that_it_suits(monkeypatch):

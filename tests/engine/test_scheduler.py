@@ -3,6 +3,7 @@
 import gc
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -259,14 +260,17 @@ def test_the_cpu_kernels_three_shapes_can_take_turns(model, trained_head, llm_wi
 
 
 def test_prices_cut_the_tree_and_leave_the_text(model, trained_head, monkeypatch):
-    llm, results = LLM(model, drafter=trained_head, max_num_seqs=4), []
+    llm = LLM(model, drafter=trained_head, max_num_seqs=4)
     monkeypatch.setattr(Pacer, "choose", lambda self, *_: self.plans[-1])
-    nodes = engine_of(llm).plan.shape.nodes  # It depends on the processor.
+    plan = engine_of(llm).plan
+    nodes = plan.shape.nodes  # It depends on the processor, and a tree may end before it is full.
+    results = variant(llm, plans=[replace(plan, prunes=False)]).generate([5, 6, 7], seeded())
     for free in (0, 2, nodes):
         prices = (-0.01,) * free + (2.0,) * (nodes - free)
         monkeypatch.setattr(Pacer, "prices", lambda *_, prices=prices: prices)
         results += llm.generate([5, 6, 7], seeded())
-    none, few, all_ = (x.stats for x in results)
-    assert ids(results) == ids(results[:1]) * 3
+    uncut, none, few, all_ = (x.stats for x in results)
+    assert ids(results) == ids(results[:1]) * 4
     assert (none.num_draft_tokens, few.num_draft_tokens) == (0, 2 * few.num_drafts)
-    assert all_.num_draft_tokens > 0.6 * nodes * all_.num_drafts and few.num_accepted_tokens > 0
+    assert (all_.num_drafts, all_.num_draft_tokens) == (uncut.num_drafts, uncut.num_draft_tokens)
+    assert all_.num_draft_tokens > 2 * all_.num_drafts and few.num_accepted_tokens > 0

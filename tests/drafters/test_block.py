@@ -48,13 +48,23 @@ def outcome(llm, prompts, params=GREEDY):
     return [x.token_ids for x in results], total(x.stats for x in results).mean_acceptance_length
 
 
-def test_chains_and_trees_give_plain_decodings_ids_in_fewer_rounds(llm, llm_with, prompts):
+def test_chains_and_trees_give_plain_decodings_ids_in_fewer_rounds(llm, llm_with, store):
+    """A tree ends early where the head is unsure, so on a few prompts a chain can beat it."""
+    prompts = [store.read(number, "prompt").tolist() for number in range(0, 60, 2)]
     assert "DSpark head" in repr(llm)
     (expected, _), (ids, chain) = outcome(llm_with(None), prompts), outcome(llm, prompts)
     assert ids == expected and chain > 2
     ids, tree = outcome(with_tree(llm, nodes=10), prompts)
     assert ids == expected and tree > chain
     assert outcome(blinded(llm), prompts)[1] < chain
+
+
+def test_a_tree_that_never_ends_early_drafts_the_whole_block(llm, prompts, monkeypatch):
+    monkeypatch.setattr("jspec.drafters.growth.LEAST_CHANCE", 0.0)
+    results = with_tree(llm, nodes=12).generate(prompts, GREEDY)
+    (expected, chain), stats = outcome(llm, prompts), total(x.stats for x in results)
+    assert [x.token_ids for x in results] == expected
+    assert stats.mean_acceptance_length > chain and stats.num_accepted_by_position[3] > 0
 
 
 @pytest.mark.parametrize("options", [{"kernels": "xla"}, {"drafter_quantization": "int8"}], ids=str)

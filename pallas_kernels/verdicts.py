@@ -3,13 +3,14 @@
 import hashlib
 import json
 import logging
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 import jaxlib
+
+from pallas_kernels.user_cache import cache_folder
 
 FORMAT_VERSION = 1
 NO_MEMORY = re.compile("resource.exhausted|out.of.memory", re.IGNORECASE)
@@ -41,12 +42,12 @@ def check_again(kernels: str, group: str = "sampling") -> None:
 
 def store(kernels: str, found: str | None, group: str = "sampling") -> None:
     """Keep a verdict for later processes."""
-    path, content = file_of(kernels, group), _setup(kernels, group) | {"problem": found}
+    content = _setup(kernels, group) | {"problem": found}
     try:
+        path = file_of(kernels, group)
         if found and NO_MEMORY.search(found):  # The next program may have more.
             path.unlink(missing_ok=True)
         else:
-            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(content), encoding="utf-8")
     except OSError as error:
         logging.getLogger(__name__).warning("The kernels' self-check is not kept: %s.", error)
@@ -54,11 +55,7 @@ def store(kernels: str, found: str | None, group: str = "sampling") -> None:
 
 def file_of(kernels: str, group: str = "sampling") -> Path:
     digest = hashlib.sha256(json.dumps(_setup(kernels, group)).encode()).hexdigest()[:16]
-    return cache_folder() / "kernel-checks" / f"{kernels}-{digest}.json"
-
-
-def cache_folder() -> Path:
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "jspec")
+    return cache_folder("kernel-checks") / f"{kernels}-{digest}.json"
 
 
 def _setup(kernels: str, group: str) -> dict[str, object]:

@@ -12,6 +12,8 @@ import jax
 import jaxlib
 from filelock import FileLock
 
+from pallas_kernels.user_cache import PRIVATE, is_trusted
+
 SOURCES = Path(__file__).with_name("src")
 # Without contraction, a sum rounds alike in the code for every number of rows.
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-pthread")
@@ -35,24 +37,24 @@ def library(folder: Path) -> Path:
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir())]
     key = repr((command, macros, sources, jaxlib.__version__, platform.libc_ver()))
     path = folder / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
-    if _is_whole(path):
+    if _is_loadable(path):
         return path
-    folder.mkdir(parents=True, exist_ok=True)
     # The lock spares other processes the work. The rename leaves a loaded library as it is.
     with FileLock(path.with_suffix(".lock")), TemporaryDirectory(dir=folder) as scratch:
-        if not _is_whole(path):
+        if not _is_loadable(path):
             built = Path(scratch, path.name)
             command += ["-shared", "-fPIC", "-fvisibility=hidden", "-I", jax.ffi.include_dir()]
             _run([*command, str(SOURCES / "xla.cc"), "-o", str(built)])
             path.with_suffix(".sha256").write_bytes(_digest(built))
+            built.chmod(PRIVATE)
             built.replace(path)
     return path
 
 
-def _is_whole(path: Path) -> bool:
-    """Loading a library that a crash or a full disk has cut short would kill the process."""
+def _is_loadable(path: Path) -> bool:
+    """A library that was cut short would kill the process, and another user's could do anything."""
     try:
-        return path.with_suffix(".sha256").read_bytes() == _digest(path)
+        return is_trusted(path) and path.with_suffix(".sha256").read_bytes() == _digest(path)
     except OSError:
         return False
 

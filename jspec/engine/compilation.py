@@ -14,7 +14,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from tqdm import tqdm
 
-from pallas_kernels.verdicts import cache_folder
+from pallas_kernels.user_cache import cache_folder
 
 logger = logging.getLogger("jspec")
 compile_logger = logging.getLogger("jspec.compilation")
@@ -38,14 +38,12 @@ def use_persistent_cache() -> None:
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
         return
-    folder = cache_folder() / "jax"
-    ours = settings["jax_compilation_cache_dir"] in (None, "", str(folder))
-    if not ours or not settings["jax_enable_compilation_cache"]:
+    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = cache_folder("jax")
     except OSError as error:
-        logger.warning("Compiled code is not kept: %s: %s.", folder, error.strerror)
+        logger.warning("Compiled code is not kept: %s: %s.", error.filename, error.strerror)
         return
     with suppress(OSError):  # A cache that is read-only still serves.
         _remove_damaged_entries(folder)

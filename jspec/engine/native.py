@@ -14,7 +14,7 @@ from jspec.engine import native_check
 from jspec.errors import JspecError, first_line
 from jspec.models.meshes import in_any_process
 from pallas_kernels.backends import warn_once
-from pallas_kernels.verdicts import cache_folder
+from pallas_kernels.user_cache import cache_folder
 
 logger = logging.getLogger("jspec")
 
@@ -34,7 +34,7 @@ def start() -> Future[str | None]:
 def _prepare(threads: int) -> str | None:
     try:
         try:
-            return _load(cache_folder() / "cpu", threads)
+            return _load(cache_folder("cpu"), threads)
         except OSError as error:
             logger.warning("The CPU kernels are not kept: %s.", error)
             with TemporaryDirectory() as folder:

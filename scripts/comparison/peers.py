@@ -24,7 +24,7 @@ from jspec.checkpoints.verifier import Checkpoint
 from jspec.cpu.library import thread_count
 from jspec.engine.drafter_choice import BUNDLED_MODEL
 from jspec.engine.llm import engine_of
-from pallas_kernels.verdicts import cache_folder
+from pallas_kernels.user_cache import cache_folder
 
 LOOKUP_TOKENS = 10  # the value in transformers' guide to prompt lookup
 # The fastest of the settings that docs/performance.md lists.
@@ -104,7 +104,7 @@ for line in sys.stdin:
 
 def gguf_file(name: str, kind: str) -> Path:
     """Return a SmolLM2 model with matrices of that kind. It is kept, since writing is slow."""
-    path = cache_folder() / "gguf" / f"{name.rpartition('/')[2]}-{kind}.gguf"
+    path = cache_folder("gguf") / f"{name.rpartition('/')[2]}-{kind}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         _write_gguf(Checkpoint.open(name), kind, unfinished := path.with_suffix(".part"))

@@ -16,7 +16,7 @@ from jspec.cpu import build, library, ops
 from jspec.engine import native, native_check
 from jspec.engine.llm import engine_of
 from jspec.models.packed import pack
-from pallas_kernels.verdicts import cache_folder
+from pallas_kernels.user_cache import cache_folder
 from tests.cpu.cases import STORAGES, normal
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
@@ -57,7 +57,7 @@ def test_a_compilers_error_is_named(first_use, model, monkeypatch):
 
 
 def test_wrong_results_fail_the_self_check(model, monkeypatch, tmp_path, request):
-    (path := tmp_path / "kernels.so").symlink_to(build.library(cache_folder() / "cpu"))
+    (path := tmp_path / "kernels.so").symlink_to(build.library(cache_folder("cpu")))
     request.getfixturevalue("first_use")
     monkeypatch.setattr(build, "library", lambda _: path)
     monkeypatch.setattr(ops, "product", lambda *x, right=ops.product: 1.05 * right(*x))
@@ -93,10 +93,13 @@ def test_racing_builds_compile_once_for_each_processor(first_use, monkeypatch, t
     assert (tmp_path / "compiler.log").read_text().split() == ["run", "run"]
     build.library(tmp_path).write_text("cut")
     assert build.library(tmp_path).read_text() == "half whole"
+    build.library(tmp_path).chmod(0o777)  # Anyone could have changed it, and its checksum.
+    assert build.library(tmp_path).stat().st_mode & 0o777 == 0o700
+    assert len((tmp_path / "compiler.log").read_text().split()) == 4
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(monkeypatch, tmp_path, caplog):
-    real, folders = build.library(cache_folder() / "cpu"), []
+    real, folders = build.library(cache_folder("cpu")), []
 
     def built_in(folder):
         folder.mkdir(parents=True, exist_ok=True)

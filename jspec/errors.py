@@ -1,6 +1,7 @@
 """The one error type that users see, and the checks that raise it."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -78,3 +79,10 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise JspecError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
     return value
+
+
+def check_pattern(name: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise JspecError(f"{name} {pattern!r} is not a pattern: {error}.") from None

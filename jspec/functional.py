@@ -8,7 +8,6 @@
 Weights and state are pytrees whose layout is private.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jspec.checkpoints.updates import given_tensors
+from jspec.checkpoints.updates import Arrays, given_tensors
 from jspec.decoding import keys, programs
 from jspec.decoding import round as rounds
 from jspec.decoding.prefill import prefill_chunk
@@ -25,7 +24,9 @@ from jspec.decoding.settings import Settings
 from jspec.decoding.state import FAILED, RUNNING, Models, Plan, cleared
 from jspec.decoding.state import State as Slots
 from jspec.engine.engine import Setup
+from jspec.engine.forks import refuse_fork
 from jspec.engine.llm import LLM, engine_of
+from jspec.engine.new_weights import take_mtp, with_drafter
 from jspec.engine.pacer import USUAL_SKILL, Pacer
 from jspec.engine.params import SamplingParams
 from jspec.engine.requests import RequestBuilder
@@ -46,6 +47,7 @@ ON_THE_HOST = {
     "prompt_logprobs": "use LLM.generate",
     "include_stop_str_in_output": "it returns ids, not text",
     "skip_special_tokens": "it returns ids, not text",
+    "cache_salt": "its rows never share pages",
 }
 
 
@@ -88,22 +90,25 @@ def get_weights(llm: LLM) -> Weights:
     return Weights(leaves, model, engine.setup, engine.pacer, engine.requests)
 
 
-def update_weights(weights: Weights, arrays: Mapping[str, Any]) -> Weights:
+def update_weights(weights: Weights, arrays: Arrays) -> Weights:
     """Return `weights` with a new verifier, which recompiles nothing. Call it outside `jit`.
 
-    `arrays` holds every tensor of the model as a JAX or NumPy array, with the name and shape that
-    transformers saves it under. They are cast, quantized and sharded as the `LLM` loaded its own,
-    and what the drafter borrows is taken from them.
+    `arrays` holds every tensor of the model as a JAX, NumPy or torch array, with the name and shape
+    that transformers saves it under. They are cast, quantized and sharded as the `LLM` loaded its
+    own, and what the drafter borrows is taken from them.
     """
-    setup, mesh = weights._setup, weights._model.mesh
-    tensors = given_tensors(arrays, setup.verifier)
+    refuse_fork()
+    setup = weights._setup
+    mesh = weights._model.mesh
+    tensors = given_tensors(arrays, setup.verifier, setup.locations)
+    mtp = take_mtp(tensors, setup.chosen)
     with use_mesh(mesh):
         verifier = with_kernels(setup.checkpoint.load(mesh, tensors), setup.verifier.kernels)
         if len({jax.tree.structure(x) for x in (verifier, setup.verifier)}) > 1:
             raise JspecError(
                 "The new arrays must be those of the loaded model, and stored as they were."
             )
-        verifier, chosen = setup.chosen.refreshed(setup.verifier, verifier)
+        verifier, chosen = with_drafter(setup.verifier, verifier, setup.chosen, mtp)
     return replace(weights, _leaves=programs.ModelDef.of(Models(verifier, chosen.drafter))[1])
 
 
@@ -111,6 +116,7 @@ def make_state(
     weights: Weights, params: SamplingParams, *, batch_size: int, max_prompt_length: int
 ) -> State:
     """Return idle rows with room for a prompt and `params.max_tokens` more."""
+    refuse_fork()
     shards = weights._model.data_shards
     if not isinstance(params, SamplingParams) or params.max_tokens is None or params.n > 1:
         raise JspecError("params must be one SamplingParams, with max_tokens set and n left at 1.")

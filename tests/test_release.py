@@ -1,4 +1,4 @@
-"""What users wrote and stored with the first release still works."""
+"""What users wrote and stored with earlier releases still works."""
 
 import json
 import shutil
@@ -9,6 +9,7 @@ import pytest
 from jspec import Chunk, Completion
 from jspec.cli.main import run
 from tests import tiny
+from tests.checkpoints.test_weight_files import hub  # noqa: F401
 
 RELEASED = Path(__file__).parent / "fixtures" / "release-1a330ef"
 COUNTS = ["num_output_tokens", "num_drafts", "num_accepted_tokens", "acceptance_by_position"]
@@ -54,3 +55,21 @@ def test_results_can_be_built_from_their_released_fields():
     shared = {"text": "Hi", "token_ids": [1], "logprobs": None, "stats": None}
     failed = Completion(**shared, prompt_token_ids=[0], finish_reason="error", error="Why")
     assert (failed.text, failed.origins, Chunk(**shared).origins) == ("Hi", [], [])
+
+
+def test_version_1_of_the_results_resumes_with_the_settings_that_it_began_with(
+    hub,  # noqa: F811
+    model_copy,
+    tmp_path,
+):
+    released, out = RELEASED.with_name("release-8cae1ab"), tmp_path / "results.jsonl"
+    hub["a/model"] = model_copy
+    tiny.write_json(model_copy / "generation_config.json", {"top_k": 1})  # It did not read this.
+    flags = ["--model=a/model", f"--prompts={released / 'prompts.jsonl'}", f"--output={out}"]
+    flags += ["--drafter=none", "--seed=1", "--max-tokens=6"]
+    *kept, last = (released / "results.jsonl").read_text().splitlines(keepends=True)
+    out.write_text("".join(kept))
+    for _ in range(2):
+        assert run(["generate", *flags]) == 0
+        *old, new = out.read_text().splitlines(keepends=True)
+        assert (old, json.loads(new)["token_ids"]) == (kept, json.loads(last)["token_ids"])

@@ -4,7 +4,9 @@ transformers' own config classes import torch wherever it is installed, which wo
 every start. The defaults here are those of its classes.
 """
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from jspec.checkpoints.rope import read_rope, rope_settings
@@ -36,6 +38,7 @@ _HYBRID_MOE = _HYBRID | {
     "shared_expert_intermediate_size": 512,
     "norm_topk_prob": True,
 }
+DUAL_CHUNKS = "dual_chunk_attention_config"
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 TEXT_ONLY = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
 # model_type -> the values of absent keys
@@ -76,21 +79,34 @@ QK_NORMS: dict[str, Literal["head", "whole"]] = {
 }
 
 
-def model_config(written: Mapping[str, Any]) -> DecoderConfig:
-    """Read a whole model's config. Any head may use partial RoPE, but only some models do."""
+def model_config(written: Mapping[str, Any], length: int | None = None) -> DecoderConfig:
+    """Read a whole model's config. Any head may use partial RoPE, but only some models do.
+
+    `length` is the context that the user asked for.
+    """
     if "transformer_layer_config" in written or "draft_vocab_size" in written:
         raise JspecError("This is a draft head, not a model; pass it as the drafter.")
+    for name in map(str, written.get("architectures") or ()):
+        if re.search("Classification|QuestionAnswering|Reward", name):
+            raise JspecError(f"A {name} scores text, and has no LM head to generate with.")
     if text := check_object("text_config", written.get("text_config")):
+        rope = rope_settings(text, written)
         tied = written.get("tie_word_embeddings") or text.get("tie_word_embeddings")
         written = {**text, "model_type": written.get("model_type"), "tie_word_embeddings": tied}
-    config = decoder_config(written)
+        written |= {"rope_parameters": rope, "rope_scaling": None}
+    if written.get("is_causal") is False or written.get("use_bidirectional_attention"):
+        raise JspecError("Bidirectional attention (is_causal: false) is not supported.")
+    config = decoder_config(written, length)
+    if chunks := check_object(DUAL_CHUNKS, written.get(DUAL_CHUNKS)):  # It is plain within a chunk.
+        plain = _size(chunks, "chunk_size") - _size(chunks, "local_size", 0, least=0)
+        config = replace(config, max_positions=min(config.max_positions, plain))
     whole = 2 * len(config.rope_frequencies) == config.head_dim
     if not whole and config.family not in ("minimax_m2", *HYBRIDS):
         raise JspecError("A partial_rotary_factor other than 1 is not supported.")
     return config
 
 
-def decoder_config(written: Mapping[str, Any]) -> DecoderConfig:
+def decoder_config(written: Mapping[str, Any], length: int | None = None) -> DecoderConfig:
     family = written.get("model_type")
     family = TEXT_ONLY.get(str(family), family)
     if not isinstance(family, str) or family not in DEFAULTS:
@@ -110,10 +126,11 @@ def decoder_config(written: Mapping[str, Any]) -> DecoderConfig:
         raw.setdefault("partial_rotary_factor", _size(raw, "rotary_dim") / head_dim)
     if family == "qwen2_5_vl":
         raw["rope_parameters"] = {"mrope_section": [16, 24, 24]} | rope_settings(raw)
+        raw["rope_scaling"] = None
     if hybrid := family in HYBRIDS:  # In text, all the axes of M-RoPE have the same position.
         raw |= {"rope_parameters": rope_settings(raw) | {"mrope_section": None}}
         raw |= {"rope_scaling": None, "use_sliding_window": False}
-    rope = read_rope(raw, head_dim, _size(raw, "max_position_embeddings"))
+    rope = read_rope(raw, head_dim, _size(raw, "max_position_embeddings"), length)
     attention_bias = family in ("llama", "qwen3", "qwen3_moe", *HYBRIDS) and bool(
         raw.get("attention_bias")
     )

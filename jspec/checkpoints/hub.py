@@ -2,16 +2,29 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jspec.errors import JspecError, first_line
 
+ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
+# The lack of any other file is either harmless or an error later on.
+ESSENTIAL_FILES = ["config.json", GENERATION_CONFIG, ADAPTER_CONFIG]
 SMALL_FILES = [
-    *("*config.json", "*.index.json", "*description.json"),
-    *("*token*", "vocab.json", "merges.txt", "*chat_template*"),
+    *ESSENTIAL_FILES,
+    *("*.index.json", "preprocessor_config.json", "processor_config.json"),
+    *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
+    *("quant_model_description.json", "tokenizer*.json", "tokenizer.model", "vocab.json"),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 ]
+NO_GGUF = (
+    "jspec does not read GGUF. Give the hub id or folder of the model in transformers' format: a "
+    "config.json with safetensors, plain or in FP8, int8, GPTQ, AWQ or compressed-tensors."
+)
 
 
 class Source(NamedTuple):
@@ -24,6 +37,9 @@ class Source(NamedTuple):
     @property
     def config_file(self) -> Path:
         return self.folder / "config.json"
+
+    def small_files(self) -> list[Path]:
+        return [path for pattern in SMALL_FILES for path in self.folder.glob(pattern)]
 
     def has(self, names: Sequence[str]) -> bool:
         """Return whether these files are all in the folder, after downloading any that it lacks."""
@@ -38,6 +54,18 @@ class Source(NamedTuple):
 
 def locate(name: str | os.PathLike[str], role: str, revision: str | None = None) -> Source:
     """Take a local folder as it is, or download a hub id's configs and tokenizer."""
+    named_gguf = re.search(r"(\b|_)gguf(:\w+)?$", str(name), re.IGNORECASE)
+    refusal = JspecError(f"Could not load the {role} {str(name)!r}: {NO_GGUF}")
+    if named_gguf and not os.path.isdir(os.path.expanduser(name)):
+        raise refusal
+    source = _locate(name, role, revision)
+    described = any((source.folder / x).exists() for x in ("config.json", ADAPTER_CONFIG))
+    if not described and any(source.folder.glob("*.gguf")):
+        raise refusal
+    return source
+
+
+def _locate(name: str | os.PathLike[str], role: str, revision: str | None) -> Source:
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
         raise JspecError(f"The {role} must be a hub id or a folder, not {name!r}.")
     if revision is not None and not (isinstance(revision, str) and revision.strip()):
@@ -90,6 +118,9 @@ def _download(repo_id: str, role: str, patterns: list[str], **options: Any) -> P
             "Check the spelling, and HF_TOKEN if it is private."
         ) from error
     except Exception as error:  # The exception type depends on the hub client's HTTP library.
+        # Offline, the client refuses a cache that lacks any match, and transformers fetches fewer.
+        if patterns is SMALL_FILES and hasattr(error, "snapshot_path"):
+            return _download(repo_id, role, ESSENTIAL_FILES, **options)
         raise JspecError(
             f"Could not download the {role} {repo_id!r}; check the name and the network, or give "
             f"a local folder ({first_line(error.__cause__ or error)})."

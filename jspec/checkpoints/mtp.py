@@ -8,7 +8,8 @@ from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.decoder import build_layer
 from jspec.checkpoints.drafter import DrafterCheckpoint
 from jspec.checkpoints.heads.layouts import HeadLayout
-from jspec.checkpoints.names import MTP, with_common_names
+from jspec.checkpoints.locations import Locations, by_leaf
+from jspec.checkpoints.names import MTP
 from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Tensors
@@ -27,7 +28,7 @@ def has_mtp(model: Checkpoint) -> bool:
 
 
 def _own_tensors(model: Checkpoint) -> Tensors:
-    tensors = with_common_names(Tensors.of(model.source), model.config)
+    tensors = model.tensors()
     tensors.discard(*(name for name in tensors if not name.startswith(MTP)))
     return tensors
 
@@ -36,6 +37,7 @@ class MtpCheckpoint(DrafterCheckpoint):
     """Its files are the model's, so their `quantization_config` is its own too."""
 
     config: HeadConfig
+    locations: Locations  # of the loaded head's tensors, for new weights
 
     def __init__(self, model: Checkpoint, quantization: str | None = None):
         if not has_mtp(model):
@@ -54,7 +56,9 @@ class MtpCheckpoint(DrafterCheckpoint):
         tensors = _own_tensors(self._model)
         builder = Builder(tensors, verifier.dtype, self.scheme, Shards(verifier.mesh))
         with builder.building("Loading the drafter"):
-            return build_mtp(self.config, builder, verifier)
+            drafter = build_mtp(self.config, builder, verifier)
+        self.locations = by_leaf(builder.locations, drafter)
+        return drafter
 
 
 def mtp_config(model: DecoderConfig) -> HeadConfig:

@@ -2,11 +2,16 @@
 
 import re
 
+import numpy as np
+
 from jspec.checkpoints.config import HYBRIDS
-from jspec.checkpoints.tensors import Tensors
+from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.models.config import DecoderConfig
 
 RENAMED = {
+    # The wrappers of trainers: DDP, torch.compile, FSDP, checkpointing, TRL and PEFT
+    r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.": "",
+    r"^(module\.|pretrained_model\.|base_model\.model\.)+": "",
     r"^model\.(?=model\.|lm_head\.)": "",  # saved from inside a wrapper module
     r"^(model\.)?(language_model\.)+": "model.",
     r"^model\.(?=visual\.|mtp\.)": "",
@@ -20,6 +25,8 @@ RENAMED = {
 FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_activation_scale)?")
 VALUE_HEAD = "v_head."  # TRL's value head, which generation never uses
 MTP = "mtp."  # a head that is stored with its model
+EMBEDDING = "model.embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
 
 
 def with_common_names(tensors: Tensors, config: DecoderConfig) -> Tensors:
@@ -39,6 +46,15 @@ def with_common_names(tensors: Tensors, config: DecoderConfig) -> Tensors:
             parts = [f"{experts}.{{}}.{kind}_proj.weight{suffix}" for kind in kinds.split("_")]
             tensors.unstack(fused[0], parts)
     return tensors
+
+
+def drop_tied_copy(tensors: Tensors, config: DecoderConfig) -> None:
+    """A tied table may be stored twice. It is still one table, which new weights replace once."""
+    if config.tied_head and EMBEDDING in tensors and LM_HEAD in tensors:
+        first, second = (tensors.peek(name) for name in (EMBEDDING, LM_HEAD))
+        plain = first.dtype in FLOAT_TYPES and second.dtype in FLOAT_TYPES
+        if plain and np.array_equal(first.read(), second.read()):
+            tensors.discard(LM_HEAD)
 
 
 def _common_name(name: str) -> str:

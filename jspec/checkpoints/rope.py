@@ -2,16 +2,25 @@
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jspec.errors import JspecError, check_int, check_number, check_object
 
-# "mrope" has the frequencies of "default". So does "dynamic", within the unscaled context length.
+UNSCALED = ("default", "mrope")
 KINDS = ("default", "linear", "llama3", "yarn", "dynamic", "mrope")
+KIND_KEYS = ("rope_type", "type")
 DEFAULT_THETA = 10000.0
 ORIGINAL_LENGTH = "original_max_position_embeddings"
+FLAT_KEYS = ("rope_theta", "partial_rotary_factor", ORIGINAL_LENGTH)
+BASE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+SCALING_KEYS = (
+    *("factor", ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow"),
+    *("attention_factor", "attn_factor", "mscale", "mscale_all_dim", "truncate"),
+)
+IDLE_KEYS = ("finetuned",)
 
 
 class Rope(NamedTuple):
@@ -21,14 +30,37 @@ class Rope(NamedTuple):
     sections: tuple[int, ...]
 
 
-def rope_settings(raw: Mapping[str, Any]) -> dict[str, Any]:
-    rope = {key: raw[key] for key in ("rope_theta", "partial_rotary_factor") if raw.get(key)}
-    for key in ("rope_parameters", "rope_scaling"):
-        rope |= check_object(key, raw.get(key))
+def rope_settings(raw: Mapping[str, Any], *outer: Mapping[str, Any]) -> dict[str, Any]:
+    """Join every spelling, in `raw` and in the configs around it, with the kind as `rope_type`.
+
+    A scaling that is typed into a config takes the place of the saved one, and keeps its base.
+    """
+    rope = {key: raw[key] for key in FLAT_KEYS if raw.get(key)} | {"rope_type": "default"}
+    for config, key in product((raw, *outer), ("rope_parameters", "rope_scaling")):
+        own = _section(key, config.get(key))
+        if own["rope_type"] == "default":
+            del own["rope_type"]
+        elif rope["rope_type"] not in ("default", own["rope_type"]):
+            rope = {name: rope[name] for name in BASE_KEYS if name in rope}
+        rope |= own
     return rope
 
 
-def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+def _section(key: str, given: object) -> dict[str, Any]:
+    section = {name: x for name, x in check_object(key, given).items() if x is not None}
+    first = next(iter(section.values()), None)
+    if isinstance(first, Mapping) and all(x == first for x in section.values()):  # by layer type
+        return _section(key, first)
+    kinds = {str(section.pop(name)).lower() for name in KIND_KEYS if name in section}
+    if len(scaled := sorted(kinds.difference(UNSCALED))) > 1:
+        raise JspecError(f"{key} names two types of scaling, {' and '.join(scaled)}; keep one.")
+    return section | {"rope_type": scaled[0] if scaled else "default"}
+
+
+def read_rope(
+    raw: Mapping[str, Any], head_dim: int, max_positions: int, length: int | None = None
+) -> Rope:
+    """`length` is the context that the user asked for."""
     rope = rope_settings(raw)
 
     def number(key: str, default: float | None = None) -> float:
@@ -38,13 +70,27 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope
     head_dim = int(head_dim * min(number("partial_rotary_factor", 1.0), 1.0))  # the rotary dim
     if head_dim % 2 or not head_dim:
         raise JspecError(f"RoPE turns pairs of channels, so it cannot turn {head_dim} of a head.")
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind = rope["rope_type"]
     if kind not in KINDS:
         raise JspecError(f"RoPE type {kind!r} is not supported, only {', '.join(KINDS)}.")
-    frequencies = number("rope_theta", DEFAULT_THETA) ** -(np.arange(0, head_dim, 2) / head_dim)
+    if unknown := sorted(rope.keys() - {"rope_type", *BASE_KEYS, *SCALING_KEYS, *IDLE_KEYS}):
+        raise JspecError(f"The RoPE setting {unknown[0]!r} is not supported.")
+    if kind == "default" and rope.get("factor", 1) != 1:
+        raise JspecError(
+            'RoPE has a factor but no type of scaling; add "rope_type", such as "yarn".'
+        )
+    theta = number("rope_theta", DEFAULT_THETA)
+    # transformers changes the base as a text grows, which would outdate the cache. For a context
+    # beyond the original one, this takes vLLM's single base.
+    if kind == "dynamic" and length is not None and length > max_positions:
+        factor = number("factor")
+        theta *= (factor * factor - factor + 1) ** (head_dim / max(head_dim - 2, 1))
+        max_positions = max(max_positions, int(max_positions * factor))
+    frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
     scale = 1.0
     if kind == "linear":
         frequencies /= number("factor")
+        max_positions = max(max_positions, int(max_positions * number("factor")))
     elif kind == "llama3":
         # Channels with many rotations within the original context keep their frequency, and slow
         # ones are divided by `factor`.
@@ -57,6 +103,7 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope
         band = _yarn_band(number, head_dim, original, bool(rope.get("truncate", True)))
         frequencies *= np.interp(np.arange(len(frequencies)), band, [1.0, 1 / factor])
         scale = number("attention_factor", _yarn_scale(rope, number, factor))
+        scale *= number("attn_factor", 1.0)  # vLLM's key
         # Qwen's instructions for YaRN leave max_position_embeddings at the original length.
         max_positions = max(max_positions, int(original * factor))
     sections = rope.get("mrope_section") or []

@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from jspec.checkpoints.hub import Source
-from jspec.checkpoints.stored import Stored
 from jspec.checkpoints.weight_files import list_tensors
 from jspec.errors import JspecError
 
@@ -22,6 +21,19 @@ BAR: dict[str, Any] = {
     "leave": False,
     "bar_format": "{l_bar}{bar}| {elapsed}<{remaining}",
 }
+
+
+class Tensor(Protocol):
+    """A tensor that has not been read yet."""
+
+    @property
+    def path(self) -> object: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    def part(self, index: int, rows: range) -> "Tensor": ...
+    def read(self) -> np.ndarray: ...
 
 
 class Given(NamedTuple):
@@ -52,7 +64,7 @@ class Given(NamedTuple):
 class Tensors:
     """Each is read once, when asked for. A missing, misshapen or unused one is an error."""
 
-    def __init__(self, stored: Mapping[str, Stored | Given], where: str):
+    def __init__(self, stored: Mapping[str, Tensor], where: str):
         self.where = where
         self._unread = dict(stored)
         self._names_in_file = {name: name for name in stored}
@@ -69,23 +81,27 @@ class Tensors:
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._unread))
 
-    def _stored(self, name: str) -> Stored | Given:
+    def peek(self, name: str) -> Tensor:
         if name not in self._unread:
             raise JspecError(f"{self.where} lacks the tensor {name}.")
         return self._unread[name]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._stored(name).shape
+        return self.peek(name).shape
 
     def dtype(self, name: str) -> str:
-        return self._stored(name).dtype
+        return self.peek(name).dtype
 
     def name_in_file(self, name: str) -> str:
         return self._names_in_file.get(name, name)
 
     def describe(self, name: str) -> str:
         """Name an unread tensor and its file, for an error."""
-        return f"{self.name_in_file(name)} in {self._stored(name).path}"
+        return f"{self.name_in_file(name)} in {self.peek(name).path}"
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        self._unread[name] = tensor
+        self._names_in_file.setdefault(name, name)
 
     def rename(self, new_name: Callable[[str], str]) -> None:
         for name in self:
@@ -98,7 +114,7 @@ class Tensors:
 
         The rows of matrix `i` are divided evenly among `new_names`, in which `{}` stands for `i`.
         """
-        whole = self._stored(name)
+        whole = self.peek(name)
         if len(whole.shape) != 3 or whole.shape[1] % len(new_names):
             raise JspecError(
                 f"{self.describe(name)} has shape {whole.shape}, which does not divide into "
@@ -119,7 +135,7 @@ class Tensors:
     def read(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> np.ndarray:
         return self.take(name, *shape, types=types).read()
 
-    def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Stored | Given:
+    def take(self, name: str, *shape: int, types: Collection[str] = FLOAT_TYPES) -> Tensor:
         """Check a tensor, and count it as read."""
         if (found := self.shape(name)) != shape:
             raise JspecError(

@@ -1,65 +1,110 @@
 """Writing new values for some of a loaded model's tensors, without leaving the device."""
 
-from collections.abc import Collection, Mapping
+import sys
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jspec.checkpoints.locations import Locations
-from jspec.checkpoints.names import with_common_names
+from jspec.checkpoints.names import EMBEDDING, LM_HEAD, with_common_names
 from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Given, Tensors
-from jspec.errors import JspecError, check_object
+from jspec.errors import JspecError
 from jspec.models.decoder import Decoder
 from jspec.models.packed import Packed, is_matrix
 
+Arrays = Mapping[str, Any] | Iterable[tuple[str, Any]]
+Model = TypeVar("Model")
 
-def given_tensors(arrays: Mapping[str, Any], model: Decoder) -> Tensors:
-    """Take a caller's arrays. A tied model's table may be given under both of its names."""
-    given = dict(check_object("arrays", arrays))
-    for name, array in given.items():
-        if not isinstance(name, str):
-            raise JspecError(f"The keys of arrays must be transformers' names, not {name!r}.")
-        if not isinstance(array, np.ndarray | Array) or isinstance(array, jax.core.Tracer):
-            raise JspecError(f"{name} must be a JAX or NumPy array, and this must run outside jit.")
-    tables = [x for name, x in given.items() if name.endswith("embed_tokens.weight")]
-    if model.head is None and tables and "lm_head.weight" in given:
-        rows = given.pop("lm_head.weight")
+
+def given_tensors(arrays: Arrays, model: Decoder, locations: Locations) -> Tensors:
+    """Return a caller's arrays under common names, with the tables that a fresh load would have."""
+    given = {name: Given(_as_array(name, x)) for name, x in _as_mapping(arrays).items()}
+    tied = model.head is None
+    tensors = with_common_names(
+        Tensors(given, "The new model"), replace(model.config, tied_head=tied)
+    )
+    tensors.discard_derived()
+    if tied and LM_HEAD in tensors:
+        first, second = (tensors.peek(name).view() for name in (EMBEDDING, LM_HEAD))  # type: ignore[attr-defined]
         with jax.set_mesh(None):
-            if not all(x is rows or jnp.array_equal(x, rows) for x in tables):
+            if first is not second and not jnp.array_equal(first, second):
                 raise JspecError(
                     "This model ties lm_head.weight to its embedding, but the two differ."
                 )
-    return Tensors({name: Given(array) for name, array in given.items()}, "The new model")
+        tensors.discard(LM_HEAD)
+    elif model.config.tied_head and not tied and EMBEDDING in tensors and LM_HEAD not in tensors:
+        # The first checkpoint stored another head than the tied one. A whole model ties it again.
+        if all(name in tensors for name in locations if name != LM_HEAD):
+            tensors.put(LM_HEAD, tensors.peek(EMBEDDING))
+        if locations[LM_HEAD].arrange is None or (LM_HEAD in tensors and _quantized(model.head)):
+            raise JspecError(
+                "The config ties lm_head.weight to the embedding, but the checkpoint stored "
+                "another one, which is now quantized; give lm_head.weight too."
+            )
+    return tensors
 
 
-def checked_tensors(
-    arrays: Mapping[str, Any], model: Decoder, locations: Locations
-) -> dict[str, Given]:
-    """Return the arrays by their locations' names, or raise if any of them does not fit."""
-    config = replace(model.config, tied_head=model.head is None)
-    tensors, found = with_common_names(given_tensors(arrays, model), config), {}
-    tensors.discard_derived()
-    for name in tensors:
+def _as_mapping(arrays: Arrays) -> dict[Any, Any]:
+    try:
+        return dict(arrays)
+    except (TypeError, ValueError):
+        raise JspecError(f"arrays must map names to arrays, not {arrays!r:.80}.") from None
+
+
+def _as_array(name: object, array: Any) -> np.ndarray | Array:
+    if not isinstance(name, str):
+        raise JspecError(f"The keys of arrays must be transformers' names, not {name!r}.")
+    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    if torch and isinstance(array, torch.Tensor):
+        whole = array.full_tensor() if hasattr(array, "full_tensor") else array  # FSDP's DTensor
+        if whole.is_meta:
+            raise JspecError(f"{name} is on torch's meta device, so it holds no values.")
+        dtype = jnp.dtype(str(whole.dtype).removeprefix("torch."))
+        data = (
+            whole.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+        )  # NumPy lacks bfloat16.
+        return data.numpy().view(dtype).reshape(whole.shape)
+    if not isinstance(array, np.ndarray | Array) or isinstance(array, jax.core.Tracer):
+        raise JspecError(
+            f"{name} must be a JAX or NumPy array or a torch tensor, and this must run outside jit."
+        )
+    return array
+
+
+def _quantized(matrix: Any) -> bool:
+    return any(x.dtype == np.int8 for x in jax.tree.leaves(matrix))
+
+
+def take_located(tensors: Tensors, names: Iterable[str], locations: Locations) -> dict[str, Given]:
+    """Take these tensors, or raise if any of them does not fit its location."""
+    found: dict[str, Any] = {}
+    for name in names:
         if name not in locations:
-            raise JspecError(f"The model has no tensor {tensors.name_in_file(name)} to update.")
+            advice = " Merge the adapter, and leave its tensors out." * (".lora_" in name)
+            raise JspecError(
+                f"The model has no tensor {tensors.name_in_file(name)} to update.{advice}"
+            )
         if locations[name].arrange is None:
             raise JspecError(
                 f"{tensors.name_in_file(name)} was loaded from a quantized checkpoint, so it "
                 'cannot be updated; load unquantized weights, with quantization="int8" if you wish.'
             )
         found[name] = tensors.take(name, *locations[name].shape)
-    return found  # type: ignore[return-value]
+    return found
 
 
-def updated(model: Decoder, locations: Locations, tensors: Mapping[str, Given]) -> Decoder:
+def updated(
+    model: Model, locations: Locations, tensors: Mapping[str, Given], mesh: Mesh | None = None
+) -> Model:
     """Return a model that shares the unchanged arrays of `model`, and none of the caller's.
 
     The matrices that change are left unpacked.
@@ -67,15 +112,15 @@ def updated(model: Decoder, locations: Locations, tensors: Mapping[str, Given]) 
     written_to = {index for name in tensors for index in locations[name].target}
     old, structure = jax.tree.flatten(_unpacked(model, written_to))
     new = list(old)
-    place = old[0].sharding if model.mesh is None else NamedSharding(model.mesh, PartitionSpec())
+    place = old[0].sharding if mesh is None else NamedSharding(mesh, PartitionSpec())
     for name, tensor in tensors.items():
         location = locations[name]
         assert location.arrange is not None
         # The caller's arrays may lie on another mesh than the model's.
-        with nullcontext() if model.mesh is None else jax.set_mesh(None):
+        with nullcontext() if mesh is None else jax.set_mesh(None):
             array = tensor.view()
             if isinstance(array, np.ndarray):
-                array = Shards(model.mesh).place(array)
+                array = Shards(mesh).place(array)
             array = jax.device_put(array, place)
         parts = jax.tree.leaves(location.arrange(array))
         for index, part in zip(location.target, parts, strict=True):
@@ -87,7 +132,7 @@ def updated(model: Decoder, locations: Locations, tensors: Mapping[str, Given]) 
     return jax.tree.unflatten(structure, new)
 
 
-def _unpacked(model: Decoder, leaves: Collection[int]) -> Decoder:
+def _unpacked(model: Model, leaves: Collection[int]) -> Model:
     """Unpack the matrices that hold any of these leaves."""
     wanted = {id(x) for index, x in enumerate(jax.tree.leaves(model)) if index in leaves}
 

@@ -3,22 +3,27 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from jax.sharding import Mesh
 
+from jspec.checkpoints.adapter import Adapter, locate_with_adapter, model_tensors
 from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.config import model_config
 from jspec.checkpoints.decoder import build_decoder
-from jspec.checkpoints.hub import Source, locate, read_json
+from jspec.checkpoints.generation import end_token_ids, sampling_settings
+from jspec.checkpoints.hub import GENERATION_CONFIG, Source, read_json
 from jspec.checkpoints.locations import Locations, by_leaf
-from jspec.checkpoints.names import MTP, with_common_names
+from jspec.checkpoints.names import MTP, drop_tied_copy
 from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.quantization.modelslim import read_rotation
 from jspec.checkpoints.quantization.scheme import Int8AtLoad, Scheme
 from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.checkpoints.vision import build_tower, vision_config
-from jspec.errors import check_choice, check_int, located
+from jspec.checkpoints.weight_files import list_adapter, list_tensors
+from jspec.errors import check_choice, located
 from jspec.models.config import DecoderConfig, VisionConfig
 from jspec.models.decoder import Decoder
 
@@ -30,12 +35,12 @@ DTYPE_KEYS = ("dtype", "torch_dtype")
 class Checkpoint:
     """A verifier's files, with the small ones read."""
 
-    source: Source
+    source: Source  # of the whole weights
     config: DecoderConfig
     vision: VisionConfig | None
     scheme: Scheme
-    end_token_ids: frozenset[int]
     named_dtype: str | None  # by the caller, or else by the config
+    adapter: Adapter | None = None
 
     @classmethod
     def open(
@@ -44,17 +49,38 @@ class Checkpoint:
         dtype: str = "auto",
         quantization: str | None = None,
         revision: str | None = None,
+        max_model_len: int | None = None,
     ) -> "Checkpoint":
+        """Dynamic RoPE is scaled for `max_model_len`."""
         check_choice("dtype", dtype, DTYPES)
-        source = locate(model, "model", revision)
+        source, adapter = locate_with_adapter(model, "model", revision)
         raw = read_json(source.config_file)
         with located(str(source.config_file)):
-            config = model_config(raw)
+            config = model_config(raw, max_model_len)
             vision = vision_config(raw, config)
         written = (x.get(key) for x in (raw, raw.get("text_config") or {}) for key in DTYPE_KEYS)
         named = next((x for x in (dtype, *written) if x in FLOAT_TYPES), None)
-        ends = _end_token_ids(source, config.vocab_size)
-        return cls(source, config, vision, choose_scheme(source, quantization), ends, named)
+        scheme = choose_scheme(source, quantization)
+        config = adapter.fitted(config) if adapter else config
+        return cls(source, config, vision, scheme, named, adapter)
+
+    @property
+    def sources(self) -> list[Source]:
+        """An adapter's own tokenizer and settings come before its base's."""
+        return [self.adapter.source, self.source] if self.adapter else [self.source]
+
+    def file(self, name: str) -> Path:
+        paths = [source.folder / name for source in self.sources]
+        return next((path for path in paths if path.exists()), paths[-1])
+
+    @cached_property
+    def end_token_ids(self) -> frozenset[int]:
+        paths = [self.file(GENERATION_CONFIG), self.source.config_file]
+        return end_token_ids(paths, self.config.vocab_size)
+
+    @cached_property
+    def sampling(self) -> dict[str, Any]:
+        return sampling_settings(self.file(GENERATION_CONFIG))
 
     @cached_property
     def dtype(self) -> str:
@@ -62,17 +88,27 @@ class Checkpoint:
         stored = self.named_dtype or Tensors.of(self.source).main_float_type()
         return "bfloat16" if stored in ("bfloat16", "float16") else "float32"
 
+    def files(self) -> list[Path]:
+        """Return every file that the model's answers depend on. This downloads the weights."""
+        stored = list(list_tensors(self.source)[0].values())
+        stored += list_adapter(self.adapter.source)[0].values() if self.adapter else []
+        return [x.path for x in stored] + [x for own in self.sources for x in own.small_files()]
+
+    def tensors(self) -> Tensors:
+        """Return the tensors in the files, with common names and with any adapter merged."""
+        return model_tensors(self.source, self.adapter, self.config)
+
     def load(self, mesh: Mesh | None = None, tensors: Tensors | None = None) -> Decoder:
-        """Read the files, or else `tensors` that are named as in them."""
+        """Read the files, or else `tensors` that have common names."""
         return self.load_with_locations(mesh, tensors)[0]
 
     def load_with_locations(
         self, mesh: Mesh | None = None, tensors: Tensors | None = None
     ) -> tuple[Decoder, Locations]:
-        from_files = tensors is None
-        tensors = with_common_names(tensors or Tensors.of(self.source), self.config)
-        if from_files:  # The drafter reads these. Given as new weights, they are refused.
-            tensors.discard_under(MTP)
+        if tensors is None:
+            tensors = self.tensors()
+            drop_tied_copy(tensors, self.config)
+        tensors.discard_under(MTP)  # The drafter reads these.
         builder = Builder(tensors, self.dtype, self.scheme, Shards(mesh))
         rotation = read_rotation(self.source, self.config.hidden_size)
         with builder.building("Loading the model"):
@@ -80,17 +116,6 @@ class Checkpoint:
             if self.vision is not None:  # It runs once for each image, so int8 would gain little.
                 builder.scheme = Scheme() if isinstance(self.scheme, Int8AtLoad) else self.scheme
                 decoder.vision = build_tower(self.vision, self.config.hidden_size, builder)
-        decoder.mesh, decoder.rotation = mesh, builder.shards.place(rotation)
+        decoder.mesh = mesh
+        decoder.rotation = builder.shards.place(rotation)
         return decoder, by_leaf(builder.locations, decoder)
-
-
-def _end_token_ids(source: Source, vocab: int) -> frozenset[int]:
-    """Ids outside the vocabulary are left out, since the model can never produce them."""
-    for path in (source.folder / "generation_config.json", source.config_file):
-        raw = read_json(path) if path.exists() else {}
-        for section in (raw, raw.get("text_config") or {}):
-            if (ends := section.get("eos_token_id")) is not None:
-                ids = ends if isinstance(ends, list) else [ends]
-                checked = (check_int(f"eos_token_id in {path}", i, -1) for i in ids)
-                return frozenset(i for i in checked if 0 <= i < vocab)
-    return frozenset()

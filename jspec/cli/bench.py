@@ -1,6 +1,7 @@
 """`jspec bench`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,10 +40,12 @@ def bench(
     ] = None,
 ) -> None:
     """Run speculative and plain decoding interleaved, and report acceptance and speed."""
-    params, chat = options.sampling_params(context), options.chat_options(context)
+    sampling = options.sampling(context)
+    chat = options.chat_options(context)
     chosen = BUILT_IN_PROMPTS if prompts is None else read_prompts(prompts)
     figure = plot and new_figure(plot)
     engine = options.load(context)
+    params = replace(engine.requests.defaults, **sampling)
     report = benchmark(engine, chosen, params, DRAFT_LENGTHS if plot else (), chat)
     if engine.setup.suggestion:  # The report's own setup says what was loaded.
         say(engine.setup.suggestion)

@@ -2,12 +2,13 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from jspec import JspecError, SamplingParams
+from jspec import JspecError
 from jspec.cli import options
 from jspec.cli.generate_file import generate_file
 from jspec.cli.terminal import printable, say
@@ -58,7 +59,8 @@ def generate(
     ] = False,
 ) -> None:
     """Answer a prompt, streaming the text to stdout, or answer each prompt of a file."""
-    params, chat = options.sampling_params(context), options.chat_options(context)
+    sampling = options.sampling(context)
+    chat = options.chat_options(context)
     if (prompt is None) == (prompts is None):
         raise JspecError("Give a prompt or --prompts FILE, but not both.")
     for name in FILE_FLAGS if prompts is None else ONE_PROMPT_FLAGS:
@@ -70,12 +72,12 @@ def generate(
             "Tools and the chat template's options need the template; leave out --raw."
         )
     if prompts is not None:
-        generate_file(context, prompts, output, params, chat)
+        generate_file(context, prompts, output, sampling, chat)
     else:
-        _stream(context, prompt or "", params, chat)
+        _stream(context, prompt or "", sampling, chat)
 
 
-def _stream(context: Context, prompt: str, params: SamplingParams, chat: ChatOptions) -> None:
+def _stream(context: Context, prompt: str, sampling: dict[str, Any], chat: ChatOptions) -> None:
     raw, image, show_drafts = (context.params[name] for name in ("raw", "image", "show_drafts"))
     image = [Path(path) for path in image or ()]
     if not prompt and not image:
@@ -85,11 +87,9 @@ def _stream(context: Context, prompt: str, params: SamplingParams, chat: ChatOpt
     for path in image:  # before the model loads
         open_image(path)
     request = prompt if raw else check_conversation(user_turn(prompt, image))
-    engine, keywords = (
-        options.load(context),
-        {k: x for k, x in vars(chat).items() if k != "trusted"},
-    )
-    chunks = llm_over(engine).stream(request, params, **keywords)
+    engine = options.load(context)
+    params = replace(engine.requests.defaults, **sampling)
+    chunks = llm_over(engine).stream(request, params, **vars(chat))
     engine.report(say)  # after the input is checked, so that an error stands alone
     if show_drafts:
         print(" ".join(in_colour(origin, origin) for origin in LOOKS), file=sys.stderr)

@@ -3,18 +3,24 @@
 import hashlib
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 from typer import Context
 
 from jspec import JspecError, SamplingParams
+from jspec.checkpoints.digests import digest_of
+from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli import options
 from jspec.cli.results_file import Results, open_results
 from jspec.cli.terminal import say
 from jspec.engine.limits import DEFAULT_SLOTS
+from jspec.engine.requests import default_params
+from jspec.errors import located
 from jspec.text.prompt_files import FilePrompt, read_prompts
 from jspec.text.templates import ChatOptions
 
@@ -23,17 +29,28 @@ LOADING = ("revision", "quantization", "dtype", "max_model_len", "raw")
 
 
 def generate_file(
-    context: Context, path: Path, output: Path | None, params: SamplingParams, chat: ChatOptions
+    context: Context, path: Path, output: Path | None, sampling: dict[str, Any], chat: ChatOptions
 ) -> None:
     prompts = read_prompts(path, keep_answers=chat.continue_final_message)
     if output and output.is_file() and output.samefile(path):
         raise JspecError("--output is the prompts file itself; choose another.")
-    with open_results(output, _digests(context, prompts, params, chat)) as results:
+    for prompt in (x for x in prompts if x.settings):  # before the model loads
+        with located(prompt.where):
+            SamplingParams(**{**sampling, **prompt.settings})
+    checkpoint = Checkpoint.open(context.params["model"], revision=context.params["revision"])
+    with open_results(output) as results:
+        # Version 1 did not read generation_config.json, and a run goes on as it began.
+        defaults = SamplingParams() if results.has_version_1 else default_params(checkpoint)
+        params = replace(defaults, **sampling)
+        digests = _digests(context, prompts, params, chat)
         if done := len(results.finish_reasons):
+            results.check(digests, lambda: digest_of(checkpoint.files()))
             say(f"{output} already holds {done} of {len(prompts)} completions.")
+        if results.has_version_1:
+            say("An earlier jspec wrote some of them, and did not record the model's weights.")
         try:
             if done < len(prompts):
-                _answer_the_rest(context, prompts, params, chat, results)
+                _answer_the_rest(context, prompts, params, chat, results, digests)
         except KeyboardInterrupt:
             if output:
                 kept = f"{len(results.finish_reasons)} of {len(prompts)} completions"
@@ -52,9 +69,14 @@ def _answer_the_rest(
     params: SamplingParams,
     chat: ChatOptions,
     results: Results,
+    digests: list[str],
 ) -> None:
     slots = context.params["max_num_seqs"]
     engine = options.load(context, DEFAULT_SLOTS if slots is None else slots)
+    # The first completion waits for this, so the files are hashed while the programs compile.
+    hasher = ThreadPoolExecutor(1)
+    weights = hasher.submit(digest_of, engine.setup.checkpoint.files())
+    hasher.shutdown(wait=False)
     indices = [i for i in range(len(prompts)) if i not in results.finish_reasons]
     # Check them all before any runs.
     requests = [
@@ -65,7 +87,8 @@ def _answer_the_rest(
     bar = tqdm(desc="Generating", total=len(prompts), initial=done, unit="prompt")
     with bar, closing(engine.complete(requests)) as ended:
         for place, completion in ended:
-            results.add(indices[place], completion)
+            index = indices[place]
+            results.add(index, completion, prompts[index].columns, digests[index], weights.result())
             bar.update()
 
 
@@ -83,7 +106,9 @@ def _digests(
     shared["model"] = os.path.realpath(model) if os.path.isdir(model) else model
 
     def digest(prompt: FilePrompt) -> str:
-        text = json.dumps([shared, prompt.messages, prompt.tools], sort_keys=True, default=_image)
+        parts = [shared, prompt.messages, prompt.options.get("tools")]
+        own = {k: x for k, x in {**prompt.options, **prompt.settings}.items() if k != "tools"}
+        text = json.dumps([*parts, own] if own else parts, sort_keys=True, default=_image)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     return list(map(digest, prompts))

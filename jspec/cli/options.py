@@ -11,13 +11,15 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from jspec import LLM, JspecError, SamplingParams
+from jspec.checkpoints.generation import SAMPLING as ADVISED
 from jspec.engine.drafter_choice import BUNDLED_MODEL, KEYWORDS
 from jspec.engine.engine import Engine
 from jspec.engine.llm import engine_of
 from jspec.errors import check_object
 from jspec.text.templates import ChatOptions
 
-SAMPLING = "Sampling"
+FILTERS = "Sampling; by default, as the model's generation_config.json says"
+SAMPLING = "Length, stopping and bias"
 
 Model = Annotated[str, Option(help="Hub id or folder of the model.")]
 Dtype = Annotated[str, Option(help="auto, bfloat16 or float32.")]
@@ -46,20 +48,23 @@ ChatTemplateKwargs = Annotated[
     Option(metavar="JSON", help="""The template's variables: '{"enable_thinking": false}'."""),
 ]
 
-Temperature = Annotated[float, Option(help="0 is greedy.", rich_help_panel=SAMPLING)]
-TopK = Annotated[int, Option(help="Keep this many tokens; 0 keeps all.", rich_help_panel=SAMPLING)]
-TopP = Annotated[float, Option(help="Keep this much probability.", rich_help_panel=SAMPLING)]
+Temperature = Annotated[float | None, Option(help="0 is greedy.", rich_help_panel=FILTERS)]
+TopK = Annotated[
+    int | None, Option(help="Keep this many tokens; 0 keeps all.", rich_help_panel=FILTERS)
+]
+TopP = Annotated[float | None, Option(help="Keep this much probability.", rich_help_panel=FILTERS)]
 MinP = Annotated[
-    float, Option(help="Keep tokens this likely, relative to the best.", rich_help_panel=SAMPLING)
+    float | None,
+    Option(help="Keep tokens this likely, relative to the best.", rich_help_panel=FILTERS),
 ]
 RepetitionPenalty = Annotated[
-    float, Option(help="Above 1, discourages tokens seen so far.", rich_help_panel=SAMPLING)
+    float | None, Option(help="Above 1, discourages tokens seen so far.", rich_help_panel=FILTERS)
 ]
 PresencePenalty = Annotated[
-    float, Option(help="Taken from logits of tokens in the output.", rich_help_panel=SAMPLING)
+    float | None, Option(help="Taken from logits of tokens in the output.", rich_help_panel=FILTERS)
 ]
 FrequencyPenalty = Annotated[
-    float, Option(help="The same, once for each occurrence.", rich_help_panel=SAMPLING)
+    float | None, Option(help="The same, once for each occurrence.", rich_help_panel=FILTERS)
 ]
 LogitBias = Annotated[
     list[str] | None,
@@ -69,7 +74,7 @@ MinTokens = Annotated[int, Option(help="The fewest tokens to generate.", rich_he
 MaxTokens = Annotated[
     int | None, Option(help="The most tokens to generate.", rich_help_panel=SAMPLING)
 ]
-Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help_panel=SAMPLING)]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help_panel=FILTERS)]
 Stop = Annotated[
     list[str] | None, Option(help="End at this string; may be repeated.", rich_help_panel=SAMPLING)
 ]
@@ -109,13 +114,13 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "kv_cache_memory_bytes": (CacheBytes, None),
     "chat_template": (ChatTemplate, None),
     "chat_template_kwargs": (ChatTemplateKwargs, None),
-    "temperature": (Temperature, 1.0),
-    "top_k": (TopK, 0),
-    "top_p": (TopP, 1.0),
-    "min_p": (MinP, 0.0),
-    "repetition_penalty": (RepetitionPenalty, 1.0),
-    "presence_penalty": (PresencePenalty, 0.0),
-    "frequency_penalty": (FrequencyPenalty, 0.0),
+    "temperature": (Temperature, None),
+    "top_k": (TopK, None),
+    "top_p": (TopP, None),
+    "min_p": (MinP, None),
+    "repetition_penalty": (RepetitionPenalty, None),
+    "presence_penalty": (PresencePenalty, None),
+    "frequency_penalty": (FrequencyPenalty, None),
     "logit_bias": (LogitBias, None),
     "min_tokens": (MinTokens, 0),
     "max_tokens": (MaxTokens, 256),
@@ -160,17 +165,20 @@ def with_shared(
     return decorate
 
 
-def sampling_params(context: Context) -> SamplingParams:
-    """Return the settings of a command, whose options are named as the fields are."""
+def sampling(context: Context) -> dict[str, Any]:
+    """Return the checked fields of `SamplingParams` that a command's options set."""
     names = {field.name for field in fields(SamplingParams)}
     given = {name: value for name, value in context.params.items() if name in names}
+    given = {name: x for name, x in given.items() if x is not None or name not in ADVISED}
     bias = dict(map(_parse_bias, given.pop("logit_bias", None) or ()))
     schema, regex, choices = map(context.params.get, ("json_schema", "regex", "choice"))
     schema = _json("--json-schema", _text_or_file("--json-schema", schema), '{"type": "object"}')
     kinds = {"json": schema, "regex": regex, "choice": choices or None}
     if len(structured := {kind: x for kind, x in kinds.items() if x is not None}) > 1:
         raise JspecError("Give only one of --json-schema, --regex and --choice.")
-    return SamplingParams(**given, logit_bias=bias or None, structured_outputs=structured or None)
+    given |= {"logit_bias": bias or None, "structured_outputs": structured or None}
+    SamplingParams(**given)  # before the model loads
+    return given
 
 
 def _parse_bias(text: str) -> tuple[int, float]:

@@ -1,5 +1,7 @@
 """`jspec serve`."""
 
+import os
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Context, Option
@@ -12,6 +14,8 @@ from jspec.errors import check_int, needs_extra
 from jspec.text.conversations import user_turn
 from jspec.text.templates import NO_OPTIONS
 
+KEYS = "JSPEC_API_KEY"
+
 
 @options.with_shared(max_tokens=None)
 def serve(
@@ -19,27 +23,37 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="JSPEC_API_KEY", help="What /v1 needs as its bearer token.")
+        list[str] | None,
+        Option(help=f"A bearer token for /v1; may be repeated. By default, the lines of {KEYS}."),
+    ] = None,
+    no_api_key: Annotated[
+        bool, Option("--no-api-key", help="Serve anyone who can connect, on any address.")
+    ] = False,
+    allowed_origins: Annotated[
+        list[str] | None, Option(help="Web pages that may call, such as http://localhost:3000.")
     ] = None,
     max_num_seqs: Annotated[int, Option(help="Choices that run together.")] = DEFAULT_SLOTS,
     max_queue: Annotated[int, Option(help="Choices that may wait; more get a 429.")] = 256,
 ) -> None:
     """Serve OpenAI's API. Sampling flags are the defaults for what a request leaves out."""
     with needs_extra("serve", "jspec serve"):
-        from jspec.server import app, listen, worker
-    defaults, chat = options.sampling_params(context), options.chat_options(context)
+        from jspec.server import access, app, listen, worker
+    sampling = options.sampling(context)
+    chat = options.chat_options(context)
     check_int("--max-queue", max_queue, 0)
-    if api_key is not None and not api_key.strip():
-        raise JspecError("--api-key is empty; give a key, or leave it out.")
-    with listen.reserve(host, check_int("--port", port, 0, 65535)) as listener:
+    # typer would split the variable at spaces, and so make several weak keys of one.
+    keys = access.check_keys(api_key or ([os.environ[KEYS]] if os.environ.get(KEYS) else []))
+    if keys and no_api_key:
+        raise JspecError(f"--no-api-key contradicts the key in --api-key or {KEYS}.")
+    rules = access.Access(keys, access.check_origins(allowed_origins or []), host, no_api_key)
+    with listen.reserve(host, check_int("--port", port, 0, 65535), rules.only_local) as listener:
         engine = options.load(context, max_num_seqs)
+        defaults = replace(engine.requests.defaults, **sampling)
         engine.requests.build([0], defaults)
         if chat != NO_OPTIONS:  # A template that cannot work is found now, not by the first client.
             engine.setup.reader.chat(user_turn("Hello"), chat)
         engine.report(say)
         stepper = worker.Worker(engine, max_queue)
-        routes = app.create_app(
-            stepper, context.params["model"], defaults, chat, api_key and api_key.strip()
-        )
+        routes = app.create_app(stepper, context.params["model"], defaults, chat, rules)
         say(f"Serving on {listen.url_of(listener)}")
         listen.serve_on(listener, routes, stepper)

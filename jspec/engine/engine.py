@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jspec.checkpoints.locations import Locations
-from jspec.checkpoints.updates import checked_tensors, updated
+from jspec.checkpoints.updates import Arrays, given_tensors, take_located, updated
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.decoding.round import ACCEPTED
 from jspec.decoding.state import Models, Plan
@@ -21,12 +21,14 @@ from jspec.engine.cache_memory import CacheMemory, NoMemory, unless_out_of_memor
 from jspec.engine.collapse import CollapseWatch
 from jspec.engine.costs import Costs
 from jspec.engine.drafter_choice import Chosen, no_drafter
-from jspec.engine.job import Job, completion
+from jspec.engine.forks import refuse_fork
+from jspec.engine.job import Job, Owner, completion
 from jspec.engine.limits import Limits
+from jspec.engine.new_weights import take_mtp, with_drafter
 from jspec.engine.outputs import Chunk, Completion
 from jspec.engine.pacer import Pacer
 from jspec.engine.params import SamplingParams
-from jspec.engine.requests import Request, RequestBuilder
+from jspec.engine.requests import Request, RequestBuilder, default_params
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.warmup import warm_up
@@ -68,7 +70,8 @@ class Engine:
         block_size = setup.chosen.drafter.block_size
         self.scheduler = Scheduler(limits, self.pacer, setup.prefix_caching, prepare, block_size)
         vocab = setup.verifier.config.vocab_size
-        self.requests = RequestBuilder(setup.reader, vocab, limits.max_model_len)
+        defaults = default_params(setup.checkpoint)
+        self.requests = RequestBuilder(setup.reader, vocab, limits.max_model_len, defaults)
         # The n-gram drafter has no wiring to get wrong.
         self.watch = CollapseWatch(watching=setup.chosen.checkpoint is not None)
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
@@ -115,7 +118,9 @@ class Engine:
     def run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Chunk], None, None]:
         """Yield (index into `jobs`, chunk). Whichever caller needs a chunk advances every job."""
         ready: deque[tuple[int, Chunk]] = deque()
+        owner = Owner(call=object())
         for index, job in enumerate(jobs):
+            job.owner = owner
             job.deliver = partial(lambda index, chunk: ready.append((index, chunk)), index)
         try:
             # The longest go first, so that none is left to run alone at the end.
@@ -126,7 +131,7 @@ class Engine:
                     index, chunk = ready.popleft()
                     unfinished -= chunk.finish_reason is not None
                     self.watch.note(jobs[index], chunk)
-                    yield index, chunk
+                    yield index, jobs[index].with_prompt_logprobs(chunk)
                     continue
                 with self._turn():
                     if not ready:
@@ -147,32 +152,36 @@ class Engine:
                 if chunk.finish_reason:
                     yield index, completion(requests[index], unfinished.pop(index))
 
-    def warmup(self) -> None:
-        """Take the whole pool, and compile and time every program."""
+    def warmup(self, grammars: bool = False) -> None:
+        """Take the whole pool, and compile and time the programs, with `grammars` theirs too."""
         with self._turn():
             if not self._warm:
                 self._drain()
                 self._memory.take_all()
                 try:
                     limits = self.setup.limits
-                    warm_up(self.runner, self.pacer, limits, self.models, self._dummy_row)
+                    guided = grammars and self.requests.prepare_grammars()
+                    warm_up(self.runner, self.pacer, limits, self.models, self._dummy_row, guided)
                 except BaseException:  # The device may have consumed the state.
                     self.runner.free()
                     raise
                 self._warm = self.scheduler.shrinks = True
 
-    def update_weights(self, arrays: Mapping[str, Any]) -> None:
+    def update_weights(self, arrays: Arrays) -> None:
         """Requests that were submitted before this finish first, on the weights they began with."""
         with self._turn():
             setup = self.setup
-            tensors = checked_tensors(arrays, setup.verifier, setup.locations)
+            given = given_tensors(arrays, setup.verifier, setup.locations)
+            mtp = take_mtp(given, setup.chosen)
+            tensors = take_located(given, given, setup.locations)
             self._drain()
 
             def new_models() -> tuple[Decoder, Chosen]:
-                with use_mesh(setup.verifier.mesh):
-                    verifier = updated(setup.verifier, setup.locations, tensors)
-                    verifier, chosen = setup.chosen.refreshed(setup.verifier, verifier)
-                return jax.block_until_ready(verifier), chosen
+                with use_mesh(mesh := setup.verifier.mesh):
+                    verifier = updated(setup.verifier, setup.locations, tensors, mesh)
+                    verifier, chosen = with_drafter(setup.verifier, verifier, setup.chosen, mtp)
+                jax.block_until_ready((verifier, chosen.drafter))
+                return verifier, chosen
 
             # The cache is kept if there is room, since a hole of its size may not be found again.
             if (models := unless_out_of_memory(new_models)) is None:
@@ -247,6 +256,7 @@ class Engine:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """Take the lock. A thread that has just let it go cannot get ahead of one that waits."""
+        refuse_fork()
         with self._next_in_line:
             self._lock.acquire()
         try:

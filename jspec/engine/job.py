@@ -1,10 +1,12 @@
 """Turning a row's new tokens into chunks. Streams and whole completions are both made of them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain, groupby, repeat
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +29,13 @@ NO_TOKEN = (
 NAN_SCORES = "The model's logits for the prompt held a NaN; check its weights."
 
 
+class Owner(NamedTuple):
+    """Whose share of the slots a job counts towards."""
+
+    client: Hashable = None
+    call: Hashable = None  # of the Python API, or a request to the server
+
+
 class Job:
     """A request on its way. Unless it is cancelled, its last chunk has a `finish_reason`."""
 
@@ -34,6 +43,7 @@ class Job:
         """`depth` is that of the deepest draft. A `streaming` job gets a chunk for every round."""
         self.request, self.streaming = request, streaming
         self.deliver: Callable[[Chunk], object] = lambda _: None
+        self.owner = Owner()
         self.over = False
         self.length = len(request.prompt)
         self.prefill_seconds = self._decode_seconds = 0.0
@@ -46,14 +56,17 @@ class Job:
         self._called = False
         self.drafter_gave_nan = False
         self._unsent: list[Origin] = []  # for each character that is held back
-        self._prompt_logprobs: list[Logprob | None] | None = None
+        self._guide: Guide | None = None
+        self._prompt_scores: Logprobs | None = None
         self._drafts = self._draft_tokens = self._run = 0
         self._by_position, self._by_size = [0] * depth, Counter[int]()
 
-    @cached_property
+    @property
     def guide(self) -> Guide | None:
-        """It is made for the first round, so that a request holds no matcher while it waits."""
-        return self.request.guides() if self.request.guides else None
+        """A matcher is large, so a request holds one only from its first round to its last."""
+        if self._guide is None and self.request.guides:
+            self._guide = self.request.guides()
+        return self._guide
 
     def cancel(self) -> None:
         """Any thread may call this. Its slot and pages are free from the engine's next step."""
@@ -65,13 +78,21 @@ class Job:
 
     def begin(self, scores: Logprobs | None) -> None:
         """Take the scores of the prompt's tokens, which may be all that was asked for."""
-        if (top := self.request.params.prompt_logprobs) is not None:  # Nothing predicts the first.
-            self._prompt_logprobs = [None, *self._records(self.request.prompt[1:], scores, top)]
+        self._prompt_scores = scores
         if self.request.params.max_tokens == 0:
             if scores is not None and np.isnan(scores.logprob).any():
                 self.fail(NAN_SCORES)
             else:
                 self._send("", [], [], [], "length", None)
+
+    def with_prompt_logprobs(self, chunk: Chunk) -> Chunk:
+        """Make records of a chunk's scores. That takes long, so its reader does, not the engine."""
+        if chunk._prompt_scores is None:
+            return chunk
+        top = self.request.params.prompt_logprobs
+        records = self._records(self.request.prompt[1:], chunk._prompt_scores, top)
+        # Nothing predicts the first token.
+        return replace(chunk, prompt_logprobs=[None, *records], _prompt_scores=None)
 
     def read(self, row: Progress, shape: Shape, seconds: float) -> None:
         params, emitted = self.request.params, row.emitted
@@ -153,16 +174,17 @@ class Job:
             token_ids=tokens,
             origins=origins,
             logprobs=None if self.request.params.logprobs is None else records,
-            prompt_logprobs=self._prompt_logprobs,
             finish_reason=reason,
             error=error,
             stats=self._stats() if reason else None,
             _spans=[("".join(map(itemgetter(1), run)), origin) for origin, run in runs],
+            _prompt_scores=self._prompt_scores,
         )
-        self._prompt_logprobs = None
+        self._prompt_scores = None
         self.deliver(chunk)
         if reason:
             self.over = True
+            self._guide = None
 
     def _stats(self) -> Stats:
         return Stats(
@@ -178,13 +200,15 @@ class Job:
 
 
 def text_stream(tokenizer: Tokenizer, request: Request, stops: Sequence[str] = ()) -> TextStream:
+    # SentencePiece drops the space in front of a new text. A grammar, though, has counted it.
+    continues = request.form.continues or request.params.structured_outputs is not None
     return TextStream(
         tokenizer,
-        request.prompt,
+        request.prompt if continues else (),
         stops,
         include_stop=request.params.include_stop_str_in_output,
         skip_special_tokens=request.params.skip_special_tokens,
-        shown=request.form.markers,
+        form=request.form,
     )
 
 

@@ -10,9 +10,11 @@ from typing import Any
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from jspec.checkpoints.updates import Arrays
 from jspec.engine.compilation import announce
 from jspec.engine.drafter_choice import DrafterChoice
 from jspec.engine.engine import Engine
+from jspec.engine.forks import refuse_fork
 from jspec.engine.keywords import explaining_keywords
 from jspec.engine.loading import load_engine
 from jspec.engine.outputs import Chunk, Completion
@@ -31,7 +33,7 @@ class LLM:
     """A language model with a drafter. Its output is the model's own, whatever the drafter.
 
     Args:
-        model: A hub id or a folder, holding a model of a supported family.
+        model: A hub id or a folder, with a model of a supported family or a LoRA adapter for one.
         drafter: The hub id or folder of an EAGLE, DFlash or DSpark head or of a smaller model,
             "bundled", "mtp", "ngram", or `None` for plain decoding. "auto" copies from the context
             where the text repeats. It also drafts with a checkpoint's own MTP head, with the
@@ -84,6 +86,7 @@ class LLM:
         enable_prefix_caching: bool = True,
         kv_cache_memory_bytes: int | None = None,
     ):
+        refuse_fork()
         self._engine = load_engine(
             model,
             DrafterChoice(drafter, drafter_quantization, drafter_overrides, drafter_revision),
@@ -189,11 +192,11 @@ class LLM:
         """
         self._engine.warmup()
 
-    def update_weights(self, arrays: Mapping[str, Any]) -> None:
+    def update_weights(self, arrays: Arrays) -> None:
         """Replace all or some of the model's weights. Generation does not compile again.
 
-        `arrays` holds JAX or NumPy arrays with the names and shapes that transformers saves. They
-        are copied, cast, quantized and sharded on the device. What the drafter borrows follows
+        `arrays` holds JAX, NumPy or torch arrays with the names and shapes that transformers saves.
+        They are copied, cast, quantized and sharded on the device. What the drafter borrows follows
         them, and cached prefixes are dropped. Requests that have begun finish first, on the old
         weights. If a name or a shape is wrong, nothing changes.
         """
@@ -210,6 +213,7 @@ class LLM:
 
 def engine_of(llm: LLM) -> Engine:
     """Return the engine behind an `LLM`, for jspec's own front ends and tools."""
+    refuse_fork()
     return llm._engine
 
 

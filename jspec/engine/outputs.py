@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import zip_longest
 from typing import Any, Literal, get_args
 
+from jspec.decoding.logits import Logprobs
 from jspec.engine.display import as_html
 from jspec.text.answers import ToolCall
 
@@ -177,3 +178,4 @@ class Chunk:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # each whole, once it is written
     _spans: list[tuple[str, Origin]] = field(default_factory=list, repr=False, compare=False)
+    _prompt_scores: Logprobs | None = field(default=None, repr=False, compare=False)

@@ -98,14 +98,17 @@ class Pacer:
         self._last = best
         return best
 
-    def choose_guided(self, rows: int, length: int, seeded: bool, busy: int) -> Plan:
-        """Forced text is accepted with any drafter, so the running acceptance does not count."""
+    def choose_guided(self, rows: int, seeded: bool, busy: int) -> Plan:
+        """Forced text is accepted with any drafter, so the running acceptance does not count.
+
+        Nor does the length, so that a warm-up can list every plan that this returns.
+        """
         if self._keeps_one_shape(seeded):
             return self.plans[-1]
         # Of the plans that prune, only the largest has room for forced text.
         plans = self._ends if self.plans[-1].prunes else self.plans_for(rows)
         paid = self._paid(rows, busy)
-        return max(plans, key=lambda x: self._speed(x, paid, length, USUAL_SKILL))
+        return max(plans, key=lambda x: self._speed(x, paid, 1, USUAL_SKILL))
 
     def widened(self, plan: Plan, rows: int) -> Plan:
         """Return the plan for a round in which a grammar may force text."""

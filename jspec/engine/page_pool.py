@@ -10,14 +10,16 @@ from jspec.decoding.visual import Picture
 from jspec.models.cache import NULL_PAGE, PAGE_SIZE
 
 
-def extend_keys(keys: list[bytes], tokens: Sequence[int], pictures: Sequence[Picture]) -> None:
-    """Add a key for each further full page. Equal keys mean equal contents, in both caches.
+def extend_keys(
+    keys: list[bytes], tokens: Sequence[int], pictures: Sequence[Picture], salt: str | None
+) -> None:
+    """Add a key for each further full page. Equal keys mean equal salts and equal contents.
 
     A key covers the token after its page too, because a drafter's last entry there depends on it.
     """
     for start in range(len(keys) * PAGE_SIZE, len(tokens) - PAGE_SIZE, PAGE_SIZE):
         end = start + PAGE_SIZE + 1
-        key = hashlib.sha256(keys[-1] if keys else bytes(32))
+        key = hashlib.sha256(keys[-1] if keys else hashlib.sha256(ascii(salt).encode()).digest())
         key.update(np.array(tokens[start:end], np.int32).tobytes())
         for picture in pictures:
             if picture.start < end and start < picture.end:

@@ -52,6 +52,7 @@ class SamplingParams:
         n: How many independent completions each prompt gets.
         structured_outputs: What the text must match, under exactly one key: "json" (a schema or a
             pydantic model), "json_object" (`True`), "regex", "choice" (a list) or "grammar" (Lark).
+        cache_salt: A request reuses cached prefixes only from requests with an equal salt.
     """
 
     temperature: float = 1.0
@@ -75,6 +76,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     structured_outputs: Mapping[str, Any] | None = field(default=None, hash=False)
+    cache_salt: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
@@ -82,6 +84,10 @@ class SamplingParams:
         stop = _as_tuple("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
         if not all(isinstance(text, str) and text for text in stop):
             raise JspecError(f"stop must hold strings that are not empty, not {self.stop!r}.")
+        if self.cache_salt is not None and not (
+            isinstance(self.cache_salt, str) and self.cache_salt
+        ):
+            raise JspecError("cache_salt must be a string that is not empty, or None.")
         stop_ids = _as_tuple("stop_token_ids", self.stop_token_ids)
         checked: dict[str, Any] = {
             "temperature": check_number("temperature", self.temperature, 0, 1e30),

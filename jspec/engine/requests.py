@@ -2,22 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jspec.checkpoints.hub import GENERATION_CONFIG
+from jspec.checkpoints.verifier import Checkpoint
 from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
 from jspec.decoding.visual import Picture
+from jspec.engine.forks import refuse_fork
 from jspec.engine.params import SamplingParams
-from jspec.errors import JspecError, PromptTooLong, check_int, located
+from jspec.errors import JspecError, check_int, located
 from jspec.text.answers import PLAIN_TEXT, AnswerForm
 from jspec.text.conversations import EMPTY_PROMPT, is_message
 from jspec.text.grammars import Grammars
 from jspec.text.guide import Guide
 from jspec.text.prompt_files import FilePrompt
-from jspec.text.prompts import Encoded, PromptReader
+from jspec.text.prompts import Encoded, PromptReader, check_room
 from jspec.text.templates import ChatOptions
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -65,15 +69,24 @@ class Request(NamedTuple):
 class RequestBuilder:
     """Checks prompts and settings against a model. Any thread may use it."""
 
-    def __init__(self, reader: PromptReader, vocab_size: int, max_model_len: int):
-        self._reader, self._vocab_size, self._max_model_len = reader, vocab_size, max_model_len
+    def __init__(
+        self, reader: PromptReader, vocab_size: int, max_model_len: int, defaults: SamplingParams
+    ):
+        self.defaults = defaults  # for a request that has no settings of its own
+        self._reader = reader
+        self._vocab_size = vocab_size
+        self._max_model_len = max_model_len
         self._grammars = Grammars(reader.tokenizer, vocab_size, reader.end_token_ids)
+
+    def prepare_grammars(self) -> bool:
+        """Return whether this model can take a grammar. The first then has nothing to wait for."""
+        return self._grammars.prepare()
 
     def build_all(
         self, prompts: Sequence[Any], encode: Callable[[Any], list[int] | Encoded], params: Params
     ) -> list[Request]:
         """Check every prompt before any runs."""
-        params = SamplingParams() if params is None else params
+        params = self.defaults if params is None else params
         each: list[Any] = (
             list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         )
@@ -84,6 +97,7 @@ class RequestBuilder:
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             with located(f"prompts[{index}]") if len(prompts) > 1 else nullcontext():
+                self._check_ids(own)  # before any image is decoded
                 first = self.build(encode(prompt), own)
             seeds = (request_seed(first.params.seed, choice) for choice in range(1, first.params.n))
             requests += [first, *(first._replace(seed=seed) for seed in seeds)]
@@ -104,26 +118,19 @@ class RequestBuilder:
     ) -> Request:
         encoded = self._reader.from_file(prompt, options, raw)
         with located(prompt.where):
-            return self.build(encoded, params)
+            return self.build(encoded, replace(params, **prompt.settings))
 
     def build(self, given: list[int] | Encoded, params: SamplingParams) -> Request:
+        refuse_fork()
         encoded = given if isinstance(given, Encoded) else Encoded(given)
         prompt, pictures = encoded.ids, encoded.pictures
         vocab = self._vocab_size
         if not prompt:
             raise JspecError(EMPTY_PROMPT)
-        if len(prompt) + (params.max_tokens != 0) > self._max_model_len:
-            of_images = sum(picture.rows * picture.columns for picture in pictures)
-            advice = f"scale down its images, which take {of_images}" if pictures else "shorten it"
-            raise PromptTooLong(
-                f"The prompt has {len(prompt)} tokens, which leaves no room in a context of "
-                f"{self._max_model_len}; {advice}."
-            )
-        for token in params.stop_token_ids or ():
-            check_int("Each of stop_token_ids", token, 0, vocab - 1)
-        for token in params.logit_bias or ():
-            check_int("Each key of logit_bias", token, 0, vocab - 1)
-        guides = self._grammars.guides(params.structured_outputs, encoded.form)
+        of_images = sum(picture.rows * picture.columns for picture in pictures)
+        check_room(len(prompt), self._max_model_len, of_images, params.max_tokens != 0)
+        self._check_ids(params)
+        guides = self._grammars.guides(params.structured_outputs, encoded.form, params.cache_salt)
         if guides and (params.min_tokens or params.ignore_eos):
             name = "min_tokens" if params.min_tokens else "ignore_eos"
             raise JspecError(f"{name} cannot be set, since a grammar decides where this text ends.")
@@ -140,6 +147,18 @@ class RequestBuilder:
             form=encoded.form,
             guides=guides,
         )
+
+    def _check_ids(self, params: SamplingParams) -> None:
+        last = self._vocab_size - 1
+        check_int("Each of stop_token_ids", max(params.stop_token_ids or [0]), 0, last)
+        check_int("Each key of logit_bias", max(params.logit_bias or [0]), 0, last)
+
+
+def default_params(checkpoint: Checkpoint) -> SamplingParams:
+    """Return the sampling that the checkpoint's makers advise."""
+    settings = checkpoint.sampling
+    with located(str(checkpoint.file(GENERATION_CONFIG))):
+        return SamplingParams(**settings)
 
 
 def as_list(value: Any) -> Any:

@@ -196,8 +196,7 @@ class Runner:
             opening = guidance.opening() if rounds.plan.shape.nodes else None
         tree, seconds = None, 0.0
         if opening is not None:
-            batch = packing.batch(packing.rows_by_shard(rounds.rows, limits), rounds.size, limits)
-            call = _Call(programs.draft, (batch, opening, rounds.plan))
+            call = _Call(programs.draft, (self._batch(rounds), opening, rounds.plan))
             tree, seconds = self._start("drafting under a grammar", call, wanted).result()
         with on_host.running():
             checked = guidance.checked(tree, probs)
@@ -212,7 +211,7 @@ class Runner:
         self, prefills: Sequence[tuple[Span, ChunkShape]], rounds: Sequence[Rounds]
     ) -> None:
         """Compile the programs for such work side by side. JAX keeps them for their first calls."""
-        calls = [*map(self._rounds_call, rounds)]
+        calls = [call for one in rounds for call in self._calls_of(one)]
         for span, shape in prefills:
             calls += [
                 self._prefill_call(x, shape) for x in packing.chunks([span], shape, self._limits)
@@ -232,10 +231,24 @@ class Runner:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def _calls_of(self, rounds: Rounds) -> Iterator[_Call]:
+        """Yield a round's calls, but for one that takes a sampled draft from the device."""
+        if not rounds.guided:
+            yield self._rounds_call(rounds)
+            return
+        guidance = Guidance(rounds, self._limits)
+        if rounds.plan.shape.nodes:
+            yield _Call(programs.draft, (self._batch(rounds), guidance.opening(), rounds.plan))
+        if not rounds.plan.shape.nodes or rounds.plan.verification == "coupled":
+            yield self._rounds_call(rounds, guidance.checked())
+
+    def _batch(self, rounds: Rounds) -> programs.Batch:
+        by_shard = packing.rows_by_shard(rounds.rows, self._limits)
+        return packing.batch(by_shard, rounds.size, self._limits)
+
     def _rounds_call(self, rounds: Rounds, checked: Checked | None = None) -> _Call:
         limits = self._limits
-        batch = packing.batch(packing.rows_by_shard(rounds.rows, limits), rounds.size, limits)
-        batch = batch._replace(checked=checked)
+        batch = self._batch(rounds)._replace(checked=checked)
         if rounds.plan.prunes and checked is None:  # The host has pruned a checked tree.
             prices: Any = np.full((limits.shards, rounds.plan.shape.nodes), rounds.prices or 0.0)
             batch = batch._replace(prices=prices.astype(np.float32))

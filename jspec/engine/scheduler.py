@@ -1,12 +1,13 @@
 """Continuous batching: which requests run in each step, and which pages they hold.
 
-Requests start in the order of their arrival. When pages run out, the latest is paused: it returns
-its pages and waits, and later prefills its prompt and its output so far.
+Clients share the slots evenly, and so do the calls of one client. A row is paused to even the
+shares, or when pages run out: it returns its slot and its pages, and later prefills its prompt and
+its output so far.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import chain, islice
+from itertools import chain
 
 from jspec.decoding.round import WINDOW
 from jspec.decoding.state import saved_slots
@@ -15,6 +16,7 @@ from jspec.engine.job import Job
 from jspec.engine.limits import Limits
 from jspec.engine.pacer import Pacer
 from jspec.engine.page_pool import PagePool, extend_keys
+from jspec.engine.queue import Queue, Shares
 from jspec.engine.saved_states import SavedStates, worth_saving
 from jspec.engine.work import Rounds, Row, Span, Work, busiest_shard
 from jspec.models.cache import PAGE_SIZE, pages_for
@@ -39,7 +41,7 @@ class Scheduler:
         # Under a grammar, a drafter starts after the forced tokens.
         widest = (pacer.widened(plan, 1).shape for plan in pacer.plans)
         self._guided_lookahead = max(block_size, *(lookahead(x) + x.depth for x in widest))
-        self.waiting: deque[Row] = deque()
+        self.waiting = Queue()
         self.running: list[Row] = []  # oldest first
         self.pools: list[PagePool] = []  # one for each data shard
         self._saved: list[SavedStates] = []  # likewise
@@ -58,7 +60,8 @@ class Scheduler:
     def add(self, jobs: Iterable[Job]) -> None:
         if all(row.job.over for row in chain(self.running, self.waiting)):
             self._largest_batch = 0
-        self.waiting.extend(Row(job, list(job.request.prompt)) for job in jobs)
+        for job in jobs:
+            self.waiting.append(Row(job, list(job.request.prompt)))
 
     def reset(self, pool_size: int) -> None:
         """Pause every row, and forget all that the cache holds."""
@@ -69,19 +72,20 @@ class Scheduler:
 
     def drop_ended(self) -> None:
         """Drop the requests that were cancelled, or that a stop string has ended."""
-        self.waiting = deque(row for row in self.waiting if not row.job.over)
+        self.waiting.drop_ended()
         for row in [row for row in self.running if row.job.over]:
             self.release(row)
 
     def demand(self) -> int:
         """Return the most pages that a shard could need in the next step."""
         vacant = self._limits.max_num_seqs - len(self.running)
-        rows = [*self.running, *islice(self.waiting, vacant)]
+        rows = [*self.running, *self.waiting.upcoming(vacant)]
         needs = sorted(self._needed(row, WINDOW) + 1 for row in rows)
         return 1 + sum(needs[-self._limits.slots :])
 
     def schedule(self) -> Work:
         self._make_room()
+        self._even_shares()
         admitted, spans, prompts_remain = self._prefill()
         rows = [x for x in self.running if x.decoding and x.job.request.params.max_tokens != 0]
         # Unless a stream is waiting for tokens, a full batch comes first.
@@ -98,11 +102,12 @@ class Scheduler:
     def release(self, row: Row) -> None:
         self.running.remove(row)
         self.pools[row.shard].release(row.pages)
-        row.pages, row.images = [], None
+        row.pages = []
+        row.images = None
 
     def pause(self, row: Row) -> None:
         self.release(row)
-        self.waiting.appendleft(row)
+        self.waiting.put_back(row)
 
     def _needed(self, row: Row, new_tokens: int = 0) -> int:
         """Return the pages that a row must hold for a round after `new_tokens` more tokens."""
@@ -114,26 +119,37 @@ class Scheduler:
         row.pages += self.pools[row.shard].allocate(max(count - len(row.pages), 0))
 
     def _make_room(self) -> None:
-        """Give each row the pages for its next round, pausing later rows if there are too few."""
+        """Give each row the pages for its next round, pausing rows if there are too few."""
         for row in list(self.running):
             pool = self.pools[row.shard]
             while row.pages and self._needed(row) - len(row.pages) > len(pool.free):
-                self.pause(next(x for x in self.running[::-1] if x.shard == row.shard))
+                neighbours = [x for x in self.running if x.shard == row.shard]
+                self.pause(Shares(self.running).largest(neighbours))
             if row.pages:
                 self._grow(row, self._needed(row))
+
+    def _even_shares(self) -> None:
+        """Make way for the next row, at the cost of owners that hold more than their share."""
+        while self.waiting:
+            first = self.waiting.first(self.running)
+            row = Shares(self.running).yielding_to(first.job.owner, self.running)
+            if row is None or self._place(first):
+                return
+            self.pause(row)
 
     def _prefill(self) -> tuple[list[Row], list[Span], bool]:
         """Fill one long chunk on each shard. Also return whether more could be read at once.
 
         A request is admitted only when the prompts before it are scheduled to their ends. The
         device works in order, so it can reuse their pages although they are still to be written.
+        The exception is a much shorter prompt of another call, which shares their chunks.
         """
         shape, admitted, spans = self._limits.chunks[1], list[Row](), list[Span]()
         room = dict.fromkeys(range(self._limits.shards), shape.segments)
 
-        def read(row: Row) -> None:
+        def read(row: Row, segments: int) -> None:
             last = len(row.tokens) - 1
-            span = Span(row, row.prefilled, min(last, row.prefilled + room[row.shard] * shape.size))
+            span = Span(row, row.prefilled, min(last, row.prefilled + segments * shape.size))
             if not self._prepare(span):
                 return self.release(row)
             spans.append(span)
@@ -144,15 +160,32 @@ class Scheduler:
                 if span.start < position <= span.end:
                     row.saves[position] = self._saved_slot(row, position)
 
-        for row in [row for row in self.running if not row.decoding]:
-            read(row)
-        while self.waiting and (place := self._place(self.waiting[0])):
+        if overtaking := self._admit_shorter():
+            admitted.append(overtaking)
+        unread = [row for row in self.running[::-1] if not row.decoding]  # the shortest first
+        for index, row in enumerate(unread):
+            sharers = sum(x.shard == row.shard for x in unread[index:])
+            if room[row.shard]:
+                read(row, max(room[row.shard] // sharers, 1))
+        while self.waiting and (place := self._place(row := self.waiting.first(self.running))):
             if not room[place[0]]:
                 return [row for row in admitted if row.pages], spans, True
-            admitted.append(row := self._admit(*place))
-            read(row)
-        unread = any(not row.decoding for row in self.running)
-        return [row for row in admitted if row.pages], spans, unread
+            admitted.append(self._admit(row, *place))
+            read(row, room[row.shard])
+        remain = any(not row.decoding for row in self.running)
+        return [row for row in admitted if row.pages], spans, remain
+
+    def _admit_shorter(self) -> Row | None:
+        """Admit the next row if it has at most half as much to read as each that is being read."""
+        unread = [row for row in self.running if not row.decoding]
+        if not unread or not self.waiting:
+            return None
+        row = self.waiting.first(self.running)
+        if any(x.job.owner == row.job.owner for x in unread) or not (place := self._place(row)):
+            return None
+        left = len(row.tokens) - len(place[1]) * PAGE_SIZE
+        shorter = all(2 * left <= len(x.tokens) - x.prefilled for x in unread)
+        return self._admit(row, *place) if shorter else None
 
     def _place(self, row: Row) -> tuple[int, list[int]] | None:
         """Return the least busy shard that has room for a row, and the pages to reuse there."""
@@ -171,7 +204,7 @@ class Scheduler:
         """Return the keys of the pages that a row would not have to prefill."""
         if not self._prefix_caching or row.scores_prompt:
             return []
-        extend_keys(row.keys, row.tokens, row.job.request.pictures)
+        _extend_keys(row)
         # One token is always left to prefill, which starts the drafter's state.
         return row.keys[: max(len(row.tokens) - 2, 0) // PAGE_SIZE]
 
@@ -186,8 +219,8 @@ class Scheduler:
         saves = worth_saving(start, matched, len(row.tokens), segment) if keys else []
         row.saves = dict.fromkeys(saves)
 
-    def _admit(self, shard: int, reused: list[int]) -> Row:
-        row = self.waiting.popleft()
+    def _admit(self, row: Row, shard: int, reused: list[int]) -> Row:
+        self.waiting.remove(row)
         taken = {other.slot for other in self.running if other.shard == shard}
         row.shard, row.slot = shard, min(set(range(len(taken) + 1)) - taken)
         row.pages, row.published, row.prefilled = reused, len(reused), len(reused) * PAGE_SIZE
@@ -204,7 +237,7 @@ class Scheduler:
     def _publish(self, row: Row, cached: int) -> None:
         """Offer the full pages among the first `cached` tokens, which both caches cover."""
         if self._prefix_caching:
-            extend_keys(row.keys, row.tokens, row.job.request.pictures)
+            _extend_keys(row)
             for number in range(row.published, cached // PAGE_SIZE):
                 self.pools[row.shard].publish(row.keys[number], row.pages[number])
                 row.published = number + 1
@@ -217,7 +250,10 @@ class Scheduler:
         length, params = max(len(x.tokens) for x in rows), [x.job.request.params for x in rows]
         seeded = any(x.seed is not None for x in params)
         guided = any(row.job.request.guides for row in rows)
-        plan = (pacer.choose_guided if guided else pacer.choose)(size, length, seeded, busy)
+        if guided:
+            plan = pacer.choose_guided(size, seeded, busy)
+        else:
+            plan = pacer.choose(size, length, seeded, busy)
         # Only the host can see a stop string, or follow a grammar.
         watched = guided or any(row.job.streaming for row in rows) or any(x.stop for x in params)
         count = 1 if watched else pacer.rounds_per_call(plan, size, length, busy)
@@ -238,3 +274,8 @@ class Scheduler:
         for row in rows:
             self._grow(row, self._needed(row, new_tokens))
         return True
+
+
+def _extend_keys(row: Row) -> None:
+    request = row.job.request
+    extend_keys(row.keys, row.tokens, request.pictures, request.params.cache_salt)

@@ -28,6 +28,7 @@ def warm_up(
     limits: Limits,
     models: Models,
     new_row: Callable[[SamplingParams], Row],
+    grammars: bool,
 ) -> None:
     """No request may be running, and no page may hold a prefix."""
     key = jax.random.wrap_key_data(jax.device_put(np.zeros(2, np.uint32)), impl="threefry2x32")
@@ -44,9 +45,14 @@ def warm_up(
         for size in limits.batch_sizes
     }
     runner.admit(row)
-    runner.compile(prefills, [*chain(*rounds.values())])
+    guided = [x for size in limits.batch_sizes for x in _guided(pacer, row, size) if grammars]
+    runner.compile(prefills, [*chain(*rounds.values(), guided)])
     for span, shape in prefills:
         runner.prefill([span], shape)
+    for one in guided:
+        runner.admit(row)
+        runner.decode(one)
+        runner.wait()
 
     def timed(one: Rounds) -> float:
         runner.admit(row)
@@ -59,3 +65,10 @@ def warm_up(
         _first, *turns = ([timed(one) for one in each] for _ in range(1 + TURNS))
         seconds = np.median(turns, axis=0)
         pacer.calibrate(size, 1, {x.plan: own for x, own in zip(each, seconds, strict=True)})
+
+
+def _guided(pacer: Pacer, row: Row, size: int) -> list[Rounds]:
+    """Return a round for each plan that a batch with a grammar can take."""
+    cases = product((False, True), range(1, size + 1))
+    plans = dict.fromkeys(pacer.choose_guided(size, seeded, busy) for seeded, busy in cases)
+    return [Rounds([row], size, pacer.widened(x, size), 1, unguided_nodes=0) for x in plans]

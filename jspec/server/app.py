@@ -1,46 +1,54 @@
 """The routes."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.concurrency import run_in_threadpool
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from jspec.engine.outputs import Chunk
 from jspec.engine.params import SamplingParams
-from jspec.server.bodies import ChatBody, TextBody
-from jspec.server.errors import Refusal
+from jspec.server.access import Access, scope
+from jspec.server.bodies import Body, ChatBody, TextBody
+from jspec.server.errors import Refusal, client_left
+from jspec.server.intake import Turns, parse_json, read_body
 from jspec.server.prompts import prepare
 from jspec.server.replies import Reply
 from jspec.server.wire import DONE, event, json_response
 from jspec.server.worker import Order, Worker
 from jspec.text.templates import ChatOptions
 
-MAX_BODY_BYTES = 16 * 2**20
-GONE = 499  # nginx's "client closed request" status; the client never sees it
-
 
 def create_app(
-    worker: Worker, name: str, defaults: SamplingParams, chat: ChatOptions, api_key: str | None
+    worker: Worker, name: str, defaults: SamplingParams, chat: ChatOptions, access: Access
 ) -> FastAPI:
     """Serve the model as `name`. `defaults` and `chat` hold for what a request leaves out."""
-    app = FastAPI(openapi_url=None)
+
+    async def check_browser(request: Request) -> None:
+        access.check_browser(request)
+
+    async def authorise(request: Request) -> None:
+        request.state.client = access.client(request)
+
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check_browser)])
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jspec"}
     card["max_model_len"] = worker.engine.setup.limits.max_model_len
     watchers: set[asyncio.Task[None]] = set()
-
-    async def authorise(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if api_key and not (
-            scheme.lower() == b"bearer" and secrets.compare_digest(key.strip(), api_key.encode())
-        ):
-            raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
+    uploads = Turns(worker.room)
+    preparations = Turns(worker.room)
 
     def check_model(asked: str | None) -> None:
         if asked not in (None, name):
@@ -48,13 +56,24 @@ def create_app(
                 404, f"This server has only the model {name}.", "model", "model_not_found"
             )
 
+    async def accept(request: Request, kind: type[ChatBody | TextBody]) -> tuple[Body, Reply]:
+        client = request.state.client
+        async with AsyncExitStack() as held:
+            data = await read_body(request, client, uploads, held)
+            body = await run_in_threadpool(lambda: kind.parse(parse_json(data)))
+            check_model(body.model)
+            params = await run_in_threadpool(body.params, defaults, scope(client, body))
+            prompts = len(body.prompts()) if isinstance(body, TextBody) else 1
+            worker.check_room(client, params.n * prompts)
+            if body.is_slow_to_prepare:
+                await held.enter_async_context(preparations.take(client))
+            if await request.is_disconnected():
+                raise client_left()
+            return body, await run_in_threadpool(prepare, worker.engine, name, body, params, chat)
+
     async def complete(request: Request, kind: type[ChatBody | TextBody]) -> Response:
-        body = await run_in_threadpool(kind.parse, await _read(request))
-        check_model(body.model)
-        params = body.params(defaults)
-        worker.check_room(params.n * (len(body.prompts()) if isinstance(body, TextBody) else 1))
-        reply = await run_in_threadpool(prepare, worker.engine, name, body, params, chat)
-        order = worker.submit(reply.requests)
+        body, reply = await accept(request, kind)
+        order = worker.submit(request.state.client, reply.requests, body.stream)
         watchers.add(watcher := asyncio.create_task(_close_when_over(request, order)))
         watcher.add_done_callback(watchers.discard)
         if body.stream:
@@ -66,7 +85,10 @@ def create_app(
         chunks: list[list[Chunk]] = [[] for _ in reply.requests]
         async for index, chunk in order.chunks():
             chunks[index].append(chunk)
-        return await run_in_threadpool(lambda: json_response(reply.whole(chunks)))
+        # Each choice's records are made and dropped in turn.
+        pairs = zip(order.jobs, chunks, strict=True)
+        choices = (list(map(job.with_prompt_logprobs, own)) for job, own in pairs)
+        return await run_in_threadpool(lambda: json_response(reply.whole(choices)))
 
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorise)])
 
@@ -89,7 +111,7 @@ def create_app(
 
     @app.get("/health")
     async def health() -> Response:
-        worker.check_room(0)
+        worker.check_health()
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
@@ -108,34 +130,26 @@ async def _refuse(_: Request, error: Exception) -> Response:
     return (error if isinstance(error, Refusal) else Refusal(500, "Internal error.")).response()
 
 
-async def _read(request: Request) -> bytes:
-    too_large = Refusal(413, f"The body is over {MAX_BODY_BYTES:,} bytes.", code="body_too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async for part in request.stream():
-            data += part
-            if len(data) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise Refusal(GONE, "The client left.") from None
-    return bytes(data)
-
-
 async def _close_when_over(request: Request, order: Order) -> None:
     """Close the order on `http.disconnect`, sent when the client leaves or the reply is done."""
     try:
         while (await request.receive())["type"] != "http.disconnect":
             pass
     finally:
-        order.close(Refusal(GONE, "The client left."))
+        order.close(client_left())
 
 
 async def _events(order: Order, reply: Reply, usage: bool) -> AsyncIterator[str]:
+    def piece(index: int, chunk: Chunk) -> str:
+        chunk = order.jobs[index].with_prompt_logprobs(chunk)
+        return event(reply.streamed(index, chunk) | ({"usage": None} if usage else {}))
+
     try:
         async for index, chunk in order.chunks():
-            yield event(reply.streamed(index, chunk) | ({"usage": None} if usage else {}))
+            if chunk._prompt_scores is None:
+                yield piece(index, chunk)
+            else:
+                yield await run_in_threadpool(piece, index, chunk)
         if usage:
             yield event(reply.usage_piece())
     except Refusal as refusal:

@@ -1,13 +1,11 @@
 """The request schemas. A field that is not listed here is refused, never ignored."""
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    AliasChoices,
     BaseModel,
     ConfigDict,
     Field,
@@ -19,11 +17,12 @@ from pydantic import (
 
 from jspec.decoding.state import MAX_TOP_LOGPROBS
 from jspec.engine.params import SamplingParams
-from jspec.errors import JspecError, PromptTooLong, first_line
+from jspec.errors import JspecError, PromptTooLong
 from jspec.server.errors import Refusal
 from jspec.text.templates import ChatOptions
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_STOP_TOKENS = 16, 256, 256
+MAX_BIAS = 100
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -39,7 +38,14 @@ class Strict(BaseModel):
     def _without_idle_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {k: x for k, x in given.items() if x not in [None, *cls.idle_values.get(k, ())]}
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        kept = {}
+        for key, value in given.items():
+            if value not in [None, *cls.idle_values.get(key, ())]:
+                kept[key] = value
+                if key not in known:  # pydantic would build an error for each further one.
+                    break
+        return kept
 
 
 class StreamOptions(Strict):
@@ -74,7 +80,10 @@ class Body(Strict):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    user: str | None = None  # identifies the caller, and has no effect
+    # Requests share cached prefixes only if these three are equal.
+    user: str | None = None
+    safety_identifier: str | None = None
+    cache_salt: str | None = None
     n: int | None = None
     seed: int | None = None
     temperature: float | None = None
@@ -84,9 +93,7 @@ class Body(Strict):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: (
-        dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] | None
-    ) = None
+    logit_bias: dict[Any, Any] | None = None
     min_tokens: int | None = None
     max_tokens: int | None = None
     stop: (
@@ -107,14 +114,22 @@ class Body(Strict):
     def _listed(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
+    @field_validator("logit_bias")
     @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            given = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise Refusal(400, f"The body is not JSON: {first_line(error)}.") from None
-        if not isinstance(given, dict):
-            raise Refusal(400, "The body must be a JSON object.")
+    def _by_token_id(cls, bias: dict[str, Any]) -> dict[int, float]:
+        """Unlike pydantic's check of a mapping, this stops at the first error."""
+        for key, value in bias.items():
+            if not key.isdecimal() or type(value) not in (int, float) or not abs(value) <= MAX_BIAS:
+                raise ValueError(f"it must map token ids to numbers from -{MAX_BIAS} to {MAX_BIAS}")
+        return {int(key): value for key, value in bias.items()}
+
+    @property
+    def is_slow_to_prepare(self) -> bool:
+        """Whether it may hold a grammar or an image, which cost far more than their size says."""
+        return bool(self.structured_outputs or self.response_format)
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Self:
         try:
             body = cls.model_validate(given)
         except ValidationError as error:
@@ -123,9 +138,10 @@ class Body(Strict):
             raise Refusal(400, "stream_options needs stream to be true.", "stream_options")
         return body
 
-    def params(self, defaults: SamplingParams) -> SamplingParams:
+    def params(self, defaults: SamplingParams, salt: str) -> SamplingParams:
         names = {field.name for field in fields(SamplingParams)} & self.model_fields_set
         given = {name: getattr(self, name) for name in names} | self._own_params(defaults)
+        given["cache_salt"] = salt
         if formatted := self.response_format and self.response_format.structured_outputs():
             if self.structured_outputs is not None:
                 message = "Give response_format or structured_outputs, not both."
@@ -151,12 +167,15 @@ class Body(Strict):
 
 
 def _refusal(error: ValidationError) -> Refusal:
-    first = error.errors(include_input=False)[0]
+    errors = error.errors(include_input=False)
+    # What follows an unknown field was cut off, and so may seem to be missing.
+    first = next((x for x in errors if x["type"] == "extra_forbidden"), errors[0])
     # Within a union, pydantic also names the type that it tried.
     steps = (x for x in first["loc"] if not str(x).startswith(("list[", "dict[")) and x != "str")
     path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in steps)[1:]
     if first["type"] == "extra_forbidden":
-        return Refusal(400, f"{path} is not supported.", path, "unsupported_parameter")
+        advice = "; start the server with --chat-template" if path == "chat_template" else ""
+        return Refusal(400, f"{path} is not supported{advice}.", path, "unsupported_parameter")
     return Refusal(400, f"{path}: {first['msg']:.200}.", path)
 
 
@@ -198,12 +217,11 @@ class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
     content: Parts | str | None = Field(None, validate_default=True)
-    # These three are for the chat template.
+    # These are for the chat template.
     name: str | None = None
     tool_call_id: str | None = None
-    reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
-    )
+    reasoning_content: str | None = None
+    reasoning: str | None = None
     parsed: Any = Field(None, exclude=True)  # The openai client's `parse` adds it.
 
     @field_validator("content")
@@ -227,27 +245,29 @@ class ChatBody(Body):
     top_logprobs: Alternatives | None = None
     tools: list[dict[str, Any]] | None = Field(None, fail_fast=True)
     tool_choice: Any = "auto"  # `ChatOptions` checks it.
-    chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # vLLM's clients turn it off to continue a message.
 
-    def conversation(self) -> list[dict[str, Any]]:
-        roles = ("system" if x.role == "developer" else x.role for x in self.messages)
-        pairs = zip(self.messages, roles, strict=True)
-        return [message.model_dump(exclude_none=True) | {"role": role} for message, role in pairs]
+    @property
+    def parts(self) -> list[TextPart | ImagePart]:
+        return [part for x in self.messages if isinstance(x.content, list) for part in x.content]
+
+    @property
+    def is_slow_to_prepare(self) -> bool:
+        images = any(isinstance(part, ImagePart) for part in self.parts)
+        return super().is_slow_to_prepare or images or bool(self.tools)
 
     def chat_options(self, defaults: ChatOptions) -> ChatOptions:
         if self.add_generation_prompt == self.continue_final_message:
             message = "add_generation_prompt must be the opposite of continue_final_message."
             raise Refusal(400, message, "add_generation_prompt")
         return ChatOptions(
-            defaults.chat_template if self.chat_template is None else self.chat_template,
+            defaults.chat_template,
             {**(defaults.chat_template_kwargs or {}), **(self.chat_template_kwargs or {})},
             self.tools,
             self.continue_final_message,
             self.tool_choice,
-            trusted=self.chat_template is None,
         )
 
     def _own_params(self, defaults: SamplingParams) -> dict[str, Any]:

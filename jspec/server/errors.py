@@ -6,6 +6,12 @@ from fastapi.responses import Response
 
 from jspec.server.wire import json_response
 
+HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
+
 
 class Refusal(Exception):
     def __init__(
@@ -23,5 +29,8 @@ class Refusal(Exception):
         }
 
     def response(self) -> Response:
-        headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
-        return json_response(self.body, self.status, headers.get(self.status))
+        return json_response(self.body, self.status, HEADERS.get(self.status))
+
+
+def client_left() -> Refusal:
+    return Refusal(499, "The client left.")  # nginx's status for that; no client sees it

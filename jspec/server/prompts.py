@@ -9,7 +9,7 @@ from jspec.server.bodies import Body, ChatBody, ImagePart, TextBody
 from jspec.server.replies import ChatReply, Reply, TextReply
 from jspec.text.templates import ChatOptions
 
-MAX_IMAGES = 16  # Each is decoded before its tokens can be counted.
+MAX_IMAGES = 16
 # If an error's message mentions one of these fields, the response names it as `param`.
 FIELDS = (
     "logit_bias",
@@ -21,7 +21,6 @@ FIELDS = (
     "structured_outputs",
     "min_tokens",
     "ignore_eos",
-    "chat_template",
 )
 
 
@@ -33,7 +32,7 @@ def prepare(
         if isinstance(body, ChatBody):
             _check_counts(engine, body)
             encode = partial(engine.setup.reader.chat, options=body.chat_options(chat))
-            return ChatReply(name, engine.requests.build_all([body.conversation()], encode, params))
+            return ChatReply(name, engine.requests.build_all([body.messages], encode, params))
         assert isinstance(body, TextBody)
         prompts = body.prompts()
         requests = engine.requests.build_all(prompts, engine.requests.encode, params)
@@ -47,7 +46,7 @@ def prepare(
 
 
 def _check_counts(engine: Engine, body: ChatBody) -> None:
-    parts = [part for x in body.messages if isinstance(x.content, list) for part in x.content]
+    parts = body.parts
     if sum(isinstance(part, ImagePart) for part in parts) > MAX_IMAGES:
         raise JspecError(f"A request may hold {MAX_IMAGES} images.")
     if max(len(parts), len(body.messages)) >= (limit := engine.setup.limits.max_model_len):

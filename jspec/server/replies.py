@@ -5,7 +5,7 @@ A non-streaming response is made by joining the pieces that would be streamed, s
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jspec.engine.job import text_stream, token_record
@@ -58,7 +58,7 @@ class Reply:
     def usage_piece(self) -> Json:
         return {**self._head, "object": self.piece_object, "choices": [], "usage": self._usage()}
 
-    def whole(self, chunks: Sequence[Sequence[Chunk]]) -> Json:
+    def whole(self, chunks: Iterable[Sequence[Chunk]]) -> Json:
         choices = [self._choice(index, own, streamed=False) for index, own in enumerate(chunks)]
         return {
             **self._head,

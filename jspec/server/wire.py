@@ -1,5 +1,6 @@
 """JSON and server-sent events. The JSON is ASCII, so no text can break an event's line."""
 
+import io
 import json
 from collections.abc import Mapping
 
@@ -7,9 +8,14 @@ from fastapi.responses import Response
 
 DONE = "data: [DONE]\n\n"
 
+_encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+
 
 def _dumps(content: object) -> str:
-    return json.dumps(content, separators=(",", ":"), allow_nan=False)
+    """`json.dumps` would hold the GIL until a long reply is done, and so stop the engine."""
+    text = io.StringIO()
+    text.writelines(_encoder.iterencode(content))
+    return text.getvalue()
 
 
 def json_response(

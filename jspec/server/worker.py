@@ -4,11 +4,13 @@ import asyncio
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 
 from jspec.engine.engine import Engine
+from jspec.engine.job import Owner
 from jspec.engine.outputs import Chunk
 from jspec.engine.requests import Request
 from jspec.errors import first_line
@@ -17,12 +19,14 @@ from jspec.server.metrics import Metrics
 
 logger = logging.getLogger("jspec")
 
+MAX_HELD = 2**22  # tokens and logprobs of one reply that have not been sent
+
 
 class Worker:
     """Owns the engine thread. Everything here but `_work` runs on the event loop."""
 
     def __init__(self, engine: Engine, max_queue: int):
-        engine.warmup()
+        engine.warmup(grammars=True)
         self.engine = engine
         self.room = engine.setup.limits.max_num_seqs + max_queue
         self.orders: set[Order] = set()
@@ -43,17 +47,32 @@ class Worker:
     def _unfinished(self) -> int:
         return sum(len(order.unfinished) for order in list(self.orders))
 
-    def check_room(self, choices: int) -> None:
+    def check_health(self) -> None:
         if not self.healthy:
             raise Refusal(503, "The server is shutting down.")
+
+    def check_room(self, client: str, choices: int) -> None:
+        """No other request counts for more than this one, and no other client than this one's."""
+        self.check_health()
         if choices > self.room:
             raise Refusal(400, f"A request may ask for {self.room} choices, not {choices}.", "n")
-        if self._unfinished + choices > self.room:
+        own = choices
+        others = Counter[str]()
+        for order in self.orders:
+            if order.client == client:
+                own += min(len(order.unfinished), choices)
+            else:
+                others[order.client] += len(order.unfinished)
+        if own + sum(min(count, own) for count in others.values()) > self.room:
             raise Refusal(429, "The queue is full; try again shortly.", code="queue_full")
 
-    def submit(self, requests: Sequence[Request]) -> "Order":
-        self.check_room(len(requests))
-        order = Order(self, requests)
+    def submit(self, client: str, requests: Sequence[Request], streamed: bool) -> "Order":
+        self.check_room(client, len(requests))
+        top = requests[0].params.prompt_logprobs
+        if top is not None and sum(len(x.prompt) for x in requests) * (top + 1) > MAX_HELD:
+            message = f"An echo may hold {MAX_HELD:,} logprobs; ask for fewer in each request."
+            raise Refusal(400, message, "logprobs")
+        order = Order(self, client, requests, streamed)
         self.orders.add(order)
         self.engine.submit(order.jobs)
         self._wake.set()
@@ -85,8 +104,12 @@ class Worker:
 class Order:
     """The choices of one HTTP request."""
 
-    def __init__(self, worker: Worker, requests: Sequence[Request]):
-        self._worker, self._loop = worker, asyncio.get_running_loop()
+    def __init__(self, worker: Worker, client: str, requests: Sequence[Request], streamed: bool):
+        self.client = client
+        self._worker = worker
+        self._streamed = streamed
+        self._held = 0
+        self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[tuple[int, Chunk] | Refusal] = asyncio.Queue()
         self._started = time.perf_counter()
         # Mark every job as streaming, so that the engine returns to the host after each round, and
@@ -94,7 +117,9 @@ class Order:
         self.jobs = [worker.engine.job(request, streaming=True) for request in requests]
         self.unfinished = set(range(len(requests)))
         self._unheard = set(self.unfinished)
+        owner = Owner(client, object())
         for index, job in enumerate(self.jobs):
+            job.owner = owner
             job.deliver = partial(self._deliver, index)
 
     async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
@@ -102,6 +127,8 @@ class Order:
         while self.unfinished or not self._queue.empty():
             if isinstance(item := await self._queue.get(), Refusal):
                 raise item
+            if self._streamed:
+                self._held -= _size(item[1])
             yield item
 
     def close(self, reason: Refusal) -> None:
@@ -135,3 +162,11 @@ class Order:
         self._queue.put_nowait(Refusal(500, chunk.error) if chunk.error else (index, chunk))
         if chunk.error:
             self.close(Refusal(500, chunk.error))
+        self._held += _size(chunk)
+        if self._held > MAX_HELD:
+            message = f"Over {MAX_HELD:,} tokens and logprobs are unsent; read them as a stream."
+            self.close(Refusal(400, message, "stream"))
+
+
+def _size(chunk: Chunk) -> int:
+    return len(chunk.token_ids) + sum(len(record.top) for record in chunk.logprobs or ())

@@ -27,6 +27,7 @@ class AnswerForm(NamedTuple):
     reasoning: Literal["none", "optional", "begun"] = "none"
     calls: Calls | None = None
     unknown_calls: bool = False  # whether tools were given, whose calls cannot be told from text
+    continues: bool = True  # whether it goes on from the prompt's text, or starts a message
 
     @property
     def markers(self) -> list[str]:

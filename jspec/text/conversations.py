@@ -1,14 +1,21 @@
-"""OpenAI-style conversations."""
+"""OpenAI-style conversations. Those of every front end are checked and normalised here."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jspec.errors import JspecError
 from jspec.text.images import ImageSource, image_source
-from jspec.text.rendering import joined
 
 Conversation = Sequence[Mapping[str, Any]]
+Messages = list[dict[str, Any]]  # a conversation that has been checked
 EMPTY_PROMPT = "The prompt is empty; give some text."
+SAME_ROLES = {"developer": "system"}
+# Other APIs put these beside a message's content, where no template would see them.
+MISPLACED = {
+    **dict.fromkeys(("image", "images"), "give each image as a part of its content"),
+    "function_call": "use tool_calls",
+    "audio": "jspec reads no audio",
+}
 
 
 def user_turn(text: str, images: Sequence[object] = ()) -> Conversation:
@@ -21,7 +28,19 @@ def images_of(checked: Conversation) -> list[ImageSource]:
     return [part["image"] for parts in lists for part in parts if part["type"] == "image"]
 
 
-def check_conversation(messages: object) -> list[dict[str, Any]]:
+def has_text_parts(message: Mapping[str, Any]) -> bool:
+    parts = message["content"]
+    return isinstance(parts, list) and all(part["type"] == "text" for part in parts)
+
+
+def joined(message: dict[str, Any]) -> dict[str, Any]:
+    """Turn content that has only text parts into a string, with a line for each, as vLLM does."""
+    if not has_text_parts(message):
+        return message
+    return message | {"content": "\n".join(part["text"] for part in message["content"])}
+
+
+def check_conversation(messages: object) -> Messages:
     """Return the messages as templates expect them, with lower-case roles, or raise."""
     if not isinstance(messages, list | tuple):
         raise JspecError(f"A conversation must be a list of messages, not {_kind(messages)}.")
@@ -41,7 +60,12 @@ def _check_message(message: Any) -> dict[str, Any]:
         message = message.model_dump(exclude_none=True)
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise JspecError('Each message must look like {"role": "user", "content": "..."}.')
-    checked, content = {**message, "role": message["role"].lower()}, message.get("content")
+    role = message["role"].lower()
+    checked = {**message, "role": SAME_ROLES.get(role, role)}
+    content = message.get("content")
+    for key, advice in MISPLACED.items():
+        if message.get(key):
+            raise JspecError(f'A message cannot have "{key}"; {advice}.')
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple):
             raise JspecError(f"tool_calls must be a list, not {_kind(calls)}.")
@@ -68,7 +92,10 @@ def _check_call(call: Any) -> dict[str, Any]:
 
 def _check_part(part: object) -> dict[str, Any]:
     given = {str(key).lower(): x for key, x in part.items()} if isinstance(part, Mapping) else {}
-    if isinstance(given.get("text"), str):
+    shows_image = given.get("image") is not None or given.get("image_url")
+    if given.get("text") and shows_image:
+        raise JspecError("A content part has both text and an image; give each a part of its own.")
+    if isinstance(given.get("text"), str) and not shows_image:
         return {"type": "text", "text": given["text"]}
     if given.get("image") is not None:
         return {"type": "image", "image": image_source(given["image"])}

@@ -5,9 +5,10 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jspec.errors import JspecError, needs_extra
+from jspec.errors import JspecError, located, needs_extra
 from jspec.text.answers import END_THINK, THINK, AnswerForm
 from jspec.text.guide import Guide
+from jspec.text.schemas import OVERLAP, for_llguidance
 from jspec.text.structured import check_schema
 from jspec.text.tokenizer import Tokenizer
 from jspec.text.tool_calls import UNKNOWN_FORMAT, Calls
@@ -26,10 +27,17 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: frozenset[int]):
         self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
-        self._check = functools.lru_cache(KEPT)(self._refuse_if_bad)
+        self._compiled = functools.lru_cache(KEPT)(self._compile)
+
+    def prepare(self) -> bool:
+        """Index the vocabulary now. Return whether this model can take a grammar at all."""
+        try:
+            return self._vocabulary is not None
+        except JspecError:
+            return False
 
     def guides(
-        self, structured: Mapping[str, Any] | None, form: AnswerForm
+        self, structured: Mapping[str, Any] | None, form: AnswerForm, salt: str | None = None
     ) -> Callable[[], Guide] | None:
         """Return what makes a guide for each completion, or `None` if nothing is constrained."""
         calls = form.calls
@@ -52,9 +60,9 @@ class Grammars:
             rules.append("answer: @own")
         if calls or form.reasoning != "none":
             parts = {"tools": {"name": "whole", "lark_grammar": "\n".join(rules)}} | parts
-        self._check(json.dumps(parts))
+        grammar = self._compiled(json.dumps(parts), salt)
         # Copies of a matcher share its lexer, so one request's failure would spread to the others.
-        return lambda: Guide(self._matcher(*parts.values()), self._end_tokens)
+        return lambda: Guide(self._matcher(grammar), self._end_tokens)
 
     @functools.cached_property
     def _library(self) -> Any:
@@ -72,28 +80,34 @@ class Grammars:
         except ValueError as error:
             raise JspecError(f"llguidance cannot read this model's tokenizer: {error}") from None
 
-    def _refuse_if_bad(self, text: str) -> None:
+    def _compile(self, text: str, salt: str | None) -> str:
+        """Return a sound grammar, or raise. `salt` keeps one client from timing another's."""
         parts: Parts = json.loads(text)
+        for name, part in parts.items():
+            if "json_schema" in part:
+                with located(f"The grammar for {name} is refused"):
+                    for_llguidance(part["json_schema"])
         if not (problem := self._problem(*parts.values())):
-            return
+            return _joined(*parts.values())
         alone = ((name, self._problem(x)) for name, x in parts.items() if x["name"] != "whole")
         name, problem = next((x for x in alone if x[1]), ("the request", problem))
         if "rollback" in problem:
             problem = "stop=, suffix= and max_tokens= are not supported; use lazy."
+        elif "coerce_one_of" in problem:
+            problem = OVERLAP
         raise JspecError(f"The grammar for {name} is refused: {problem:.400}")
 
     def _problem(self, *parts: dict[str, Any]) -> str:
         """A matcher must be able to start, and to take a draft back."""
-        first = (matcher := self._matcher(*parts)).compute_logit_bias()
+        first = (matcher := self._matcher(_joined(*parts))).compute_logit_bias()
         others = (i for i, bias in enumerate(first) if bias and i not in self._end_tokens)
         if not matcher.is_error() and (token := next(others, None)) is not None:
             matcher.consume_token(token)
             matcher.rollback(1)
         return " ".join(matcher.get_error().split())
 
-    def _matcher(self, *parts: dict[str, Any]) -> Any:
+    def _matcher(self, grammar: str) -> Any:
         limits = self._library.LLParserLimits(verbose_errors=False)
-        grammar = json.dumps({"grammars": parts})
         return self._library.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
 
     def _structured(self, structured: Mapping[str, Any]) -> dict[str, Any]:
@@ -155,6 +169,10 @@ class Grammars:
         token = self._special(marker)
         rule = f"{name}: {name}_spelled" + (f" | TEXT {token}" if token else "")
         return f"{rule}\n{name}_spelled[lazy]: TEXT {_quoted(marker)}"
+
+
+def _joined(*parts: dict[str, Any]) -> str:
+    return json.dumps({"grammars": parts})
 
 
 def _quoted(text: str) -> str:

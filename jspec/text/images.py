@@ -6,7 +6,8 @@ import io
 import os
 import re
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -45,13 +46,26 @@ def name_of(source: ImageSource) -> str:
 
 def open_image(source: ImageSource) -> Image.Image:
     """Return the image as a viewer shows it: upright, in 8-bit sRGB, with transparency on white."""
+    with _opened(source) as image:
+        return _decoded(image)
+
+
+def image_size(source: ImageSource) -> tuple[int, int]:
+    """Return the width and height that the file's header gives, before any rotation."""
+    with _opened(source) as image:
+        return image.size
+
+
+@contextmanager
+def _opened(source: ImageSource) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             if isinstance(source, Image.Image):
-                return _decoded(source, source)
+                yield _checked(source, source)
+                return
             file = io.BytesIO(source) if isinstance(source, bytes) else source
             with Image.open(file, formats=FORMATS) as image:
-                return _decoded(image, source)
+                yield _checked(image, source)
     except JspecError:
         raise
     except Image.DecompressionBombError:
@@ -63,11 +77,15 @@ def open_image(source: ImageSource) -> Image.Image:
         raise JspecError(f"{name_of(source)} could not be read: {cause}.") from error
 
 
-def _decoded(image: Image.Image, source: ImageSource) -> Image.Image:
+def _checked(image: Image.Image, source: ImageSource) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise _too_large(source)
     if not image.width * image.height:
         raise JspecError(f"{name_of(source)} has no pixels.")
+    return image
+
+
+def _decoded(image: Image.Image) -> Image.Image:
     inverted = getattr(image, "tag_v2", {}).get(TIFF_PHOTOMETRIC) == WHITE_IS_ZERO
     profile, image = image.info.get("icc_profile"), ImageOps.exif_transpose(image)
     if image.mode == "F" or image.mode.startswith("I"):

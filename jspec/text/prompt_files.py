@@ -3,7 +3,8 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jspec.errors import JspecError, located
 from jspec.text import tables
 from jspec.text.conversations import Conversation, check_conversation
 from jspec.text.records import is_conversation, is_record, read_record
+from jspec.text.templates import ChatOptions
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # These would be misread as lines of text, or be refused as a wrong encoding.
@@ -35,7 +37,14 @@ _SEPARATORS = re.compile(r"[\s,]*")
 class FilePrompt(NamedTuple):
     where: str  # the file and line, for errors
     messages: Conversation
-    tools: list[Any] | None = None
+    options: Mapping[str, Any] = {}  # Its own fields of `ChatOptions`,
+    settings: Mapping[str, Any] = {}  # its own fields of `SamplingParams`,
+    columns: Mapping[str, Any] = {}  # and whatever else its record holds.
+
+    def chat_options(self, shared: ChatOptions) -> ChatOptions:
+        own = replace(shared, **self.options)
+        variables = {**(shared.chat_template_kwargs or {}), **(own.chat_template_kwargs or {})}
+        return replace(own, chat_template_kwargs=variables) if variables else own
 
 
 def read_prompts(path: Path, keep_answers: bool = False) -> list[FilePrompt]:
@@ -48,10 +57,10 @@ def read_prompts(path: Path, keep_answers: bool = False) -> list[FilePrompt]:
     prompts = []
     for line, record in _records(path, _read_text(path)):
         with located(where := f"{path}, line {line}"):
-            messages, tools = read_record(record)
+            messages, *rest = read_record(record)
             while messages and messages[-1]["role"] == "assistant" and not keep_answers:
                 messages.pop()
-            prompts.append(FilePrompt(where, _beside(path, check_conversation(messages)), tools))
+            prompts.append(FilePrompt(where, _beside(path, check_conversation(messages)), *rest))
     if not prompts:
         raise JspecError(f"{path} holds no prompts.")
     return prompts

@@ -12,15 +12,14 @@ import numpy as np
 from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.decoding.visual import Picture
-from jspec.errors import JspecError, first_line, located
+from jspec.errors import JspecError, PromptTooLong, first_line, located
 from jspec.text.answers import PLAIN_TEXT, AnswerForm
-from jspec.text.conversations import Conversation, check_conversation, images_of
-from jspec.text.images import ImageSource, name_of, open_image
+from jspec.text.conversations import Conversation, check_conversation, images_of, joined
+from jspec.text.images import ImageSource, image_size, name_of, open_image
 from jspec.text.prompt_files import FilePrompt
-from jspec.text.rendering import joined
 from jspec.text.templates import NO_OPTIONS, SMOLLM2_TOOLS, ChatOptions, Templates
 from jspec.text.tokenizer import Tokenizer
-from jspec.text.tokenizer_class import no_warnings
+from jspec.text.tokenizer_class import has_tokenizer, no_warnings
 
 SMOLLM2_WIDEST = 2048
 
@@ -34,14 +33,29 @@ class Encoded:
     form: AnswerForm = PLAIN_TEXT
 
 
+def check_room(tokens: int, limit: float, of_images: int = 0, new_tokens: int = 0) -> None:
+    if tokens + new_tokens > limit:
+        advice = f"scale down its images, which take {of_images}" if of_images else "shorten it"
+        raise PromptTooLong(
+            f"The prompt has {tokens} tokens, which leaves no room in a context of {limit}; "
+            f"{advice}."
+        )
+
+
 class PromptReader:
     def __init__(self, checkpoint: Checkpoint):
-        self._folder, self._vision = checkpoint.source.folder, checkpoint.vision
-        self.tokenizer = Tokenizer(self._folder)
+        self._file = checkpoint.file
+        self._vision = checkpoint.vision
+        folders = [source.folder for source in checkpoint.sources]
+        folder = next(filter(has_tokenizer, folders), folders[-1])
+        self.tokenizer = Tokenizer(folder)
+        template = folders[0] / "chat_template.jinja"
+        if folder != folders[0] and template.exists():  # An adapter may come with only a template.
+            self.tokenizer.inner.chat_template = template.read_text(encoding="utf-8-sig")
         # Of the SmolLM2 models, which share a template, only the 1.7B was trained to call tools.
         smollm2 = "named SmolLM" in str(self.tokenizer.inner.chat_template)
         calls_tools = smollm2 and checkpoint.config.hidden_size == SMOLLM2_WIDEST
-        self._templates = Templates(self.tokenizer.inner, SMOLLM2_TOOLS if calls_tools else None)
+        self._templates = Templates(self.tokenizer, SMOLLM2_TOOLS if calls_tools else None)
         self.end_token_ids, own = checkpoint.end_token_ids, self.tokenizer.end_token_id
         if own is not None and own < checkpoint.config.vocab_size:
             self.end_token_ids |= {own}
@@ -55,20 +69,20 @@ class PromptReader:
         images = images_of(checked)
         if images and self._vision is None:
             raise JspecError("In jspec this model reads no images, only text; use Qwen2.5-VL.")
-        text, form = self._templates.render(checked, options)
-        ids = self.tokenizer.encode(text, self.limit, special_tokens=False)
+        # Rendering copies the text several times. Only past answers may be shortened by it.
+        texts = (joined(x)["content"] for x in checked if x["role"] != "assistant")
+        self.tokenizer.check_length(sum(map(len, texts)), self.limit)
+        ids, form = self._templates.encode(checked, options, self.limit)
         return replace(self._with_pictures(ids, images) if images else Encoded(ids), form=form)
 
     def from_file(
         self, prompt: FilePrompt, options: ChatOptions = NO_OPTIONS, raw: bool = False
     ) -> Encoded:
         """With `raw`, or for a model with no chat template, the messages are plain text."""
-        options, images = (
-            replace(options, tools=prompt.tools or options.tools),
-            images_of(prompt.messages),
-        )
+        images = images_of(prompt.messages)
         with located(prompt.where):
-            if raw and (images or options.tools):
+            options = prompt.chat_options(options)
+            if raw and (images or options != NO_OPTIONS):
                 raise JspecError("Images and tools go through the chat template; leave out --raw.")
             if images or (self._templates.apply_to(options) and not raw):
                 return self.chat(prompt.messages, options)
@@ -80,9 +94,11 @@ class PromptReader:
         if ids.count(placeholder) != len(images) or ids[-1] == placeholder:
             raise JspecError(
                 f"The prompt has {len(images)} image(s), but the chat template gave "
-                f"{ids.count(placeholder)} placeholder(s) before its end; the text must not spell "
-                "one out."
+                f"{ids.count(placeholder)} placeholder(s) before its end."
             )
+        # A small file can hold a huge image, so the tokens are counted before any is decoded.
+        of_images = sum(math.prod(self._grid(x, *image_size(x))) for x in images)
+        check_room(len(ids) - len(images) + of_images, self.limit, of_images)
         waiting: Iterator[ImageSource] = iter(images)
         expanded: list[int] = []
         pictures = []
@@ -106,25 +122,40 @@ class PromptReader:
 
     def _patches(self, source: ImageSource) -> tuple[np.ndarray, int, int, bytes]:
         """Return an image's patches, its rows and columns of tokens, and a digest of them all."""
-        assert self._vision is not None
-        image, processor = open_image(source), self._processor
-        try:
-            result = processor(image, return_tensors="np")
-        except ValueError as error:
-            raise JspecError(f"{name_of(source)} does not fit the model: {error}.") from None
-        _, rows, columns = (int(size) // self._vision.merge for size in result["image_grid_thw"][0])
+        image = open_image(source)
+        rows, columns = self._grid(source, *image.size)
+        # The processor would resize in the same way, after several copies at full size.
+        side = self._processor.patch_size * self._processor.merge_size
+        image = image.resize((columns * side, rows * side), self._processor.resample)
+        result = self._processor(image, do_resize=False, return_tensors="np")
         patches = np.ascontiguousarray(result["pixel_values"], np.float32)
         digest = hashlib.sha256(f"{rows} {columns} ".encode())
         digest.update(patches.data)
         return patches, rows, columns, digest.digest()
 
+    def _grid(self, source: ImageSource, width: int, height: int) -> tuple[int, int]:
+        """Return the rows and columns of tokens that an image of this size takes."""
+        processor = self._processor
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        side = processor.patch_size * processor.merge_size
+        try:
+            if processor.do_resize:
+                areas = (processor.size["shortest_edge"], processor.size["longest_edge"])
+                height, width = smart_resize(height, width, side, *areas)
+            if height % side or width % side:
+                raise ValueError(f"its sides must be multiples of {side}")
+        except ValueError as error:
+            raise JspecError(f"{name_of(source)} does not fit the model: {error}.") from None
+        return height // side, width // side
+
     @cached_property
     def _processor(self) -> Any:
         assert self._vision is not None
-        path = self._folder / "processor_config.json"
+        path = self._file("processor_config.json")
         settings = read_json(path).get("image_processor") if path.exists() else None
         if settings is None:
-            settings = read_json(path := self._folder / "preprocessor_config.json")
+            settings = read_json(path := self._file("preprocessor_config.json"))
         with no_warnings():
             from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as pil
 

@@ -1,23 +1,17 @@
-"""Rendering a chat template with transformers.
-
-This file imports nothing from jspec, because it also runs as a script in a subprocess with time and
-memory limits.
-"""
+"""Rendering a chat template with transformers, and checking that it loses nothing."""
 
 import functools
 import json
 import re
-import subprocess
-import sys
-import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS = 10, 2**31, 2**25  # for a template that is not trusted
-PROBE = "jspec-probe"  # marker text, rendered to test how a template handles content parts
+from jspec.text.conversations import Messages, has_text_parts, joined
 
-Messages = list[dict[str, Any]]
-_one_at_a_time = threading.Lock()
+PROBE = "jspec-probe"  # marker text, rendered to test how a template handles content parts
+TRACER = "90817263{:08}"  # It is all digits, which no change of case or escaping alters.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Rendering(NamedTuple):
@@ -29,45 +23,18 @@ class Rendering(NamedTuple):
     continue_final_message: bool
     variables: dict[str, Any]
 
-    def text(self) -> str:
-        """Render the template. It is arbitrary Jinja code, so this can raise any exception."""
-        parsed = list(map(_with_parsed_arguments, self.messages))
+    def fitted(self) -> tuple["Rendering", str]:
+        """Return this with its messages in the form that the template takes, and its text.
+
+        A template is arbitrary Jinja code, so this can raise any exception.
+        """
+        own = self._replace(messages=list(map(_with_reasoning, self.messages)))
         try:
-            return self._replace(messages=parsed)._text()
+            return own._replace(messages=list(map(_with_parsed_arguments, own.messages)))._fitted()
         except TypeError:  # DeepSeek's templates concatenate `arguments`, so they need a string.
-            return self._text()
+            return own._fitted()
 
-    def _text(self) -> str:
-        roles = {x["role"] for x in self.messages if _has_text_parts(x)}
-        own = {role for role in roles if self._renders_parts(role)}
-        ready = self._replace(
-            messages=[x if x["role"] in own else joined(x) for x in self.messages]
-        )
-        text = ready._apply()
-        if self.tools and ready._ignores_tools(text):
-            raise ValueError("it would drop the tools; give a chat_template that renders them")
-        return text
-
-    def text_within_limits(self) -> str:
-        """Render in a subprocess, because Jinja's sandbox limits neither time nor memory."""
-        command = [sys.executable, "-P", __file__]
-        try:
-            with _one_at_a_time:
-                done = subprocess.run(
-                    command,
-                    input=json.dumps(self),
-                    capture_output=True,
-                    text=True,
-                    timeout=MAX_SECONDS,
-                )
-        except subprocess.TimeoutExpired:
-            raise ValueError(f"it ran for over {MAX_SECONDS} seconds") from None
-        result = {"error": "its process crashed"} if done.returncode else json.loads(done.stdout)
-        if "error" in result:
-            raise ValueError(result["error"])
-        return result["text"]
-
-    def _apply(self) -> str:
+    def text(self) -> str:
         return _blank_tokenizer().apply_chat_template(
             self.messages,
             tools=self.tools,
@@ -78,6 +45,18 @@ class Rendering(NamedTuple):
             **self.variables,
         )
 
+    def _fitted(self) -> tuple["Rendering", str]:
+        roles = {x["role"] for x in self.messages if has_text_parts(x)}
+        own = {role for role in roles if self._renders_parts(role)}
+        ready = self._replace(
+            messages=[x if x["role"] in own else joined(x) for x in self.messages]
+        )
+        text = ready.text()
+        dropped = "the tools" if self.tools and ready._ignores_tools(text) else ready._dropped()
+        if dropped:
+            raise ValueError(f"it would drop {dropped}; change that, or the chat_template")
+        return ready, text
+
     def _renders_parts(self, role: str) -> bool:
         """Return whether the template renders a list of content parts for `role`.
 
@@ -85,11 +64,11 @@ class Rendering(NamedTuple):
         """
         parts = [{"type": "text", "text": PROBE}]
         messages = [
-            x | {"content": parts} if x["role"] == role and _has_text_parts(x) else joined(x)
+            x | {"content": parts} if x["role"] == role and has_text_parts(x) else joined(x)
             for x in self.messages
         ]
         try:
-            text = self._replace(messages=messages, continue_final_message=False)._apply()
+            text = self._replace(messages=messages, continue_final_message=False).text()
         except Exception:
             return False
         dumped = re.search(f"""text['"]: ?['"]{PROBE}""", text)
@@ -97,40 +76,77 @@ class Rendering(NamedTuple):
 
     def _ignores_tools(self, text: str) -> bool:
         try:
-            return self._replace(tools=None)._apply() == text
+            return self._replace(tools=None).text() == text
         except Exception:  # The template fails without tools, so it does use them.
             return False
+
+    def _dropped(self) -> str | None:
+        """Mark the end of each text and each call's name, and name the first that is not rendered.
+
+        Makers' templates leave out past reasoning, and the text beside a call, on purpose.
+        """
+        traced: dict[str, str] = {}
+
+        def trace(what: str, text: str) -> str:
+            if not text.strip():
+                return text
+            traced[tracer := TRACER.format(len(traced))] = what
+            return text + tracer
+
+        def marked(number: int, message: dict[str, Any]) -> dict[str, Any]:
+            where = f"message {number} (role {message['role']!r:.40})"
+            if "tool_calls" in message:
+                mark = functools.partial(trace, f"a tool call in {where}")
+                return _with_calls(message, lambda x: x | {"name": mark(str(x.get("name", "")))})
+            what = where if isinstance(message["content"], str) else f"a part of {where}"
+            return with_texts(message, functools.partial(trace, what))
+
+        messages = [marked(*pair) for pair in enumerate(self.messages, 1)]
+        try:
+            text = self._replace(messages=messages).text()
+        except Exception:  # The template parses what it is given, so it does read it.
+            return None
+        found = set(re.findall(TRACER.replace("{:08}", r"0\d{7}"), text))
+        return next((what for tracer, what in traced.items() if tracer not in found), None)
+
+
+def with_texts(message: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    if isinstance(content := message["content"], str):
+        return message | {"content": change(content)}
+    parts = [x | {"text": change(x["text"])} if x["type"] == "text" else x for x in content]
+    return message | {"content": parts}
+
+
+def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates read `reasoning_content`, or `thinking`. Only later transformers fill those in."""
+    given = [message[key] for key in REASONING_KEYS if message.get(key) is not None]
+    return {"thinking": given[0], **message, "reasoning_content": given[0]} if given else message
+
+
+def _with_calls(
+    message: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        return (
+            call | {"function": changed(call["function"])} if "function" in call else change(call)
+        )
+
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": list(map(changed, message["tool_calls"]))}
 
 
 def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
     """OpenAI sends a tool call's arguments as a JSON string, but templates expect a mapping."""
 
-    def parsed(call: dict[str, Any]) -> dict[str, Any]:
-        if "function" in call:
-            return call | {"function": parsed(call["function"])}
-        if isinstance(text := call.get("arguments"), str):
+    def parsed(function: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(text := function.get("arguments"), str):
             with suppress(ValueError, RecursionError):  # The model's output may not be valid JSON.
                 if isinstance(arguments := json.loads(text.strip() or "{}"), dict):
-                    return call | {"arguments": arguments}
-        return call
+                    return function | {"arguments": arguments}
+        return function
 
-    return (
-        message | {"tool_calls": list(map(parsed, message["tool_calls"]))}
-        if "tool_calls" in message
-        else message
-    )
-
-
-def _has_text_parts(message: dict[str, Any]) -> bool:
-    parts = message["content"]
-    return isinstance(parts, list) and all(part["type"] == "text" for part in parts)
-
-
-def joined(message: dict[str, Any]) -> dict[str, Any]:
-    """Turn content that has only text parts into a string, with a line for each, as vLLM does."""
-    if not _has_text_parts(message):
-        return message
-    return message | {"content": "\n".join(part["text"] for part in message["content"])}
+    return _with_calls(message, parsed)
 
 
 @functools.cache
@@ -140,25 +156,3 @@ def _blank_tokenizer() -> Any:
     from transformers import PreTrainedTokenizerFast
 
     return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()))
-
-
-def _main() -> None:
-    rendering = Rendering(*json.load(sys.stdin))
-    _blank_tokenizer()
-    if sys.platform == "linux":
-        import resource
-
-        with open("/proc/self/statm") as sizes:
-            most = int(sizes.read().split()[0]) * resource.getpagesize() + MAX_MEMORY
-        resource.setrlimit(resource.RLIMIT_AS, (most, most))
-        resource.setrlimit(resource.RLIMIT_CPU, (2 * MAX_SECONDS,) * 2)  # if the parent is killed
-    try:
-        if len(text := rendering.text()) > MAX_CHARACTERS:
-            raise ValueError(f"it wrote over {MAX_CHARACTERS:,} characters")
-        json.dump({"text": text}, sys.stdout)
-    except Exception as error:
-        json.dump({"error": str(error)[:1000] or type(error).__name__}, sys.stdout)
-
-
-if __name__ == "__main__":
-    _main()

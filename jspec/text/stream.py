@@ -2,8 +2,9 @@
 
 import codecs
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from jspec.text.answers import END_THINK, PLAIN_TEXT, AnswerForm, Splitter
 from jspec.text.tokenizer import Tokenizer
 
 # Stop strings can match special tokens that the output skips. For matching, each such token
@@ -48,8 +49,68 @@ class Detokenizer:
         return text
 
 
+class Stops:
+    """Finds stop strings, and holds back whatever may be the start of one."""
+
+    def __init__(self, stops: Sequence[str], marks: Mapping[str, str], include_stop: bool):
+        """`marks` has the mark for each skipped token's spelling, the longest first."""
+        self._stops = {stop: stop for stop in stops}  # the form to match -> the user's string
+        for stop in stops:
+            sought = stop
+            for spelling, mark in marks.items():
+                sought = sought.replace(spelling, mark)
+            self._stops[sought] = stop
+        # A stop string also matches across marks that it does not contain, as it does across any
+        # other skipped token.
+        between = f"{_MARKS.pattern}*" if marks else ""
+        self._patterns = {
+            re.compile(f"(?=({between.join(map(re.escape, sought))}))"): stop
+            for sought, stop in self._stops.items()
+        }
+        self._include_stop = include_stop
+        self._held = ""
+        self._searched = 0  # characters from `_held`'s start
+        self.found = False
+
+    def push(self, new: str, tentative: str, may_stop: bool) -> str:
+        """Return the text that is now certain. `tentative` follows `new`, but may still change."""
+        if not self._stops:
+            return _MARKS.sub("", new)
+        text = self._held + new
+        so_far = text + tentative
+        # Of the stop strings that this token completes, the one that ends first wins, so the
+        # result does not depend on token boundaries.
+        found = [
+            (match.end(1), match.start(), stop)
+            for pattern, stop in (self._patterns.items() if may_stop else ())
+            for match in pattern.finditer(so_far)
+            if match.end(1) > self._searched
+        ]
+        if found:
+            self.found = True
+            _, at, stop = min(found)
+            return _MARKS.sub("", so_far[:at]) + (stop if self._include_stop else "")
+        certain = next((i for i in range(len(text)) if self._may_start_a_stop(text[i:])), len(text))
+        self._held = text[certain:]
+        self._searched = max(self._searched, len(so_far)) - certain
+        return _MARKS.sub("", text[:certain])
+
+    def release(self) -> str:
+        """Return what was held back, now that nothing follows."""
+        held = self._held
+        self._held = ""
+        return _MARKS.sub("", held)
+
+    def _may_start_a_stop(self, ending: str) -> bool:
+        forms = (ending, ending[0] + _MARKS.sub("", ending[1:]))
+        return any(sought.startswith(form) for sought in self._stops for form in forms)
+
+
 class TextStream:
-    """Holds back an unfinished character, and whatever may be the start of a stop string."""
+    """Holds back an unfinished character, and whatever may be the start of a stop string.
+
+    Stop strings are for the answer. Only one that holds `</think>` can end the reasoning before it.
+    """
 
     def __init__(
         self,
@@ -59,33 +120,30 @@ class TextStream:
         *,
         include_stop: bool = False,
         skip_special_tokens: bool = True,
-        shown: Collection[str] = (),
+        form: AnswerForm = PLAIN_TEXT,
     ):
-        """The special tokens in `shown` are never skipped, since they mark parts of the answer."""
+        """The markers of `form` are never skipped, since they tell the parts of the answer."""
         skipped = tokenizer.special_tokens if skip_special_tokens else {}
-        skipped = {token: x for token, x in skipped.items() if x not in shown} if shown else skipped
+        if shown := form.markers:
+            skipped = {token: x for token, x in skipped.items() if x not in shown}
         self._detokenizer = Detokenizer(tokenizer, prompt, skipped)
         skipped = skipped if stops else {}
         named = [token for token, text in skipped.items() if any(text in stop for stop in stops)]
         named.sort(key=lambda token: -len(skipped[token]))
         self._marks = dict(zip(named, map(chr, SURROGATES), strict=False))
-        self._stops = {stop: stop for stop in stops}  # the form to match -> the user's string
-        for stop in stops:
-            sought = stop
-            for token, mark in self._marks.items():
-                sought = sought.replace(skipped[token], mark)
-            self._stops[sought] = stop
-        # A stop string also matches across marks that it does not contain, as it does across any
-        # other skipped token.
-        between = f"{_MARKS.pattern}*" if self._marks else ""
-        self._patterns = {
-            re.compile(f"(?=({between.join(map(re.escape, sought))}))"): stop
-            for sought, stop in self._stops.items()
-        }
-        self._include_stop = include_stop
-        self._held, self._searched = "", 0  # `_searched` counts characters from `_held`'s start.
+        marks = {skipped[token]: mark for token, mark in self._marks.items()}
+        self._in_answer = Stops(stops, marks, include_stop)
+        self._in_reasoning = Stops([x for x in stops if END_THINK in x], marks, include_stop)
+        # It tells where the answer starts, and is dropped there.
+        self._splitter: Splitter | None = None
+        if stops and form.reasoning != "none":
+            self._splitter = Splitter(AnswerForm(form.reasoning), structured=True)
+        self._undecided = ""  # what the splitter holds
         self._decoded = 0
-        self.stopped = False
+
+    @property
+    def stopped(self) -> bool:
+        return self._in_answer.found or self._in_reasoning.found
 
     @property
     def length(self) -> int:
@@ -97,29 +155,28 @@ class TextStream:
         mark = self._marks.get(token, "")
         new = self._detokenizer.finish() if mark else self._detokenizer.push(token)
         self._decoded += len(new)
-        if not self._stops:
-            return new
-        text = self._held + new + mark
-        so_far = text + self._detokenizer.tentative()
-        # Of the stop strings that this token completes, the one that ends first wins, so the
-        # result does not depend on token boundaries.
-        found = [
-            (match.end(1), match.start(), stop)
-            for pattern, stop in (self._patterns.items() if may_stop else ())
-            for match in pattern.finditer(so_far)
-            if match.end(1) > self._searched
-        ]
-        if found:
-            self.stopped, (_, at, stop) = True, min(found)
-            return _MARKS.sub("", so_far[:at]) + (stop if self._include_stop else "")
-        certain = next((i for i in range(len(text)) if self._may_start_a_stop(text[i:])), len(text))
-        self._held, self._searched = text[certain:], max(self._searched, len(so_far)) - certain
-        return _MARKS.sub("", text[:certain])
+        reasoning, answer = self._split(new + mark)
+        text = self._in_reasoning.push(reasoning, "", may_stop)
+        if self._splitter or self.stopped:
+            return text
+        text += self._in_reasoning.release()
+        return text + self._in_answer.push(answer, self._detokenizer.tentative(), may_stop)
 
-    def _may_start_a_stop(self, ending: str) -> bool:
-        forms = (ending, ending[0] + _MARKS.sub("", ending[1:]))
-        return any(sought.startswith(form) for sought in self._stops for form in forms)
+    def _split(self, new: str) -> tuple[str, str]:
+        """Return what is now known to precede the answer, and what is known to be part of it."""
+        if self._splitter is None:
+            return "", new
+        pieces = self._splitter.push(new, last=False)
+        before = "".join(x.text for x in pieces if x.kind != "text")
+        answer = "".join(x.text for x in pieces if x.kind == "text")
+        self._undecided = (self._undecided + new)[len(before) + len(answer) :]
+        if answer:
+            self._splitter = None
+        return before, answer
 
     def finish(self) -> str:
         """Return what was held back, now that nothing follows."""
-        return "" if self.stopped else _MARKS.sub("", self._held) + self._detokenizer.finish()
+        if self.stopped:
+            return ""
+        held = self._in_reasoning.release() + self._in_answer.release()
+        return held + _MARKS.sub("", self._undecided) + self._detokenizer.finish()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jspec.errors import JspecError, located
-from jspec.text.records import KEYS, NAMED_KEYS, parsed
+from jspec.text.records import KEYS, KNOWN_KEYS, NAMED_KEYS, parsed
 
 # The separators to try for each suffix, the usual one first. Spreadsheets write semicolons in
 # locales whose decimal mark is a comma.
@@ -106,9 +106,12 @@ def _find_header(rows: Rows) -> int | None:
 
 def _under_header(path: Path, rows: Rows, start: int) -> list[tuple[int, Any]]:
     first, header = rows[start]
-    keys, records = _keys(header), []
-    if twice := [key for key in (*KEYS, "system", "input") if keys.count(key) > 1]:
+    # Other columns are copied to the results, under their own names.
+    keys = [x if x in KNOWN_KEYS else cell for x, cell in zip(_keys(header), header, strict=True)]
+    if twice := [key for key in keys if key in KNOWN_KEYS and keys.count(key) > 1]:
         raise JspecError(f"{path}, line {first}: two columns are named {twice[0]}.")
+    keys = [f"{x}.{seen}" if (seen := keys[:i].count(x)) else x for i, x in enumerate(keys)]
+    records = []
     for line, cells in rows[start + 1 :]:
         with located(f"{path}, line {line}"):
             if len(cells) > len(keys):

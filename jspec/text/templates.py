@@ -11,7 +11,10 @@ from typing import Any
 from jspec.errors import JspecError, check_flag, check_object, first_line
 from jspec.text import tool_calls
 from jspec.text.answers import END_THINK, THINK, AnswerForm
-from jspec.text.rendering import Messages, Rendering, joined
+from jspec.text.conversations import Messages, joined
+from jspec.text.literal import ChatEncoder
+from jspec.text.rendering import Rendering
+from jspec.text.tokenizer import Tokenizer, check_unicode
 from jspec.text.tool_calls import ToolChoice, Tools
 
 SMOLLM2_TOOLS = Path(__file__).with_name("smollm2_tools.jinja")
@@ -27,7 +30,6 @@ class ChatOptions:
     tools: Tools | None = None
     continue_final_message: bool = False
     tool_choice: ToolChoice = "auto"
-    trusted: bool = True  # False if the template came from a client of the server
 
     def __post_init__(self) -> None:
         if not isinstance(self.chat_template, str | None):
@@ -53,20 +55,25 @@ NO_OPTIONS = ChatOptions()
 
 
 class Templates:
-    """A model's chat templates. `tokenizer` is transformers' object."""
+    """A model's chat templates."""
 
-    def __init__(self, tokenizer: Any, for_tools: Path | None = None):
+    def __init__(self, tokenizer: Tokenizer, for_tools: Path | None = None):
         """`for_tools` is a template to use where the model's own would drop tools or calls."""
-        self._tokenizer, self._for_tools, self._warned = tokenizer, for_tools, False
-        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._tokenizer = tokenizer.inner
+        self._encoder = ChatEncoder(tokenizer)
+        self._for_tools = for_tools
+        self._warned = False
+        arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, *RESERVED} - {"documents"}
 
     def apply_to(self, options: ChatOptions) -> bool:
         """Return whether there is a template, or an option that would need one."""
         return bool(self._tokenizer.chat_template) or options != NO_OPTIONS
 
-    def render(self, messages: Messages, options: ChatOptions) -> tuple[str, AnswerForm]:
-        """Render a validated conversation, up to the point where generation starts."""
+    def encode(
+        self, messages: Messages, options: ChatOptions, limit: float
+    ) -> tuple[list[int], AnswerForm]:
+        """Render a validated conversation, up to the point where generation starts, as ids."""
         offered = options.tools if options.tool_choice != "none" else None
         tools = tool_calls.as_schemas(offered) if offered else None
         template = self._choose(messages, options.chat_template, tools)
@@ -75,12 +82,21 @@ class Templates:
         variables = self._tokenizer.special_tokens_map | given
         rendering = Rendering(template, messages, tools, options.continue_final_message, variables)
         try:
-            text = rendering.text() if options.trusted else rendering.text_within_limits()
+            rendering, text = rendering.fitted()
+            masked = self._encoder.masked(rendering, check_unicode(text))
+        except JspecError:
+            raise
         except Exception as error:
             raise JspecError(f"The chat template refused this: {first_line(error)}") from error
         written = tool_calls.format_of(template)
         calls = tool_calls.calls_for(written, tools, options.tool_choice) if tools else None
-        return text, AnswerForm(_reasoning(rendering, text), calls, bool(tools) and not calls)
+        form = AnswerForm(
+            _reasoning(rendering, text),
+            calls,
+            unknown_calls=bool(tools) and not calls,
+            continues=options.continue_final_message,
+        )
+        return self._encoder.encode(masked, limit), form
 
     def _choose(self, messages: Messages, given: str | None, tools: Tools | None) -> str:
         calling = tools or any("tool_calls" in x or x["role"] == "tool" for x in messages)

@@ -22,6 +22,19 @@ def _byte_of_character() -> dict[str, int]:
     return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
+def check_unicode(text: str) -> str:
+    if re.search("[\ud800-\udfff]", text):
+        raise JspecError("The prompt is not valid Unicode; check its encoding.")
+    return text
+
+
+def _too_long(characters: int, limit: float) -> PromptTooLong:
+    return PromptTooLong(
+        f"The prompt has {characters:,} characters, which leaves no room in a context of "
+        f"{limit} tokens; shorten it."
+    )
+
+
 class Tokenizer:
     def __init__(self, folder: Path):
         self.inner = open_tokenizer(folder)  # transformers' object
@@ -31,6 +44,7 @@ class Tokenizer:
         added = self.inner.added_tokens_decoder
         self.special_tokens = {i: token.content for i, token in added.items() if token.special}
         self.end_token_id = self._written_end_token(folder)
+        self.token_bytes = cache(self._token_bytes)  # Each logprob asks for its token's.
 
     def _written_end_token(self, folder: Path) -> int | None:
         """Return the EOS id, unless it is a tokenizer class's default that the model never saw."""
@@ -45,22 +59,23 @@ class Tokenizer:
 
     def encode(self, text: str, limit: float = math.inf, special_tokens: bool = True) -> list[int]:
         """Text that is far over `limit` tokens is refused before it is tokenized whole."""
-        if len(text) > PIECE and self._far_longer(text, limit):
-            raise PromptTooLong(
-                f"The prompt has {len(text):,} characters, which leaves no room in a context of "
-                f"{limit} tokens; shorten it."
-            )
+        self.check_length(len(text), limit)
+        if len(text) > max(PIECE, limit) and self._far_longer(text, limit):
+            raise _too_long(len(text), limit)
         return self._ids(text, special_tokens)
 
+    def check_length(self, characters: int, limit: float) -> None:
+        """Refuse a length that not even the longest tokens could fit into `limit`."""
+        if characters > max(PIECE, limit) and characters > limit * self._longest_token:
+            raise _too_long(characters, limit)
+
     def _ids(self, text: str, special_tokens: bool) -> list[int]:
-        if re.search("[\ud800-\udfff]", text):
-            raise JspecError("The prompt is not valid Unicode; check its encoding.")
-        return self.inner.encode(text, add_special_tokens=special_tokens, verbose=False)
+        return self.inner.encode(
+            check_unicode(text), add_special_tokens=special_tokens, verbose=False
+        )
 
     def _far_longer(self, text: str, limit: float) -> bool:
         """Count tokens in pieces and stop early, since tokenizing needs 100 bytes per character."""
-        if len(text) <= limit or len(text) > limit * self._longest_token:
-            return len(text) > limit
         count = 0
         for start in range(0, len(text), PIECE):
             count += len(self._ids(text[start : start + PIECE], False))
@@ -78,7 +93,7 @@ class Tokenizer:
         piece = "ByteFallback" in self._decoders and self._backend.id_to_token(token_id)
         return bool(piece and re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece))
 
-    def token_bytes(self, token_id: int, first: bool = False) -> bytes:
+    def _token_bytes(self, token_id: int, first: bool = False) -> bytes:
         """Return what a token adds to a text, which may be part of a character.
 
         SentencePiece drops the space in front of the `first` token of a text.

@@ -36,6 +36,11 @@ def encode(
             f"Training needs at least 2 prompts that leave room for an answer in {length} tokens, "
             f"and found {len(kept)}; add prompts, or raise --max-length."
         )
+    if unused := [prompt for prompt in kept if prompt.settings]:
+        logger.warning(
+            "Training samples its own answers, so it does not use %s of %s.",
+            *(", ".join(unused[0].settings), unused[0].where),
+        )
     if skipped:
         logger.warning(
             "Skipping %d prompt(s) too long for --max-length %d; the first is %s.",

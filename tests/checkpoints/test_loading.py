@@ -4,10 +4,11 @@ import copy
 
 import pytest
 
-from jspec import LLM, JspecError
-from jspec.checkpoints.config import DEFAULTS, TEXT_ONLY, decoder_config, model_config
-from jspec.checkpoints.rope import read_rope
+from jspec import LLM, JspecError, SamplingParams
+from jspec.checkpoints.config import DEFAULTS, TEXT_ONLY, model_config
+from jspec.checkpoints.rope import ORIGINAL_LENGTH, read_rope
 from jspec.checkpoints.verifier import Checkpoint
+from jspec.engine.llm import engine_of
 from tests import tiny
 
 
@@ -18,9 +19,84 @@ def test_flat_and_nested_rotary_settings_agree():
     assert read_rope(flat, 4, 64).frequencies == pytest.approx((0.5, 0.05))
 
 
-def test_yarn_lengthens_the_context():
-    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
-    assert decoder_config(tiny.llama_config(rope_scaling=yarn)).max_positions == 4096
+SAVED = {"rope_type": "default", "rope_theta": 100.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize("kind", ["yarn", "linear"])
+@pytest.mark.parametrize("key", ["type", "rope_type"])
+def test_every_spelling_of_a_scaling_applies_keeps_the_base_and_lengthens_the_context(kind, key):
+    typed = {key: kind, "factor": 4.0}
+    expected = model_config(
+        tiny.llama_config(rope_parameters=SAVED | {"rope_type": kind, "factor": 4})
+    )
+    assert expected.max_positions == 4096
+    unscaled = model_config(tiny.llama_config(rope_parameters=SAVED))
+    assert expected.rope_frequencies[-1] < unscaled.rope_frequencies[-1]
+    for written in [
+        {"rope_theta": 100, "rope_scaling": typed},
+        {"rope_theta": 100, "rope_parameters": typed | {"rope_theta": None}},
+        {"rope_parameters": SAVED, "rope_scaling": typed},
+        {"rope_parameters": SAVED, "rope_scaling": typed | {key: kind.upper()}},
+        {"rope_parameters": SAVED | typed, "rope_scaling": None},
+        {"rope_parameters": SAVED | typed, "rope_scaling": {"type": "default"}},
+        {"rope_parameters": SAVED | LLAMA3 | {ORIGINAL_LENGTH: 64}, "rope_scaling": typed},
+        {"rope_parameters": {"full_attention": SAVED | typed}},
+        {"text_config": tiny.llama_config(rope_parameters=SAVED), "rope_scaling": typed},
+    ]:
+        assert model_config(tiny.llama_config(**written)) == expected, written
+
+
+@pytest.mark.oracle
+def test_dynamic_rope_is_scaled_only_for_a_longer_context(model_copy):
+    from transformers import AutoConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    tiny.edit_config(model_copy, rope_scaling={"type": "dynamic", "factor": 2.0})
+    for asked, allowed in ((None, 1024), (1024, 1024), (1025, 2048)):
+        theirs = ROPE_INIT_FUNCTIONS["dynamic"](
+            AutoConfig.from_pretrained(model_copy), seq_len=allowed
+        )
+        config = engine_of(LLM(model_copy, max_model_len=asked)).setup.checkpoint.config
+        assert config.max_positions == allowed
+        assert config.rope_frequencies == pytest.approx(theirs[0].tolist())
+
+
+def test_keys_that_only_vllm_reads():
+    yarn = {"type": "yarn", "factor": 4.0}
+    plain, scaled = (
+        read_rope({"rope_scaling": yarn | x}, 4, 64) for x in ({}, {"attn_factor": 0.5})
+    )
+    assert scaled.scale == plain.scale / 2
+    chunks = {"chunk_size": 512, "local_size": 12}
+    assert model_config(tiny.llama_config(dual_chunk_attention_config=chunks)).max_positions == 500
+
+
+def test_only_a_call_without_params_follows_the_generation_config(model_copy):
+    tiny.write_json(
+        model_copy / "generation_config.json", {"top_k": 1, "top_p": None, "num_beams": 4}
+    )
+    with pytest.warns(UserWarning, match="sets num_beams, which jspec does not apply"):
+        llm = LLM(model_copy, drafter=None, max_num_seqs=4)
+    assert "top_k 1" in repr(llm)
+    greedy, free = (
+        llm.generate("a", SamplingParams(**x))[0] for x in ({"temperature": 0}, {"seed": 0})
+    )
+    assert llm.generate("a")[0].token_ids == greedy.token_ids != free.token_ids
+    tiny.write_json(model_copy / "generation_config.json", {"do_sample": False, "temperature": 2})
+    assert Checkpoint.open(model_copy).sampling == {"temperature": 0}
+    tiny.write_json(model_copy / "generation_config.json", {"top_p": 2})
+    (model_copy / "model.safetensors").unlink()
+    with pytest.raises(JspecError, match=r"generation_config\.json: top_p must be"):
+        LLM(model_copy)
+
+
+def test_gguf_is_refused_with_what_is_read(tmp_path):
+    (tmp_path / "a.Q4_0.GGUF").touch()
+    (tmp_path / "b.gguf").touch()
+    for name in (tmp_path, tmp_path / "a.Q4_0.GGUF", "a/b-GGUF", "a/b-GGUF:Q4_0", "a/b/c.gguf"):
+        with pytest.raises(JspecError, match=r"does not read GGUF.* safetensors"):
+            LLM(name)
 
 
 @pytest.mark.oracle
@@ -60,6 +136,11 @@ def test_a_config_with_a_byte_order_mark_reads(model_copy):
         ({"num_key_value_heads": 3}, "must divide"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "spiral"),
+        ({"rope_scaling": {"factor": 2}}, "no type of scaling"),
+        ({"rope_scaling": {"type": "yarn", "facter": 2}}, "'facter' is not supported"),
+        ({"rope_scaling": {"type": "yarn", "rope_type": "linear"}}, "two types"),
+        ({"is_causal": False}, "Bidirectional"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "no LM head"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"draft_vocab_size": 100}, "pass it as the drafter"),
         ({"hidden_size": None}, "hidden_size"),

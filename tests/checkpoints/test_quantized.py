@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -179,6 +180,10 @@ def compressed(format="float-quantized", targets=("Linear",), **weights):
     ("config", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method .*'bitsandbytes'"),
+        ({"quant_method": "gptq", "dynamic": {"+:.*up_proj": {"bits": 2}}}, "up_proj: .* not 2"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "not 'NVFP4'"),
+        ({"bits": 4, "group_size": 64}, "MLX"),
         ({"quant_method": "gptq", "bits": 3}, "4 or 8, not 3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
@@ -227,3 +232,55 @@ def test_known_words_hold_0_to_7(tmp_path, config, qweight, zeros):
     rows = matrix.rows(jnp.arange(8))
     along_inputs = rows if config["quant_method"] == "gptq" else rows.T
     assert along_inputs.tolist() == [list(range(-7, 1))] * 8
+
+
+@pytest.mark.parametrize("zeros", [0x77777777, 0x88888888, None])
+def test_symmetric_gptq_has_the_zero_point_8_whatever_it_stores(zeros):
+    from jspec.checkpoints.quantization.gptq import Gptq
+    from jspec.checkpoints.tensors import Given, Tensors
+
+    stored = {"x.qweight": np.full((1, 8), 0x76543210, "int32"), "x.scales": np.ones((1, 8), "f2")}
+    stored |= {"x.qzeros": np.array([[zeros]], "uint32").view("int32")} if zeros else {}
+    tensors = Tensors({name: Given(x) for name, x in stored.items()}, "")
+    matrix = Gptq({"sym": True}, lambda _: []).read(tensors, "x", 8, 8, jnp.float32)
+    assert (matrix.rows(jnp.arange(8)).tolist(), list(tensors)) == ([list(range(-8, 0))] * 8, [])
+
+
+@pytest.mark.oracle
+def test_gptqmodels_dynamic_gives_modules_their_own_bits(model, quantized, tmp_path):
+    import torch
+    from safetensors.numpy import load_file
+
+    folders = [
+        shutil.copytree(x, tmp_path / str(i)) for i, x in enumerate(quantized(model, "gptq"))
+    ]
+    for folder, wide in zip(folders, quantized(model, "gptq 8-bit"), strict=True):
+        own = {k: x for k, x in load_file(wide / "model.safetensors").items() if ".0.mlp.up" in k}
+        tiny.edit_tensors(folder, lambda tensors, own=own: tensors.update(own))
+    dynamic = {"-:.*k_proj": {}, r"+:.*\.0\.mlp\.up_proj": {"bits": 8}, ".*up_proj": {"bits": 4}}
+    # As AutoGPTQ did at first, describe it only in a file of its own.
+    tiny.edit_config(folders[0], quantization_config=None)
+    tiny.write_json(folders[0] / "quantize_config.json", {"group_size": 16, "dynamic": dynamic})
+    expected = transformers_model(folders[1])(torch.tensor(IDS)).logits
+    np.testing.assert_allclose(
+        model_logits(Checkpoint.open(folders[0]).load(), IDS), expected, atol=1e-4
+    )
+
+
+@pytest.mark.oracle
+def test_modelopts_own_file_is_read(model, quantized, tmp_path):
+    import torch
+
+    folder, twin = quantized(model, "fp8 static")
+    tiny.edit_config(
+        folder := shutil.copytree(folder, tmp_path / "model"), quantization_config=None
+    )
+    written = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    tiny.write_json(folder / "hf_quant_config.json", {"producer": {}, "quantization": written})
+    expected = transformers_model(twin)(torch.tensor(IDS)).logits
+    np.testing.assert_allclose(
+        model_logits(Checkpoint.open(folder).load(), IDS), expected, atol=1e-4
+    )
+    tiny.edit_config(folder, "hf_quant_config.json", quantization={"quant_algo": "NVFP4"})
+    with pytest.raises(JspecError, match=r"hf_quant_config\.json: .* not 'NVFP4'"):
+        Checkpoint.open(folder)

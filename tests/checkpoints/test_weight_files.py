@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 
 from jspec import LLM, JspecError
 from jspec.checkpoints import tensors, torch_file
+from jspec.checkpoints.stored import Stored
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli.main import run
 from jspec.engine.llm import engine_of
@@ -43,7 +44,7 @@ def sharded(model_copy):
         (lambda x: x.unlink(), "has no part-1.safetensors, which .*index.json lists"),
         (lambda x: os.truncate(x, x.stat().st_size - 1), "part-1.safetensors: it is cut short"),
         (lambda x: x.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
-        (lambda x: shutil.copy(x.with_stem("part-0"), x), "in both .*part-0.* and part-1"),
+        (lambda x: shutil.copy(x.with_stem("part-0"), x), "part-1.safetensors holds none"),
     ],
 )
 def test_a_damaged_shard_is_named(sharded, damage, message):
@@ -59,6 +60,26 @@ def test_an_index_lists_only_files_beside_it(sharded, listed):
         LLM(sharded)
 
 
+def test_the_index_decides_where_a_tensor_is(model_copy):
+    whole, norm = load_file(model_copy / "model.safetensors"), "model.norm.weight"
+    more = {"mtp.fc.weight": np.ones(1), norm: 2 * whole[norm]}
+    save_file(more, model_copy / "model_mtp.safetensors")
+    for file, factor in (("model.safetensors", 1), ("model_mtp.safetensors", 2)):
+        places = dict.fromkeys(whole, "model.safetensors") | {norm: file}
+        places["mtp.fc.weight"] = "model_mtp.safetensors"
+        tiny.write_json(model_copy / "model.safetensors.index.json", {"weight_map": places})
+        found = Checkpoint.open(model_copy).tensors()
+        assert "mtp.fc.weight" in found
+        np.testing.assert_array_equal(found.peek(norm).read(), factor * whole[norm])
+    del places[norm]
+    tiny.write_json(model_copy / "model.safetensors.index.json", {"weight_map": places})
+    with pytest.raises(JspecError, match=r"norm\.weight is in both .* and model_mtp"):
+        LLM(model_copy)
+    (model_copy / "model_mtp.safetensors").unlink()
+    with pytest.raises(JspecError, match="has no model_mtp"):
+        LLM(model_copy)
+
+
 def test_a_load_shows_progress_and_holds_little_on_the_host(sharded, monkeypatch, capsys):
     import jax
 
@@ -68,7 +89,7 @@ def test_a_load_shows_progress_and_holds_little_on_the_host(sharded, monkeypatch
     checkpoint = Checkpoint.open(sharded)
     checkpoint.load()
     assert "Loading the model: 100%" in capsys.readouterr().err
-    sizes, read = [], tensors.Stored.read
+    sizes, read = [], Stored.read
 
     def watched(stored):
         domain = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
@@ -76,7 +97,7 @@ def test_a_load_shows_progress_and_holds_little_on_the_host(sharded, monkeypatch
         sizes.append(sum(x.size for x in arrays if x.size > 1000))  # and not lists of row numbers
         return read(stored)
 
-    monkeypatch.setattr(tensors.Stored, "read", watched)
+    monkeypatch.setattr(Stored, "read", watched)
     tracemalloc.start()
     checkpoint.load()
     tracemalloc.stop()
@@ -229,3 +250,27 @@ def test_revisions_choose_the_files_of_the_model_and_the_drafter(hub, model, tmp
     assert run(["export", *flags, f"--out={tmp_path / 'out'}"]) == 0
     with pytest.raises(JspecError, match="model 'a/model' has no revision 'v3'"):
         LLM("a/model", revision="v3")
+
+
+@pytest.mark.parametrize(
+    "lacking", ["original/tokenizer.model", "vocab.json", "generation_config.json"]
+)
+def test_offline_a_cache_needs_only_the_files_that_transformers_needs(
+    model, tmp_path, monkeypatch, lacking
+):
+    """The client keeps a list of a repository's files, and compares its cache with that."""
+    from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+
+    repository, commit = tmp_path / "models--a--model", "a" * 40
+    shutil.copytree(model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    files = {name: TreeCacheEntry(size=1, blob_id=commit) for name in (*os.listdir(model), lacking)}
+    write_tree_cache(str(repository), commit, files)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    if lacking == "generation_config.json":  # Without it, the model would sample differently.
+        with pytest.raises(JspecError, match="Could not download"):
+            LLM("a/model")
+    else:
+        assert "a/model" in repr(LLM("a/model"))

@@ -9,9 +9,11 @@ import pytest
 from filelock import FileLock
 
 from jspec import SamplingParams
+from jspec.checkpoints import digests
 from jspec.cli import results_file
 from jspec.cli.main import run
 from jspec.text.conversations import user_turn
+from tests import tiny
 
 TEXTS = ["Name three\nrivers.", "Why?", "a", "é", "b"]
 FLAGS = ["--drafter=none", "--max-num-seqs=4", "--seed=1", "--max-tokens=9"]
@@ -86,8 +88,9 @@ def test_a_file_of_another_run_is_left_as_it_is(generate, out):
         (ours + '{"index": 1', ["--temperature=0"], "another model or settings"),
         (ours, ["--dtype=bfloat16"], "another model or settings"),
         ('{"index": 0, "text": "", "prompt": "a"}', [f"--prompts={out}"], "prompts file itself"),
-        (ours.replace('"format_version": 1', '"format_version": 2'), [], "upgrade"),
-        ('{"index": 5, "text": ""}\n', [], "another prompt"),
+        (ours.replace('"format_version": 2', '"format_version": 3'), [], "upgrade"),
+        (ours.replace('"index": 4', '"index": 5'), [], "another prompt"),
+        ('{"index": 0, "text": ""}\n', [], "line 1 is not a result"),
         ('{"prompt": "no line end"}', [], "line 1 is not a result"),
         ("notes", [], "line 1 is not a result"),
     ]:
@@ -100,6 +103,56 @@ def test_a_file_of_another_run_is_left_as_it_is(generate, out):
     assert "another prompt" in generate()[1]
     with FileLock(out.with_name(".out.jsonl.lock")):
         assert "Another run" in generate()[1]
+
+
+def test_results_are_tied_to_the_contents_of_the_models_files(
+    generate, model_copy, out, monkeypatch
+):
+    monkeypatch.setattr(digests, "SMALL_BYTES", 0)
+    monkeypatch.setattr(digests, "CLOCK_MARGIN", 0)
+    weights, flag = model_copy / "model.safetensors", f"--model={model_copy}"
+    assert generate(flag)[0] == 0
+    whole, original = out.read_text(), weights.read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(digests, "_hashed", None)  # Files that have not changed are not read again.
+        assert generate(flag)[0] == 0
+    tiny.edit_tensors(model_copy, lambda tensors: tensors["lm_head.weight"][150, 7:8].fill(0))
+    for content in (whole, whole.partition("\n")[2]):
+        out.write_text(content)
+        status, said = generate(flag)
+        assert (status, out.read_text()) == (1, content)
+        assert "before the model's weights or other files changed" in said
+    weights.write_bytes(original)  # as a new download would
+    assert (generate(flag)[0], len(texts_in(out))) == (0, 5)
+    tiny.edit_config(model_copy, rope_theta=5)
+    assert generate(flag)[0] == 1
+
+
+def test_a_rows_settings_hold_and_its_other_columns_are_copied(generate, out):
+    out.with_name("a.csv").write_text("ID,prompt,max_tokens,error\nx,a,2,none\ny,a,,\n")
+    assert generate("--ignore-eos")[0] == 0
+    lines = sorted(map(json.loads, out.read_text().splitlines()), key=lambda x: x["index"])
+    found = [(x["ID"], len(x["token_ids"]), x["error"], x["input_error"]) for x in lines]
+    assert found == [("x", 2, None, "none"), ("y", 9, None, "")]
+    out.with_name("a.csv").write_text("prompt,max_tokens\na,3\na,\n")
+    assert "another prompt" in generate("--ignore-eos")[1]
+    out.with_name("a.csv").write_text("prompt,max_tokens\na,-3\n")
+    assert "line 2: max_tokens must be" in generate("--model=./nowhere")[1]
+
+
+def test_a_flag_that_is_left_out_follows_the_checkpoint(generate, model_copy, out, expected):
+    tiny.write_json(model_copy / "generation_config.json", {"top_k": 1, "temperature": 0.5})
+    status, said = generate(f"--model={model_copy}")
+    assert status == 0 and "temperature 0.5, top_k 1" in said
+    advised = texts_in(out)
+    for flags, same in (
+        (["--temperature=0"], advised),
+        (["--temperature=1", "--top-k=0"], expected),
+    ):
+        assert "another model or settings" in generate(f"--model={model_copy}", *flags)[1]
+        out.unlink()
+        assert (generate(f"--model={model_copy}", *flags)[0], texts_in(out)) == (0, same)
+    assert advised != expected
 
 
 def test_a_bad_prompt_is_named_before_any_runs(generate, out):
@@ -116,8 +169,6 @@ def test_failed_prompts_are_written_and_fail_the_command(generate, out):
 
 
 def test_the_templates_flags_reach_it(model, llm_with, tmp_path, capsys):
-    from tests import tiny
-
     messages = [*user_turn("Hi"), {"role": "assistant", "content": "Well"}]
     (tmp_path / "p.json").write_text(json.dumps(messages))
     (tmp_path / "t.jinja").write_text("\ufeff" + tiny.TOOL_TEMPLATE)

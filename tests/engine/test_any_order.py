@@ -19,6 +19,7 @@ from safetensors.numpy import load_file
 from jspec import SamplingParams
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
+from jspec.engine.job import Owner
 from jspec.engine.llm import engine_of
 from jspec.engine.pacer import Pacer
 from jspec.engine.scheduler import Scheduler
@@ -78,8 +79,10 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
 
         @rule(requests=st.lists(REQUESTS, min_size=1, max_size=4), streaming=st.booleans())
         def arrive(self, requests, streaming):
+            owner = Owner(call=object())
             for request in requests:
                 job = self.engine.job(self.engine.requests.build(*arguments(*request)), streaming)
+                job.owner = owner
                 job.deliver = (chunks := []).append
                 self.runs.append((job, chunks, self.version, request))
                 self.engine.submit([job])
@@ -91,12 +94,13 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
                 self.engine.step()
                 self.every_page_is_accounted_for()
 
-        @precondition(lambda self: self.engine.scheduler.running)
+        @precondition(lambda self: self.engine.busy)
         @rule(index=st.integers(0, 3))
         def cancel(self, index):
-            running = self.engine.scheduler.running
-            running[index % len(running)].job.cancel()
-            seen["cancelled"] += 1
+            self.engine.step()
+            if running := self.engine.scheduler.running:
+                running[index % len(running)].job.cancel()
+                seen["cancelled"] += 1
 
         @rule(count=st.integers(1, 12))
         def evict(self, count):

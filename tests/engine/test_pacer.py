@@ -115,7 +115,7 @@ def avx512_pacer(monkeypatch, free_tokens=19, sizes=(1, 8, 32)):
 def test_a_full_batch_drafts_one_token_where_a_tree_costs_too_much(monkeypatch):
     pacer = avx512_pacer(monkeypatch)
     assert [pacer.choose(8, 150, busy=busy).shape.nodes for busy in (2, 8)] == [7, 1]
-    assert pacer.choose_guided(8, 150, False, 8).shape.nodes == 7
+    assert pacer.choose_guided(8, False, 8).shape.nodes == 7
 
 
 def test_the_single_draft_adds_one_program(monkeypatch):

@@ -14,6 +14,7 @@ from jspec import SamplingParams
 from jspec.decoding.state import Plan
 from jspec.drafters.growth import lookahead
 from jspec.drafters.tree import Shape
+from jspec.engine.job import Owner
 from jspec.engine.limits import CPU_CHUNKS, Limits
 from jspec.engine.scheduler import Scheduler
 from jspec.models.cache import PAGE_SIZE
@@ -42,11 +43,13 @@ class Device:
             )
 
 
-def new_job(prompt, limit):
+def new_job(prompt, limit, owner):
     request = SimpleNamespace(
         prompt=prompt, params=SamplingParams(), limit=limit, pictures=(), guides=None
     )
-    return SimpleNamespace(request=request, over=False, streaming=False, cached_tokens=None)
+    return SimpleNamespace(
+        request=request, over=False, streaming=False, cached_tokens=None, owner=owner
+    )
 
 
 def run_rounds(device, rounds, rng):
@@ -90,7 +93,8 @@ def test_every_row_reads_only_entries_of_its_own_text():
             ):  # It goes on from some text, even an unfinished one.
                 text = rng.choice(texts[-4:])
                 prompt = [*text[: rng.choice([350, rng.randrange(350)])], rng.randrange(2)]
-                scheduler.add([new_job(prompt, min(len(prompt) + rng.randint(1, 150), LENGTH))])
+                limit = min(len(prompt) + rng.randint(1, 150), LENGTH)
+                scheduler.add([new_job(prompt, limit, Owner(rng.randrange(2), rng.randrange(2)))])
             if scheduler.running and rng.random() < 0.05:
                 rng.choice(scheduler.running).job.over = True
             scheduler.drop_ended()

@@ -156,7 +156,7 @@ def test_a_request_of_32k_tokens_runs_beside_63_short_ones(model_copy, pauses):
 
 def test_prefixes_are_evicted_last_and_from_their_end():
     pool, keys = PagePool(6), []
-    extend_keys(keys, TEXT[:49], ())
+    extend_keys(keys, TEXT[:49], (), None)
     pages = pool.allocate(4)
     for key, page in zip(keys, pages[:3], strict=True):
         pool.publish(key, page)

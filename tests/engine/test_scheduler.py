@@ -274,3 +274,15 @@ def test_prices_cut_the_tree_and_leave_the_text(model, trained_head, monkeypatch
     assert (none.num_draft_tokens, few.num_draft_tokens) == (0, 2 * few.num_drafts)
     assert (all_.num_drafts, all_.num_draft_tokens) == (uncut.num_drafts, uncut.num_draft_tokens)
     assert all_.num_draft_tokens > 2 * all_.num_drafts and few.num_accepted_tokens > 0
+
+
+@pytest.mark.parametrize("drafts", tiered(["auto", 3], slow=["auto", 3]))
+def test_after_a_servers_warm_up_a_grammar_compiles_nothing(model, trained_head, drafts):
+    llm = LLM(model, drafter=trained_head, num_draft_tokens=drafts, max_num_seqs=4)
+    engine_of(llm).warmup(grammars=True)
+    with compilations() as events:
+        for n, seed in ((1, None), (2, 0), (4, None)):
+            llm.generate(
+                "a", SamplingParams(n=n, seed=seed, structured_outputs={"regex": "[ab]{9}c"})
+            )
+    assert events == []

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jspec import LLM, JspecError, SamplingParams
+from jspec import LLM, JspecError, SamplingParams, functional
+from jspec.checkpoints.names import EMBEDDING, LM_HEAD
 from jspec.checkpoints.tensors import Given
 from jspec.checkpoints.updates import updated
 from jspec.engine.llm import engine_of
-from tests import quantizers, tiny, tiny_vision
-from tests.helpers import compilations, tiered, variant
+from tests import quantizers, tiny, tiny_hybrid, tiny_vision
+from tests.conftest import made_once
+from tests.helpers import compilations, tiered, transformers_model, variant
 from tests.models.test_decoder import save_with_transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:The head in")
@@ -129,6 +131,7 @@ def test_an_open_stream_finishes_on_the_weights_that_it_began_with(llm_with, mod
         ({"model.norm.weight": np.ones(3)}, r"model.norm.weight .* has shape \(3,\)"),
         ({"model.norm.weight": np.ones(tiny.HIDDEN, int)}, "is int64"),
         ({"model.norm.weight": [1.0]}, "JAX or NumPy array"),
+        ({"model.layers.0.mlp.up_proj.lora_A.weight": np.ones(3)}, "Merge the adapter"),
         ({3: np.ones(3)}, "transformers' names"),
     ],
 )
@@ -150,3 +153,48 @@ def test_a_tensor_that_the_checkpoint_quantized_is_refused_by_name(model, tmp_pa
         )
     llm.update_weights({"model.norm.weight": np.full(tiny.HIDDEN, 2.0)})
     assert (engine_of(llm).models.verifier.norm.scale[...] == 2).all()
+
+
+@pytest.mark.parametrize(
+    ("stored", "quantization"), [("a copy", None), ("a copy", "int8"), ("another", None)]
+)
+def test_a_tied_table_that_was_stored_twice_is_replaced_once(
+    model_copy, tmp_path, stored, quantization
+):
+    tiny.edit_config(model_copy, tie_word_embeddings=True)
+    if stored == "a copy":
+        tiny.edit_tensors(model_copy, lambda x: x.update({LM_HEAD: x[EMBEDDING].copy()}))
+    arrays = changed(model_copy, new := tmp_path / "new")
+    del arrays[LM_HEAD]  # as `named_parameters()` leaves it out
+    tiny.edit_tensors(new, lambda tensors: tensors.pop(LM_HEAD))
+    llm, fresh = (LLM(x, drafter=None, quantization=quantization) for x in (model_copy, new))
+    llm.update_weights(arrays)
+    ours, theirs = (engine_of(x).models.verifier for x in (llm, fresh))
+    jax.tree.map(np.testing.assert_array_equal, *([x.embedding, x.lm_head] for x in (ours, theirs)))
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    "prefix", ["", "module._orig_mod.", "base_model.model.", "pretrained_model."]
+)
+def test_a_trainers_named_parameters_are_taken_as_they_are(model, tmp_path, prefix):
+    changed(model, tmp_path / "new")
+    trained = transformers_model(tmp_path / "new", "bfloat16").requires_grad_(True)
+    trained.save_pretrained(tmp_path / "new")
+    llm = LLM(model, drafter=None)
+    wrapped = ("mlp.", "_checkpoint_wrapped_module.mlp.") if prefix else ("", "")
+    llm.update_weights(
+        (prefix + name.replace(*wrapped), x) for name, x in trained.named_parameters()
+    )
+    assert_same_weights(llm, LLM(tmp_path / "new", drafter=None, dtype="float32"))
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("drafter", tiered(["auto", "mtp", None], quick=["auto"], slow=[None]))
+def test_an_mtp_head_is_updated_with_its_model(tmp_path, drafter):
+    llm = LLM(folder := made_once("hybrid", tiny_hybrid.write), drafter=drafter)
+    arrays, fresh = changed(folder, tmp_path / "new"), LLM(tmp_path / "new", drafter=drafter)
+    new = functional.update_weights(functional.get_weights(llm), arrays)
+    jax.tree.map(np.testing.assert_array_equal, new._leaves, functional.get_weights(fresh)._leaves)
+    llm.update_weights(arrays)
+    assert_same_weights(llm, fresh)

@@ -1,6 +1,7 @@
 """A real server process, with the official client. Tiny random weights."""
 
 import base64
+import contextlib
 import io
 import json
 import signal
@@ -19,7 +20,7 @@ from jspec.cli.main import run
 from jspec.engine.llm import engine_of
 from tests import tiny
 from tests.helpers import transformers_model
-from tests.server.conftest import BAN_POISON, KEY, POISON
+from tests.server.conftest import BAN_POISON, KEY, OTHER_KEY, POISON, TOOL_TEMPLATE
 
 HELLO = [{"role": "user", "content": "#838"}]
 ENDLESS = {"max_tokens": 16000, "extra_body": {"ignore_eos": True}}
@@ -82,7 +83,7 @@ def test_a_chat_is_the_librarys_and_its_stream_has_every_logprob(server, llm_wit
 
 
 def test_stop_strings_and_the_flags_defaults_hold(server):
-    whole = chat(server, temperature=0)
+    whole = chat(server)  # The checkpoint advises greedy decoding.
     text = whole.choices[0].message.content
     stopped = chat(server, temperature=0, stop=text[9:11]).choices[0]
     assert (whole.usage.completion_tokens, whole.choices[0].logprobs) == (24, None)
@@ -131,15 +132,11 @@ def test_the_templates_options_and_tool_calls_reach_it(server, llm_with):
     messages = [*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}]
     messages += [{"role": "tool", "tool_call_id": "1", "content": "6"}]
     messages += [{"role": "assistant", "content": [{"type": "text", "text": "At"}]}]
-    options = {
-        "chat_template": tiny.TOOL_TEMPLATE,
-        "tools": tiny.TOOLS,
-        "continue_final_message": True,
-    }
+    options = {"tools": tiny.TOOLS, "continue_final_message": True}
     options["chat_template_kwargs"] = {"enable_thinking": False}
     sampling = {"temperature": 0, "max_tokens": 9, "skip_special_tokens": False}
     params = SamplingParams(**sampling, logit_bias={POISON: float("-inf")})
-    (expected,) = llm_with(None).chat(messages, params, **options)
+    (expected,) = llm_with(None).chat(messages, params, chat_template=TOOL_TEMPLATE, **options)
     reply = chat(server, messages, extra_body=options | sampling | {"add_generation_prompt": False})
     assert reply.usage.prompt_tokens == len(expected.prompt_token_ids)
     assert reply.choices[0].message.content == expected.text
@@ -156,7 +153,7 @@ def image(url):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tools": [{"type": "function", "function": {}}]}, "tools"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"no_such_field": 1}, "no_such_field"),
         *(({"temperature": x}, "temperature") for x in (-1, "1", True, 10**400)),
@@ -172,12 +169,12 @@ def image(url):
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
         ({"stream_options": {"include_usage": True}}, "stream_options"),
         ({"logit_bias": {"300": 1}}, "logit_bias"),
-        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        *(({"logit_bias": x}, "logit_bias") for x in ({"a": 1}, {"1": "1"}, {"1": 101}, [1])),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": 3}]}, "messages[0].content"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"chat_template": __file__}, "chat_template"),
+        ({"chat_template": tiny.TEMPLATE}, "chat_template"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
@@ -240,6 +237,7 @@ def test_other_refusals_have_the_same_shape(server):
             server.http.get("/v1/models", headers=x)
             for x in ({}, {"Authorization": b"Bearer \xe9"})
         ],
+        403: [server.http.post("/v1/completions", headers={"Origin": "http://a.example"})],
         404: [
             server.post("embeddings"),
             server.post("completions", json={"prompt": "a", "model": "x"}),
@@ -256,17 +254,63 @@ def test_other_refusals_have_the_same_shape(server):
     assert server.http.get("/health").status_code == 200
 
 
-def test_a_full_queue_refuses_and_a_dropped_stream_frees_it(server):
+def test_a_full_queue_refuses_only_its_like_and_a_dropped_stream_frees_it(server):
     before = server.metrics()
     with chat(server, stream=True, n=8, **ENDLESS) as stream:
         next(stream)
         with pytest.raises(openai.RateLimitError):
-            chat(server)
+            chat(server, n=5)
+        assert chat(server, max_tokens=1, extra_body={"min_tokens": 1}).choices
     wait_for(lambda: idle(server))
     after = server.metrics()
     assert after["requests_total:cancelled"] - before["requests_total:cancelled"] == 8
-    assert after["requests_total:length"] == before["requests_total:length"]
+    assert after["requests_total:length"] == before["requests_total:length"] + 1
     assert len(chat(server, n=8).choices) == 8
+
+
+def test_a_client_that_fills_the_queue_does_not_shut_another_out(server):
+    with contextlib.ExitStack() as streams:
+        for _ in range(8):
+            streams.enter_context(chat(server, stream=True, **ENDLESS))
+        with pytest.raises(openai.RateLimitError):
+            chat(server)
+        assert chat(server, extra_headers={"Authorization": f"Bearer {OTHER_KEY}"}).choices
+    wait_for(lambda: idle(server))
+
+
+def test_pages_are_reused_only_for_the_same_key_user_and_salt(server):
+    asked = [{"role": "user", "content": "A secret. " * 4}]
+    senders = [
+        {},
+        {"extra_headers": {"Authorization": f"Bearer {OTHER_KEY}"}},
+        {"user": "a"},
+        {"user": "b"},
+        {"safety_identifier": "c"},
+        {"extra_body": {"cache_salt": "a"}},
+    ]
+
+    def cached(messages):
+        replies = (chat(server, messages, max_tokens=1, **sender) for sender in senders)
+        return {reply.usage.prompt_tokens_details.cached_tokens for reply in replies}
+
+    assert cached(asked) == {0}
+    assert cached([*asked, {"role": "assistant", "content": "Yes?"}, *HELLO]) == {32}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--host", "0.0.0.0"], "give --api-key, or --no-api-key"),
+        (["--api-key", "a", "--no-api-key"], "contradicts"),
+        (["--api-key", "a", "--api-key", " "], "--api-key is empty"),
+        (["--allowed-origins", "localhost:3000"], "takes origins such as"),
+    ],
+)
+def test_an_unsafe_start_is_refused_before_anything_listens(flags, message, capsys, monkeypatch):
+    monkeypatch.delenv("JSPEC_API_KEY", raising=False)
+    monkeypatch.setattr(socket, "create_server", None)
+    assert run(["serve", "--model", "./nowhere", *flags]) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_a_client_that_leaves_a_whole_reply_frees_its_slot(server):
@@ -283,7 +327,7 @@ def test_a_client_that_leaves_a_whole_reply_frees_its_slot(server):
 def test_a_failing_request_leaves_the_others_alone(server):
     def text(prompt, stream):
         try:
-            reply = complete(server, prompt, seed=1, max_tokens=100, stream=stream)
+            reply = complete(server, prompt, seed=1, temperature=1, max_tokens=100, stream=stream)
             return "".join(x.choices[0].text for x in (reply if stream else [reply]))
         except openai.APIError as error:
             return "NaN" in error.message

@@ -22,12 +22,11 @@ class Weather(pydantic.BaseModel):
 
 def test_the_clients_parse_and_a_streamed_tool_loop(server):
     completions = server.client.chat.completions
-    usual = {"model": server.model, "max_tokens": 200}
+    usual = {"model": server.model, "max_tokens": 200, "temperature": 1}
     message = completions.parse(messages=ASKED, response_format=Weather, **usual).choices[0].message
     assert isinstance(message.parsed, Weather)
 
     usual["tools"] = [openai.pydantic_function_tool(Weather)]
-    usual["extra_body"] = {"chat_template": tiny.calling_template("qwen")}
     named = {"type": "function", "function": {"name": "Weather"}}
     with completions.stream(
         messages=[*ASKED, message, *ASKED], tool_choice=named, **usual
@@ -46,12 +45,12 @@ def test_the_clients_parse_and_a_streamed_tool_loop(server):
 
 
 def test_reasoning_comes_apart_from_content_and_goes_back_to_the_template(server):
-    template = "{{ messages[0].reasoning_content }}<think>"
     body = {"messages": [{"role": "assistant", "content": "a", "reasoning": "12345"}], "seed": 1}
-    whole = server.post("chat/completions", json=body | {"chat_template": template}).json()
+    options = {"tools": tiny.TOOLS, "chat_template_kwargs": {"think": True}}
+    whole = server.post("chat/completions", json=body | options).json()
     message = whole["choices"][0]["message"]
     assert message["reasoning"] and message["content"] == ""
-    assert whole["usage"]["prompt_tokens"] == len("12345<think>")
+    assert whole["usage"]["prompt_tokens"] == len("12345tides;SaaESa<think>")  # S and E are tokens
 
 
 @pytest.mark.parametrize(

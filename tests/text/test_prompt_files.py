@@ -2,7 +2,9 @@ import json
 
 import pytest
 
-from jspec import JspecError
+from jspec import JspecError, SamplingParams
+from jspec.engine.params import SETTINGS
+from jspec.text import records
 from jspec.text.prompt_files import read_prompts
 
 TEXTS = ["Où?", "a\u2028b", "c"]
@@ -71,6 +73,11 @@ def test_a_json_file_may_be_one_record_or_one_conversation(tmp_path):
         ("p.yaml", b"- prompt: a", "is a YAML file"),
         ("p.jsonl.gz", b"\x1f\x8b", "is a compressed file"),
         ("p.jsonl", b'{"conversations": [{"from": "Bob", "value": "a"}]}', '"from" must be'),
+        ("p.jsonl", b'{"prompt": "a", "n": 2}', 'cannot set "n"'),
+        ("p.jsonl", b'{"prompt": "a", "tools": [{}, 1]}', '"tools" must be a JSON schema'),
+        ("p.jsonl", b'{"prompt": "a", "Prompt": "b"}', 'Two keys are named "prompt"'),
+        ("p.jsonl", b'{"prompt": "a", "max_tokens": 1, "max_new_tokens": 2}', "contradicts"),
+        ("p.csv", b"prompt;temperature\na;0,7", 'line 2: "temperature" must hold JSON'),
         ("p.jsonl", b'{"system": 1, "prompt": "b"}', '"system" must be a string'),
     ],
 )
@@ -129,6 +136,12 @@ EARLIER = [("user", "q"), ("assistant", "a")]
         ({"instruction": "Add.", "question": "1, 2"}, [("user", "Add.\n\n1, 2")]),
         ({"prompt": "Add.", "input": "1, 2"}, [("user", "Add.\n\n1, 2")]),
         ({"prompt": "Add 1, 2.", "input": "1, 2", "tools": "sums"}, [("user", "Add 1, 2.")]),
+        ({"instruction": "Sort.", "input": [3, "é"]}, [("user", 'Sort.\n\n[3, "é"]')]),
+        ({"prompt": "Add 0 to it.", "input": 0}, [("user", "Add 0 to it.\n\n0")]),
+        ({"prompt": "Translate.", "input": "a"}, [("user", "Translate.\n\na")]),
+        ({"question": "Q", "context": ["a", "b"]}, [("user", "Q\n\na\n\nb")]),
+        ({"prompt": "Q", "context": {"a": 1}, "input": []}, [("user", 'Q\n\n{"a": 1}')]),
+        (shared(("developer", "S"), ASKED), [SYSTEM, ASKED]),
         ({"instruction": "Q", "history": [["q", "a"]], "system": "S"}, [SYSTEM, *EARLIER, ASKED]),
         (
             {
@@ -152,10 +165,40 @@ def test_a_records_tools_calls_and_images_are_kept(tmp_path):
     turns = shared(("human", "<image>Q"), ("function_call", json.dumps(call)), ("observation", "2"))
     record = {"conversations": turns, "tools": '[{"name": "f"}]', "image": "a.png"}
     (tmp_path / "a.json").write_text(json.dumps(record))
-    ((_, (asked, calling, result), tools),) = read_prompts(tmp_path / "a.json")
+    (prompt,) = read_prompts(tmp_path / "a.json")
+    (asked, calling, result), tools = prompt.messages, prompt.options["tools"]
     assert [x.get("image", x.get("text")) for x in asked["content"]] == [tmp_path / "a.png", "Q"]
     assert (calling["tool_calls"][0]["function"], result["role"], tools) == (
         call,
         "tool",
         [{"name": "f"}],
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "a.jsonl",
+            '{"ID": "7", "prompt": "Q", "tools": {"name": "f"}, "max_new_tokens": 5.0, '
+            '"seed": NaN, "stop": "\\n", "ignore_eos": true, "Right answer": "A"}',
+        ),
+        (
+            "a.csv",
+            "ID,Prompt,tools,Max Tokens,seed,stop,ignore_eos,Right answer\n"
+            '7,Q,"{""name"": ""f""}",5,,"[""\\n""]",TRUE,A',
+        ),
+    ],
+)
+def test_every_key_of_a_record_is_used_or_kept(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    (prompt,) = read_prompts(tmp_path / name)
+    assert prompt.options == {"tools": [{"name": "f"}]}
+    assert prompt.columns == {"ID": "7", "Right answer": "A"}
+    assert SamplingParams(**prompt.settings) == SamplingParams(
+        max_tokens=5, stop="\n", ignore_eos=True
+    )
+
+
+def test_no_field_of_the_sampling_settings_is_taken_for_a_column():
+    assert set(SETTINGS) <= records.SETTINGS.keys()

@@ -8,9 +8,11 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from jspec import JspecError
+from jspec import LLM, JspecError, SamplingParams
 from jspec.errors import PromptTooLong
+from jspec.text.answers import AnswerForm, Splitter
 from jspec.text.stream import TextStream
+from jspec.text.templates import ChatOptions, Templates
 from jspec.text.tokenizer import Tokenizer
 from tests import tiny
 
@@ -204,3 +206,51 @@ def test_a_huge_text_is_refused_after_little_of_it_is_tokenized(model, monkeypat
 
 def test_a_long_text_that_fits_is_tokenized_whole(model):
     assert Tokenizer(model).encode("</s>" * 20_000, 20_000) == [tiny.END] * 20_000
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_spelled_special_token_is_tokenized_as_it_would_be_were_it_not_special(tmp_path, kind):
+    """The template writes only <s>, and the reference is a tokenizer that has no token </s>."""
+    ours, options = write(tmp_path, kind), ChatOptions("<s>the {{ messages[0].content }}<s> cat")
+    written = json.loads(ours.inner.backend_tokenizer.to_str())
+    written["added_tokens"] = [x for x in written["added_tokens"] if x["content"] != "</s>"]
+    reference = tokenizers.Tokenizer.from_str(json.dumps(written))
+    for content in ("</s>", "he </s> sat<é></s>", "a < b", "[INST] <"):
+        ids, _ = Templates(ours).encode([{"role": "user", "content": content}], options, 999)
+        assert ids == reference.encode(f"<s>the {content}<s> cat", add_special_tokens=False).ids
+
+
+def test_only_a_new_message_drops_sentencepieces_first_space(tmp_path):
+    word = write(tmp_path, "Llama 2").inner.convert_tokens_to_ids("▁the")
+    files = {path: path.read_bytes() for path in tmp_path.glob("tokenizer*")}
+    tiny.write_model(tmp_path, vocab=400)
+    for path, data in files.items():
+        path.write_bytes(data)
+    llm = LLM(tmp_path, drafter=None, max_num_seqs=1)
+    params = SamplingParams(max_tokens=2, logit_bias={word: 1e4})
+    asked = ([{"role": "user", "content": "cat"}], params)
+    (answer,) = llm.chat(*asked, chat_template=tiny.TEMPLATE)
+    assert answer.text == llm.tokenizer.decode(answer.token_ids) == "the the"
+    (more,) = llm.chat(*asked, chat_template=tiny.TEMPLATE, continue_final_message=True)
+    assert more.text == llm.generate("cat", params)[0].text == " the the"
+
+
+@pytest.mark.parametrize(
+    ("start", "written", "stops", "expected"),
+    [
+        ("optional", "<think>\na.\nb\n</think>\n\nc\nd.", ["\n", "."], ("a.\nb", "c")),
+        ("begun", "END </think>\n\nxEND", ["END"], ("END", "x")),
+        ("begun", "a</think>b c", [">b", " "], ("a", "b")),
+        ("begun", "a. b</think>c", [".", "</think>"], ("a. b", "")),
+        ("begun", "a. b</thi", ["."], ("a. b</thi", "")),
+        ("optional", "\n<t.b", ["\n"], ("", "")),
+        ("optional", "a.<think>", ["."], ("", "a")),
+        ("none", "<think>a.", ["."], ("", "<think>a")),
+    ],
+)
+def test_stop_strings_apply_to_the_answer(model, start, written, stops, expected):
+    tokenizer, form = Tokenizer(model), AnswerForm(start)
+    text, _ = streamed(tokenizer, [0], tokenizer.encode(written), *stops, form=form)
+    pieces = Splitter(form, structured=False).push(text, last=True)
+    found = ("".join(x.text for x in pieces if x.kind == kind) for kind in ("reasoning", "text"))
+    assert tuple(found) == expected

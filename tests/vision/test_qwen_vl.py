@@ -10,8 +10,10 @@ import pytest
 from PIL import Image
 
 from jspec import LLM, JspecError, SamplingParams
+from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli.main import run
 from jspec.engine.llm import engine_of
+from jspec.text.prompts import PromptReader
 from tests import tiny, tiny_vision
 from tests.helpers import after_rounds, assert_no_page_is_held, compilations, tiered, variant
 from tests.tiny_vision import chat, noise, transformers_inputs
@@ -206,7 +208,6 @@ def test_a_bad_image_is_named_before_anything_runs(plain, tmp_path, content, mes
         ([{"type": "image_url", "image_url": {"url": "a.png"}}], "must be a data URL"),
         ([{"type": "image_url", "image_url": "data:image/png;base64,?"}], "must look like data:"),
         ([{"type": "video", "video": "a.mp4"}], "Each content part"),
-        ([noise(20, 20), "<i>"], "1 image.*2 placeholder"),
         ([noise(96, 96)] * 8, "scale down its images, which take 1152"),
     ],
 )
@@ -215,6 +216,23 @@ def test_a_bad_message_is_refused(plain, parts, message):
         plain.chat(chat(*parts))
 
 
+def test_a_spelled_placeholder_is_text_and_a_dropped_image_is_an_error(plain):
+    (result,) = plain.chat(chat(noise(20, 20), "<i>"), SamplingParams(max_tokens=1))
+    assert plain.tokenizer.decode(result.prompt_token_ids, skip_special_tokens=True) == "u<i>a"
+    with pytest.raises(JspecError, match=r"1 image.* 0 placeholder"):
+        plain.chat(chat(noise(20, 20)), chat_template="{{ messages[0].role }}")
+
+
 def test_a_text_model_refuses_images(llm_with):
     with pytest.raises(JspecError, match="reads no images"):
         llm_with(None).chat(chat(noise(20, 20)))
+
+
+def test_an_images_tokens_are_counted_before_it_is_decoded(tmp_path, monkeypatch):
+    folder = tiny_vision.save(tiny_vision.new_model(), tmp_path / "model")
+    reader = PromptReader(Checkpoint.open(folder))
+    tiny_vision.noise(60, 40).save(path := tmp_path / "a.png")
+    reader.limit = (count := len(reader.chat(tiny_vision.chat(path)).ids)) - 1
+    monkeypatch.setattr(Image.Image, "load", None)
+    with pytest.raises(JspecError, match=f"has {count} tokens.* scale down its images"):
+        reader.chat(tiny_vision.chat(path))

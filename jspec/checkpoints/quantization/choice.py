@@ -1,14 +1,24 @@
 """Choosing a checkpoint's scheme, from its own config alone."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from jspec.checkpoints.hub import Source, read_json
-from jspec.checkpoints.quantization.compressed_tensors import CompressedTensors, Spellings
+from jspec.checkpoints.quantization.compressed_tensors import CompressedTensors
 from jspec.checkpoints.quantization.fp8 import Fp8
 from jspec.checkpoints.quantization.gptq import Awq, Gptq
 from jspec.checkpoints.quantization.modelslim import DESCRIPTION, ModelSlim
-from jspec.checkpoints.quantization.scheme import Int8AtLoad, Scheme
+from jspec.checkpoints.quantization.scheme import Int8AtLoad, Scheme, Spellings
 from jspec.errors import JspecError, check_choice, check_object, located
 
-METHODS = ("compressed-tensors", "fp8", "gptq", "awq")
+METHODS = ("compressed-tensors", "fp8", "gptq", "awq", "modelopt")
+MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+# Some quantizers describe a checkpoint in a file of their own, and leave config.json as it was.
+OWN_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 
 
 def check_quantization(name: str, value: object) -> str | None:
@@ -29,20 +39,52 @@ def choose_scheme(
         name.replace("model.", "model.language_model.", 1),
     ],
 ) -> Scheme:
-    description, config = source.folder / DESCRIPTION, read_json(source.config_file)
-    key = "quantization_config" if config.get("quantization_config") else "compression_config"
-    if not (description.exists() or config.get(key)):
+    if not (found := _description(source)):
         return Int8AtLoad() if at_load else Scheme()
+    where, written = found
+    with located(where):
+        scheme = _scheme(check_object("It", written), spellings)
     if at_load:
         raise JspecError(f"The {source.role} is already quantized; leave out {at_load!r}.")
-    if description.exists():  # config.json may still describe the source checkpoint.
-        content = read_json(description)
-        with located(str(description)):
-            return ModelSlim(content)
-    with located(f"{source.config_file}: {key}"):
-        written = check_object("It", config[key])
-        method = written.get("quant_method")
-        method = check_choice("quant_method", method and str(method).lower(), METHODS)
-        if method == "compressed-tensors":
-            return CompressedTensors(written, spellings)
-        return {"fp8": Fp8, "gptq": Gptq, "awq": Awq}[method](written)
+    return scheme
+
+
+def quantization_file(source: Source) -> str | None:
+    """Return where a checkpoint says that it is quantized, if it does."""
+    found = _description(source)
+    return found[0] if found else None
+
+
+def _description(source: Source) -> tuple[str, Any] | None:
+    if (path := source.folder / DESCRIPTION).exists():  # config.json may describe its source.
+        return str(path), {"modelslim": read_json(path)}
+    config = read_json(source.config_file)
+    for section in (config, check_object("text_config", config.get("text_config"))):
+        for key in ("quantization_config", "compression_config", "quantization"):  # the last: MLX
+            if section.get(key):
+                return f"{source.config_file}: {key}", section[key]
+    for name, method in OWN_FILES.items():
+        if (path := source.folder / name).exists():
+            return str(path), {"quant_method": method} | read_json(path)
+    return None
+
+
+def _scheme(written: Mapping[str, Any], spellings: Spellings) -> Scheme:
+    if "modelslim" in written:
+        return ModelSlim(written["modelslim"])
+    method = written.get("quant_method") or ("modelopt" if "quant_algo" in written else None)
+    method = method and str(method).lower()
+    if method is None:
+        raise JspecError(
+            f"It names no quant_method, as with MLX. jspec reads {', '.join(METHODS)}."
+        )
+    if method.startswith("modelopt"):
+        own = check_object("quantization", written.get("quantization", written))
+        # With no algorithm, only the cache is quantized, and no matrix has a scale.
+        algorithm = str(own.get("quant_algo") or "FP8").upper()
+        check_choice("ModelOpt's quant_algo", algorithm, MODELOPT_ALGORITHMS)
+        return Fp8({})
+    check_choice("quant_method", method, METHODS)
+    if method in ("fp8", "awq"):
+        return Fp8(written) if method == "fp8" else Awq(written)
+    return Gptq(written, spellings) if method == "gptq" else CompressedTensors(written, spellings)

@@ -1,7 +1,7 @@
 """The format of the compressed-tensors library, in which each group of modules has a scheme."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec.checkpoints.quantization import arrays
-from jspec.checkpoints.quantization.scheme import Scheme
+from jspec.checkpoints.quantization.scheme import Scheme, Spellings, names_in_config
 from jspec.checkpoints.tensors import Tensors
-from jspec.errors import JspecError, check_choice, check_int, check_object, located
+from jspec.errors import JspecError, check_choice, check_int, check_object, check_pattern, located
 from jspec.models.matrices import Quantized, Weight
 
 FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 STRATEGIES = ("tensor", "channel", "group", "block")
-Spellings = Callable[[str], Sequence[str]]  # a module's name -> its possible names in a config
 
 
 class Group(NamedTuple):
@@ -54,9 +53,8 @@ class CompressedTensors(Scheme):
     ) -> Weight:
         if f"{name}.weight_scale" not in tensors:
             return super().read(tensors, name, outputs, inputs, dtype)
-        group = self._group_of(
-            name, tensors.name_in_file(f"{name}.weight_scale").rpartition(".")[0]
-        )
+        names = names_in_config(tensors, f"{name}.weight_scale", self._spellings)
+        group = self._group_of(name, names)
         if group is None:
             raise JspecError(
                 f"There is {tensors.describe(f'{name}.weight_scale')}, but none of the config's "
@@ -65,9 +63,8 @@ class CompressedTensors(Scheme):
         matrix = _read(tensors, name, (outputs, inputs), group, dtype)
         return replace(matrix, int8_inputs=group.int8_inputs and matrix.codes.dtype == np.int8)
 
-    def _group_of(self, name: str, in_file: str) -> Group | None:
+    def _group_of(self, name: str, names: list[str]) -> Group | None:
         """Find the module's group: by exact name first, then by regex, then by class name."""
-        names = [in_file, *self._spellings(name)]
         tests: list[Callable[[str], object]] = [
             *(spelling.__eq__ for spelling in names),
             *(partial(_matches_pattern, spelling) for spelling in names),
@@ -113,10 +110,7 @@ def _targets(targets: object) -> list[str]:
     if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
         raise JspecError(f"targets must be a list of names, not {targets!r}.")
     for pattern in (target[3:] for target in targets if target.startswith("re:")):
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise JspecError(f"The target {pattern!r} is not a pattern: {error}.") from None
+        check_pattern("The target", pattern)
     return targets
 
 

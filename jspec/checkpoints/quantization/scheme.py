@@ -1,6 +1,7 @@
 """How a checkpoint stores its matrices."""
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,14 @@ from jspec.models.matrices import Dense, Weight, to_int8
 
 # Static scales for activations and the KV cache, which jspec never uses.
 UNUSED_SCALE = re.compile(r".*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)")
+
+Spellings = Callable[[str], Sequence[str]]  # a module's name -> its possible names in a config
+
+
+def names_in_config(tensors: Tensors, name: str, spellings: Spellings) -> list[str]:
+    """Return what a config may call the module of this tensor, the likeliest first."""
+    in_file = tensors.name_in_file(name).rpartition(".")[0]
+    return [in_file, *spellings(name.rpartition(".")[0])]
 
 
 class Scheme:

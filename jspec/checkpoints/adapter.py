@@ -1,0 +1,212 @@
+"""Merging a PEFT LoRA adapter into its base model's tensors, each as it is read."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jspec.checkpoints.config import model_config
+from jspec.checkpoints.hub import ADAPTER_CONFIG, Source, locate, read_json
+from jspec.checkpoints.names import EMBEDDING, LM_HEAD, with_common_names
+from jspec.checkpoints.quantization.choice import quantization_file
+from jspec.checkpoints.tensors import Tensor, Tensors
+from jspec.checkpoints.weight_files import has_weights, list_adapter
+from jspec.errors import (
+    JspecError,
+    check_choice,
+    check_int,
+    check_number,
+    check_object,
+    check_pattern,
+    located,
+)
+from jspec.models.config import DecoderConfig
+
+MERGE_IT = "merge it with peft's merge_and_unload(), and load the result"
+# Any other key that is set may change the arithmetic. The saved tensors show what these chose.
+KNOWN_KEYS = {
+    *("peft_type", "base_model_name_or_path", "revision", "init_lora_weights"),
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "modules_to_tie", "target_modules_to_tie", "ensure_weight_tying", "bias"),
+    *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config"),
+    *("lora_dropout", "fan_in_fan_out", "merge_weights", "megatron_core", "megatron_config"),
+    *("qalora_group_size", "eva_config", "velora_config"),
+}
+PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")  # The others alter the base.
+FIRST_FACTOR = re.compile(r"(.*)\.(lora_A\.weight|lora_embedding_A)")
+
+
+class Merged(NamedTuple):
+    """`base + scale * left @ right`. With DoRA, each row then gets its `magnitude` as its norm."""
+
+    base: Tensor
+    left: Tensor
+    right: Tensor
+    scale: float
+    transposed: bool  # as an embedding's factors are
+    magnitude: Tensor | None
+
+    @property
+    def path(self) -> object:
+        return self.base.path
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.base.dtype
+
+    def part(self, index: int, rows: range) -> Tensor:
+        raise JspecError("An adapter changes matrices, not stacks of them.")
+
+    def read(self) -> Float[np.ndarray, "O I"]:
+        left, right = (x.read().astype(np.float32) for x in (self.left, self.right))
+        merged = right.T @ left.T if self.transposed else left @ right
+        merged *= self.scale
+        merged += self.base.read().astype(np.float32, copy=False)
+        if self.magnitude is not None:
+            norms = np.linalg.norm(merged, axis=1)
+            merged *= (self.magnitude.read().astype(np.float32) / norms)[:, None]
+        return merged
+
+
+class Adapter:
+    def __init__(self, source: Source):
+        self.source = source
+        path = source.folder / ADAPTER_CONFIG
+        self.settings = read_json(path)
+        with located(str(path)):
+            _check_settings(self.settings)
+
+    def fitted(self, config: DecoderConfig) -> DecoderConfig:
+        """Return the base's config with the adapter's vocabulary, which may be resized."""
+        own = self._tensors(config)
+        sizes = (own.shape(name)[0] for name in (EMBEDDING, LM_HEAD) if name in own)
+        return replace(config, vocab_size=next(sizes, config.vocab_size))
+
+    def merge_into(self, tensors: Tensors, config: DecoderConfig) -> None:
+        """`tensors` are the base's, with common names. Each of the adapter's must find one."""
+        own = self._tensors(config)
+        changes_a_table = any(x.startswith(("lm_head.", "model.embed_tokens.")) for x in own)
+        if config.tied_head and changes_a_table and LM_HEAD not in tensors:
+            tensors.put(LM_HEAD, tensors.peek(EMBEDDING))
+            # LoRA changes one side only. So does a saved table, if it is a module to save.
+            for name in (x for x in (EMBEDDING, LM_HEAD) if x in own and self._stays_tied(own, x)):
+                tensors.put(LM_HEAD, own.peek(name))
+                tensors.put(EMBEDDING, own.peek(name))
+        for name in (x for x in own if ".lora_" not in x):
+            _check_match(own, name, tensors, name)
+            tensors.put(name, own.take(name, *own.shape(name)))
+        for factor in filter(None, map(FIRST_FACTOR.fullmatch, own)):
+            weight = f"{factor[1]}.weight"
+            _check_match(own, factor[0], tensors, weight)
+            tensors.put(weight, self._merged(own, factor[1], factor[0], tensors.peek(weight)))
+        for name in own:
+            raise JspecError(f"jspec cannot merge {own.describe(name)}; {MERGE_IT}.")
+
+    def _stays_tied(self, own: Tensors, name: str) -> bool:
+        module = own.name_in_file(name).removesuffix(".weight")
+        return not any(map(module.endswith, self.settings.get("modules_to_save") or ()))
+
+    def _merged(self, own: Tensors, module: str, first: str, base: Tensor) -> Merged:
+        in_file = own.name_in_file(first).removeprefix("base_model.model.").rpartition(".lora_")[0]
+        rank = self._setting("r", "rank_pattern", in_file)
+        alpha = self._setting("lora_alpha", "alpha_pattern", in_file)
+        scale = alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
+        embedding = first.endswith("embedding_A")
+        dora = self.settings.get("use_dora")
+        if len(base.shape) != 2 or (embedding and dora):
+            raise JspecError(f"jspec cannot merge {own.describe(first)}; {MERGE_IT}.")
+        outputs, inputs = base.shape[::-1] if embedding else base.shape
+        second = f"{module}.lora_embedding_B" if embedding else f"{module}.lora_B.weight"
+        return Merged(
+            base,
+            own.take(second, outputs, rank),
+            own.take(first, rank, inputs),
+            scale,
+            embedding,
+            own.take(f"{module}.lora_magnitude_vector", outputs) if dora else None,
+        )
+
+    def _setting(self, key: str, patterns: str, module: str) -> Any:
+        """The first pattern that matches the end of a module's name overrides the setting."""
+        given = (self.settings.get(patterns) or {}).items()
+        matching = (x for pattern, x in given if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        return next(matching, self.settings.get(key, 8))
+
+    @cached_property
+    def _listing(self) -> tuple[Mapping[str, Tensor], str]:
+        stored, path = list_adapter(self.source)
+        if not stored:
+            raise JspecError(f"{path} holds no tensors, so the adapter was not saved whole.")
+        return stored, str(path)
+
+    def _tensors(self, config: DecoderConfig) -> Tensors:
+        own = Tensors(*self._listing)
+        own.rename(lambda name: name.replace("_vector.weight", "_vector"))
+        # With a resized vocabulary, a saved table comes a second time, and so does its original.
+        own.rename(lambda name: name.replace(".modules_to_save.", "."))
+        own.discard(*(x for x in own if ".modules_to_save." in x or ".original_module." in x))
+        return with_common_names(own, replace(config, tied_head=False))
+
+
+def locate_with_adapter(
+    name: str | os.PathLike[str] | Source, role: str, revision: str | None = None
+) -> tuple[Source, Adapter | None]:
+    """Return the source of the whole weights, and any adapter that is beside them or names them."""
+    source = name if isinstance(name, Source) else locate(name, role, revision)
+    if not (source.folder / ADAPTER_CONFIG).exists():
+        return source, None
+    adapter = Adapter(source)
+    if source.config_file.exists():
+        with located(str(source.config_file)):
+            model_config(read_json(source.config_file))  # before any weights are downloaded
+    if not (source.config_file.exists() and has_weights(source)):
+        base = adapter.settings.get("base_model_name_or_path")
+        with located(f"base_model_name_or_path in {source.folder / ADAPTER_CONFIG}"):
+            revision = None if os.path.isdir(str(base)) else adapter.settings.get("revision")
+            source = locate(base, "base model", revision)  # type: ignore[arg-type]
+        if (source.folder / ADAPTER_CONFIG).exists():
+            raise JspecError(f"The adapter's base {base!r} holds an adapter too; {MERGE_IT}.")
+    if described_in := quantization_file(source):
+        raise JspecError(
+            f"The adapter's base is quantized ({described_in}), so it cannot take a merge. Name "
+            f'the unquantized model in {ADAPTER_CONFIG}, and use quantization="int8" if you wish.'
+        )
+    return source, adapter
+
+
+def model_tensors(source: Source, adapter: Adapter | None, config: DecoderConfig) -> Tensors:
+    tensors = with_common_names(Tensors.of(source), config)
+    if adapter:
+        adapter.merge_into(tensors, config)
+    return tensors
+
+
+def _check_match(own: Tensors, name: str, tensors: Tensors, target: str) -> None:
+    if target not in tensors:
+        raise JspecError(f"{own.describe(name)} matches no tensor of the base, {tensors.where}.")
+
+
+def _check_settings(settings: Mapping[str, Any]) -> None:
+    check_choice("peft_type", str(settings.get("peft_type")).upper(), ["LORA"])
+    if unknown := [key for key, value in settings.items() if value and key not in KNOWN_KEYS]:
+        raise JspecError(f"jspec cannot merge an adapter with {', '.join(unknown)}; {MERGE_IT}.")
+    if (start := str(settings.get("init_lora_weights", True)).lower()) not in PLAIN_STARTS:
+        raise JspecError(f"init_lora_weights {start!r} changes more than the adapter; {MERGE_IT}.")
+    ranks, alphas = (check_object(x, settings.get(x)) for x in ("rank_pattern", "alpha_pattern"))
+    for rank in (settings.get("r", 8), *ranks.values()):
+        check_int("Each rank", rank, 1)
+    for alpha in (settings.get("lora_alpha", 8), *alphas.values()):
+        check_number("Each alpha", alpha, 0)
+    for pattern in (*ranks, *alphas):
+        check_pattern("The key", pattern)

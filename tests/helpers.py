@@ -87,16 +87,16 @@ def model_logits(decoder, ids):
     return decoder.logits(decoder(decoder.embed(ids), at, decoder.empty_cache(pages), ()).hidden)
 
 
-def draft_logits(models, ids, length):
+def draft_logits(models, ids, length, capacity=32):
     """Prefill the first `length` of `[1, T]` ids, and make the rest the drafts. Return `[K, V]`."""
-    return np.asarray(_draft_logits(models, ids, length))
+    return np.asarray(_draft_logits(models, ids, length, capacity))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _draft_logits(models, ids, length):
-    state = empty_state(models, 1, 32)
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _draft_logits(models, ids, length, capacity):
+    state = empty_state(models, 1, capacity)
     tokens = state.tokens.at[:, :length].set(ids[:, :length])
-    settings = state.settings._replace(limit=jnp.array([32]))
+    settings = state.settings._replace(limit=jnp.array([capacity]))
     state = state._replace(length=jnp.array([length]), tokens=tokens, settings=settings)
     state, _ = prefill_chunk(models, state, jnp.zeros(1, int), None, 24)
 

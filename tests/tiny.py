@@ -146,6 +146,8 @@ def write_head(folder, token_ids, vocab=VOCAB, own_rows=False, layer=None, **fla
         "speculators_model_type": "eagle3",
         "draft_vocab_size": len(token_ids),
         "eagle_aux_hidden_state_layer_ids": [0, 1, 2],
+        "norm_before_residual": True,
+        "norm_output": False,
         "transformer_layer_config": llama_config(vocab, num_hidden_layers=1, **(layer or {})),
     }
     write_json(folder / "config.json", config | flags)
@@ -174,7 +176,7 @@ def write_letters(folder, letters):
 def write_dspark(folder, token_ids, vocab=VOCAB, rank=4):
     """Write a DSpark head of one layer in the speculators layout, for blocks of 4."""
     folder.mkdir(exist_ok=True)
-    shapes = _layer_shapes("layers.0", HIDDEN) | {"fc": (HIDDEN, 2 * HIDDEN)}
+    shapes = _layer_shapes("layers.0", HIDDEN) | {"fc": (HIDDEN, 3 * HIDDEN)}
     shapes |= {f"layers.0.self_attn.{x}_norm": (HEAD_DIM,) for x in "qk"}
     shapes |= {
         "hidden_norm": (HIDDEN,),
@@ -190,7 +192,8 @@ def write_dspark(folder, token_ids, vocab=VOCAB, rank=4):
     save_file(tensors, folder / "model.safetensors")
     layer = llama_config(vocab, model_type="qwen3", num_hidden_layers=1, head_dim=HEAD_DIM)
     config = {"speculators_model_type": "dspark", "transformer_layer_config": layer}
-    config |= {"aux_hidden_state_layer_ids": [1, 2], "draft_vocab_size": len(token_ids)}
+    config |= {"aux_hidden_state_layer_ids": [0, 1, 2], "draft_vocab_size": len(token_ids)}
+    config |= {"sample_from_anchor": True}
     write_json(
         folder / "config.json", config | {"block_size": 4, "mask_token_id": 1, "markov_rank": rank}
     )

@@ -27,6 +27,7 @@ from jspec.models.decoder import Decoder
 from jspec.models.matrices import Unrotated
 
 BORROWABLE = {"embed_tokens": "embedding", "lm_head": "lm_head"}
+MASK_FILE = "mask_embedding.pt"  # In vLLM it replaces the mask token's embedding.
 
 
 class DrafterCheckpoint:
@@ -66,6 +67,8 @@ class DrafterCheckpoint:
                 return
             tensors.rename(layouts.common_name)
             config, self.assumed = head_config(raw, self.layout, verifier, tensors, overrides)
+        if config.block and (self.source.folder / MASK_FILE).exists():
+            raise JspecError(f"A head with its own {MASK_FILE} is not supported.")
         self.config, builder = config, Builder(tensors, "float32")
         self._borrowed = [module for module in BORROWABLE if borrows(config, builder, module)]
         self.assumed += [f"{x} is absent: the model's {BORROWABLE[x]}" for x in self._borrowed]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jspec.errors import JspecError, first_line
 
 SMALL_FILES = [
-    *("*config.json", "*.index.json", "*description.json"),
+    *("*config.json", "*.index.json", "*description.json", "mask_embedding.pt"),
     *("*token*", "vocab.json", "merges.txt", "*chat_template*"),
 ]
 

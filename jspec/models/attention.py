@@ -142,7 +142,16 @@ class Attention(nnx.Module):
 
     def _normed(self, qkv: Float[Array, "B T X"], rotary: Rotary) -> Heads:
         heads = Heads(qkv, rotary, self.config.heads)
-        if self.norms is None:
+        if self.norms is None and not self.config.rope_interleaved:
             return heads
         q, k, v = heads.split()
-        return heads._replace(qkv=_side_by_side(jnp.concatenate([*self.norms(q, k), v], 1)))
+        turned = [q, k] if self.norms is None else self.norms(q, k)
+        if self.config.rope_interleaved:
+            turned = [_pairs_as_halves(x, len(self.config.rope_frequencies)) for x in turned]
+        return heads._replace(qkv=_side_by_side(jnp.concatenate([*turned, v], 1)))
+
+
+def _pairs_as_halves(x: Float[Array, "B N T D"], pairs: int) -> Float[Array, "B N T D"]:
+    """Reorder channels for `Rotary`. Scores stay the same if queries and keys both are."""
+    end = 2 * pairs
+    return jnp.concatenate([x[..., 0:end:2], x[..., 1:end:2], x[..., end:]], axis=-1)

@@ -78,6 +78,7 @@ class DecoderConfig:
     recurrent: RecurrentConfig | None = None
     gated_attention: bool = False  # `q_proj` also gives a sigmoid gate for each head's output
     norm_offset: float = 0.0  # that is added to a norm's stored weights
+    rope_interleaved: bool = False  # whether RoPE pairs neighbouring channels, not the two halves
 
     @property
     def heads(self) -> HeadShape:

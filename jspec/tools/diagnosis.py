@@ -20,7 +20,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.heads.block import FROM_ANCHOR
+from jspec.checkpoints.heads.keys import FROM_ANCHOR
 from jspec.checkpoints.heads.overrides import NORM_KEYS
 from jspec.checkpoints.heads.taps import BLOCK_TAPS, TAPS, default_taps
 from jspec.checkpoints.hub import read_json

@@ -39,7 +39,7 @@ def nested(*ids):
         (nested(1, 5, 9) | {TAPS: [3, 4, 5]}, 36, (3, 4, 5), False),
         ({"aux_hidden_states_layer_ids": [3, 17, 30]}, 36, (4, 18, 31), False),
         ({"aux_hidden_states_layer_ids": [1, 14, 26], TAPS: [2, 15, 27]}, 30, (2, 15, 27), False),
-        ({"target_layer_ids": [3, 17, 30]}, 36, (2, 18, 33), True),
+        ({"target_layer_ids": [1, 9, 17, 25, 33]}, 36, (2, 10, 18, 26, 34), False),
         ({"eagle_config": {"layers_to_capture": [3, 17, 30]}}, 36, (2, 18, 33), True),
         *(
             ({key: ids}, 36, (2, 18, 33), True)
@@ -148,6 +148,7 @@ def test_a_miswired_head_config_is_refused(model, head, changes, message):
         (lambda t: t.update({"fc.bias": np.zeros(3)}), "fc.bias"),
         (lambda t: t.update({"gate.weight": np.zeros(3)}), "does not explain .* gate.weight"),
         (lambda t: t.update({"mask_hidden": np.zeros(3)}), "P-EAGLE"),
+        (lambda t: t.update({"layers.1.hidden_norm.weight": np.zeros(3)}), "later layers read"),
     ],
 )
 def test_miswired_head_tensors_are_refused(model, head, change, message):

@@ -23,7 +23,9 @@ def test_an_export_has_the_models_rows_for_the_draft_vocabulary(model_copy, tmp_
         tiny.edit_config(model_copy, tie_word_embeddings=True)
         tiny.edit_tensors(model_copy, lambda tensors: tensors.pop("lm_head.weight"))
     ids, about = list(range(1, tiny.VOCAB, 3)), {"verifier": {"name_or_path": "elsewhere"}}
-    head = tiny.write_head(tmp_path / "head", ids, speculators_config=about)
+    head = tiny.write_head(
+        tmp_path / "head", ids, speculators_config=about, norm_before_residual=None
+    )
     assert export(model_copy, head, tmp_path / "out") == 0
     model, before, after = (
         load_file(x / "model.safetensors") for x in (model_copy, head, tmp_path / "out")

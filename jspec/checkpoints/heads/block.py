@@ -12,13 +12,13 @@ from typing import Any, Literal
 from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.config import or_assumed
 from jspec.checkpoints.decoder import build_layer
+from jspec.checkpoints.heads.keys import FROM_ANCHOR, TAP_COUNT
 from jspec.checkpoints.heads.layouts import HeadLayout
-from jspec.checkpoints.heads.taps import BLOCK_TAPS, check_taps
-from jspec.errors import JspecError, check_choice, check_flag, check_int, check_number, check_object
+from jspec.checkpoints.heads.taps import BLOCK_TAPS, TARGET_LAYERS, check_taps, taps_after
+from jspec.errors import JspecError, check_choice, check_flag, check_int, check_number
 from jspec.models.block import BlockHead, Markov
 from jspec.models.config import BlockConfig, DecoderConfig, HeadConfig
 
-FROM_ANCHOR, TARGET_LAYERS = "sample_from_anchor", "target_layer_ids"
 MARKOV, CONFIDENCE = "markov_head", "confidence_head.proj"
 MIXERS = {"vanilla": None, "gated": "gate_proj", "rnn": "joint_proj"}
 LARGEST_BLOCK = 32
@@ -27,43 +27,29 @@ Value = Callable[[str, Any], Any]  # a key's value, or else a default that is no
 
 
 def block_config(
-    given: Mapping[str, Any],
+    raw: Mapping[str, Any],
     layout: HeadLayout,
     layer: DecoderConfig,
     verifier: DecoderConfig,
     tensors: Container[str],
     assumed: list[str],
 ) -> HeadConfig:
-    raw = {**given, **check_object("dflash_config", given.get("dflash_config"))}
-    raw |= {key: given[key] for key in (BLOCK_TAPS, FROM_ANCHOR) if key in given}
-
     value = partial(or_assumed, raw, assumed)
-    if (made_for := raw.get("num_target_layers")) not in (None, verifier.num_layers):
-        raise JspecError(
-            f"This head is for another model, of {made_for!r:.20} layers; this one has "
-            f"{verifier.num_layers}."
-        )
     if layer.hidden_size != verifier.hidden_size:
         raise JspecError("A block head must be as wide as its model.")
     dspark = raw.get("speculators_model_type") == "dspark"
-    from_anchor = layout in (HeadLayout.DEEPSPEC, HeadLayout.DSPARK_SPECFORGE)
-    if layout.nested or FROM_ANCHOR in raw:
-        from_anchor = check_flag(FROM_ANCHOR, value(FROM_ANCHOR, dspark))
     size = value("block_size", 8 if layout.nested else 16)
     rank = check_int("markov_rank", raw.get("markov_rank", 256 * dspark) or 0, 0)
+    from_anchor = check_flag(FROM_ANCHOR, value(FROM_ANCHOR, _usually_from_anchor(layout, rank)))
     kind = str(raw.get("markov_head_type") or "vanilla").lower()
     confidence: Literal["alone", "with markov"] | None = None
     if f"{CONFIDENCE}.weight" in tensors or raw.get("enable_confidence_head"):
         confidence = "with markov" if raw.get("confidence_head_with_markov", dspark) else "alone"
-    causal = raw.get("is_causal")
-    sliding_causal = not raw.get("sliding_window_non_causal")
     block = BlockConfig(
         size=check_int("block_size", size, 2 - from_anchor, LARGEST_BLOCK),
         mask_token_id=check_int("mask_token_id", raw.get("mask_token_id"), 0, layer.vocab_size - 1),
         from_anchor=from_anchor,
-        causal=tuple(
-            bool(x and sliding_causal if causal is None else causal) for x in layer.windows
-        ),
+        causal=_causal(raw, layer),
         embedding_scale=_number(raw, "input_embedding_scale", 1.0),
         output_multiplier=_number(raw, "output_multiplier", 1.0),
         softcap=_number(raw, "final_logit_softcapping", 0.0),
@@ -77,7 +63,7 @@ def block_config(
         assumed.append("a tap follows the last layer: it is read before the final norm")
     return HeadConfig(
         "dspark" if rank or confidence else "dflash",
-        layer,
+        replace(layer, windows=_windows(raw, layer)),
         taps=taps,
         reads_final_state=False,
         verifier_hidden_size=verifier.hidden_size,
@@ -85,6 +71,28 @@ def block_config(
         fc_bias=False,
         block=block,
     )
+
+
+def _usually_from_anchor(layout: HeadLayout, markov_rank: int) -> bool:
+    """speculators never drafted from the anchor until it had a key to say so."""
+    if layout is HeadLayout.DFLASH:  # TorchSpec saves DSpark under DFlash's class.
+        return markov_rank > 0
+    return not layout.nested
+
+
+def _causal(raw: Mapping[str, Any], layer: DecoderConfig) -> tuple[bool, ...]:
+    """By default, only the layers that `layer_types` makes slide are causal."""
+    if raw.get("is_causal") is not None:
+        return (check_flag("is_causal", raw["is_causal"]),) * layer.num_layers
+    return tuple(bool(x) and not raw.get("sliding_window_non_causal") for x in layer.windows)
+
+
+def _windows(raw: Mapping[str, Any], layer: DecoderConfig) -> tuple[int | None, ...]:
+    """`use_swa` makes every layer slide, unless `layer_types` has chosen some."""
+    if any(layer.windows) or not check_flag("use_swa", raw.get("use_swa") or False):
+        return layer.windows
+    window = raw.get("swa_window_size") or raw.get("sliding_window")
+    return (check_int("With use_swa, swa_window_size", window, 1),) * layer.num_layers
 
 
 def _number(raw: Mapping[str, Any], key: str, default: float) -> float:
@@ -97,12 +105,9 @@ def _taps(
     """Only speculators' ids name layers' inputs, as jspec's do."""
     if layout.nested or BLOCK_TAPS in raw:
         return check_taps(raw.get(BLOCK_TAPS), depth, BLOCK_TAPS)
-    spread = [round(1 + i * (depth - 4) / (layers - 1)) for i in range(layers * (layers > 1))]
-    ids = value(TARGET_LAYERS, spread or [depth // 2])
-    if not isinstance(ids, list) or not ids:
-        raise JspecError(f"{TARGET_LAYERS} must be a list of layers, not {ids!r}.")
-    name = f"For a model of {depth} layers, each of {TARGET_LAYERS}"
-    return tuple(check_int(name, i, -1, depth - 1) + 1 for i in ids)
+    count = check_int("num_target_layers", raw.get(TAP_COUNT) or layers, 1)
+    spread = [round(1 + i * (depth - 4) / (count - 1)) for i in range(count * (count > 1))]
+    return taps_after(value(TARGET_LAYERS, spread or [depth // 2]), depth, TARGET_LAYERS)
 
 
 def build_block_head(config: HeadConfig, builder: Builder) -> BlockHead:

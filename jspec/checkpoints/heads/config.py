@@ -10,9 +10,10 @@ from typing import Any
 
 from jspec.checkpoints.config import decoder_config, listed_windows, or_assumed
 from jspec.checkpoints.heads.block import block_config
+from jspec.checkpoints.heads.keys import MODEL_DEPTH, refuse_unsupported, with_common_keys
 from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.heads.overrides import with_rope
-from jspec.checkpoints.heads.taps import TAPS, read_taps
+from jspec.checkpoints.heads.taps import TAPS, TARGET_LAYERS, read_taps
 from jspec.checkpoints.rope import DEFAULT_THETA
 from jspec.errors import JspecError, check_choice, check_flag, check_int, check_object
 from jspec.models.config import DecoderConfig, HeadConfig
@@ -34,7 +35,9 @@ def head_config(
         > FORMAT_VERSION
     ):
         raise JspecError("The drafter was saved by a later jspec; upgrade jspec.")
-    raw, assumed = {**written, **(overrides or {})}, list[str]()
+    written = with_common_keys(written)
+    raw = {**written, **(overrides or {})}
+    assumed: list[str] = []
     value = partial(or_assumed, raw, assumed)
 
     def shown_by(tensor: str, *keys: str) -> bool:
@@ -44,7 +47,7 @@ def head_config(
             assumed.append(f"{keys[0]} is not set, but {tensor} exists: true")
         return asked or tensor in tensors
 
-    layer = _layer_config(written, layout, tensors, overrides or {}, assumed)
+    layer = _layer_config(written, layout, verifier, tensors, overrides or {}, assumed)
     width = raw.get("target_hidden_size") or layer.hidden_size
     if (width, layer.vocab_size) != (verifier.hidden_size, verifier.vocab_size):
         raise JspecError(
@@ -52,6 +55,7 @@ def head_config(
             f"this one has {verifier.hidden_size} and {verifier.vocab_size}. Use its own head, or "
             "the ngram drafter."
         )
+    _check_depth(raw, verifier.num_layers)
     if layout.block:
         return block_config(raw, layout, layer, verifier, tensors, assumed), assumed
     final = (verifier.num_layers,)
@@ -59,6 +63,11 @@ def head_config(
         bias = shown_by("fc.bias", "fusion_bias" if layout.nested else "bias")
         return HeadConfig("eagle1", layer, final, True, width, layer.vocab_size, bias), assumed
 
+    if "layers.1.hidden_norm.weight" in tensors:
+        raise JspecError(
+            "An EAGLE-3 head whose later layers read the embedding too is not supported; use one "
+            "of a single layer."
+        )
     uses_taps = check_object("eagle_config", raw.get("eagle_config")).get("use_aux_hidden_state")
     size = value("draft_vocab_size", layer.vocab_size)
     config = HeadConfig(
@@ -84,9 +93,19 @@ def head_config(
     return config, assumed
 
 
+def _check_depth(raw: Mapping[str, Any], depth: int) -> None:
+    ids = raw.get(TARGET_LAYERS)
+    taps = len(ids) if isinstance(ids, list) else None  # Some makers count these under that key.
+    if (made_for := raw.get(MODEL_DEPTH)) not in (None, depth, taps):
+        raise JspecError(
+            f"This head is for another model, of {made_for!r:.20} layers; this one has {depth}."
+        )
+
+
 def _layer_config(
     written: Mapping[str, Any],
     layout: HeadLayout,
+    verifier: DecoderConfig,
     tensors: Container[str],
     overrides: Mapping[str, Any],
     assumed: list[str],
@@ -101,10 +120,8 @@ def _layer_config(
         raw = {**written, "model_type": "llama", "attention_bias": False, "mlp_bias": False}
         if layout.eagle3 and "layers.1.post_attention_layernorm.weight" not in tensors:
             raw["num_hidden_layers"] = 1
-    raw = with_rope(raw, overrides)
-    if layout.block and raw["rope_parameters"].pop("partial_rotary_factor", None) not in (None, 1):
-        assumed.append("partial_rotary_factor is ignored, as in the makers' code")
-    raw |= {"partial_rotary_factor": None} if layout.block else {}
+    refuse_unsupported({**written, **raw})
+    raw = _without_copied_rope(with_rope(raw, overrides), layout, verifier, assumed)
     layer = decoder_config(raw | {"use_sliding_window": False})
 
     if raw["rope_parameters"].get("rope_theta") is None:
@@ -118,7 +135,9 @@ def _layer_config(
     if (layout.nested or layout.block) and isinstance(kinds := raw.get("layer_types"), list):
         # Some configs list the types of all the verifier's layers.
         listed = raw | {"layer_types": kinds[: layer.num_layers]}
+        listed["sliding_window"] = written.get("swa_window_size") or raw.get("sliding_window")
         layer = replace(layer, windows=listed_windows(listed, layer.num_layers))
+    neox = {**written, **raw}.get("is_neox_style")
 
     def has(tensor: str) -> bool:
         return f"{LAYER}.{tensor}" in tensors
@@ -129,4 +148,20 @@ def _layer_config(
         out_bias=layer.out_bias or has("self_attn.o_proj.bias"),
         mlp_bias=layer.mlp_bias or has("mlp.down_proj.bias"),
         qk_norms="head" if has("self_attn.q_norm.weight") else layer.qk_norms,
+        rope_interleaved=neox is not None and not check_flag("is_neox_style", neox),
     )
+
+
+def _without_copied_rope(
+    raw: Mapping[str, Any], layout: HeadLayout, verifier: DecoderConfig, assumed: list[str]
+) -> dict[str, Any]:
+    """Drop the RoPE settings that a head's config copies from its model's, to no effect."""
+    rope = dict(raw["rope_parameters"])
+    if layout.block or not verifier.rope_sections:  # Every axis of M-RoPE has the same position.
+        rope.pop("mrope_section", None)
+        rope.pop("mrope_interleaved", None)
+    if not layout.block and layout is not HeadLayout.EAGLE3_DEEPSPEC:
+        return {**raw, "rope_parameters": rope}
+    if rope.pop("partial_rotary_factor", None) not in (None, 1):
+        assumed.append("partial_rotary_factor is ignored, as in the makers' code")
+    return {**raw, "rope_parameters": rope, "partial_rotary_factor": None}

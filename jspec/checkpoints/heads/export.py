@@ -10,8 +10,8 @@ from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.decoder import has_own_head
 from jspec.checkpoints.drafter import DrafterCheckpoint
 from jspec.checkpoints.heads import layouts
-from jspec.checkpoints.heads.block import FROM_ANCHOR
 from jspec.checkpoints.heads.build import borrows, build_head, read_token_ids
+from jspec.checkpoints.heads.keys import FROM_ANCHOR
 from jspec.checkpoints.heads.overrides import NORM_KEYS, ROPE_KEYS, with_rope
 from jspec.checkpoints.heads.taps import BLOCK_TAPS, TAPS
 from jspec.checkpoints.hub import read_json

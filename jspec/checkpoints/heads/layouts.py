@@ -18,7 +18,6 @@ OTHER_TYPES = {
     "mtp": "MTP",
 }
 OTHER_KEYS = {
-    "shift_label": "Domino",
     "pure_draft_prefix_len": "Domino",
     "pard_token": "P-EAGLE",
     "ptd_token_id": "P-EAGLE",
@@ -37,6 +36,14 @@ PREFIXES = {
     "transformer.": "layers.0.",
     "logit_head.markov_head.": "markov_head.",
     "logit_head.confidence_head.": "confidence_head.",
+    "markov_w1.": "markov_head.markov_w1.",
+    "markov_w2.": "markov_head.markov_w2.",
+    "gate_proj.": "markov_head.gate_proj.",
+    "joint_proj.": "markov_head.joint_proj.",
+    "confidence_proj.": "confidence_head.proj.",
+    "context_proj.": "fc.",
+    "context_norm.": "hidden_norm.",
+    "final_norm.": "norm.",
     "fusion_fc.": "fc.",
     "aux_norm_low.": "fc_norm.0.",
     "aux_norm_mid.": "fc_norm.1.",
@@ -50,15 +57,16 @@ class HeadLayout(enum.Enum):
     EAGLE1_SPECULATORS = "EAGLE-1/2, speculators layout"
     EAGLE3 = "EAGLE-3, original or SpecForge layout"
     EAGLE3_SPECULATORS = "EAGLE-3, speculators layout"
-    DFLASH = "DFlash, z-lab or SpecForge layout"
-    DSPARK_SPECFORGE = "DSpark, SpecForge layout"
+    EAGLE3_DEEPSPEC = "EAGLE-3, DeepSpec layout"
+    DFLASH = "DFlash, in the layout of z-lab, SpecForge, ModelOpt, AngelSlim or TorchSpec"
+    DSPARK_SPECFORGE = "DSpark, SpecForge or ModelOpt layout"
     DEEPSPEC = "DFlash or DSpark, DeepSpec layout"
     BLOCK_SPECULATORS = "DFlash or DSpark, speculators layout"
     MODEL = "a whole language model"
 
     @property
     def eagle3(self) -> bool:
-        return self in (HeadLayout.EAGLE3, HeadLayout.EAGLE3_SPECULATORS)
+        return self.name.startswith("EAGLE3")
 
     @property
     def block(self) -> bool:
@@ -103,9 +111,12 @@ def find_layout(config: Mapping[str, Any], names: Iterable[str]) -> HeadLayout:
         return HeadLayout.DSPARK_SPECFORGE
     if "Qwen3DSparkModel" in classes:
         return HeadLayout.DEEPSPEC
-    if "'DFlashDraftModel'" in classes or (own is not None and not config.get("architectures")):
+    if "Qwen3Eagle3Model" in classes:
+        return HeadLayout.EAGLE3_DEEPSPEC
+    unnamed = own is not None and not config.get("architectures")
+    if unnamed or re.search("'(Qwen)?DFlashDraftModel'", classes):
         return HeadLayout.DFLASH
-    if own is not None or "hidden_norm.weight" in names:
+    if own is not None or "hidden_norm.weight" in map(common_name, names):
         raise JspecError(f"This looks like a block head, but its class {classes:.80} is unknown.")
     if "fusion_fc" in parts:
         return HeadLayout.EAGLE1_SPECULATORS

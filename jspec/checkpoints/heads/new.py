@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec.checkpoints.heads.block import FROM_ANCHOR
 from jspec.checkpoints.heads.config import FORMAT_VERSION
+from jspec.checkpoints.heads.keys import FROM_ANCHOR
 from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.heads.taps import BLOCK_TAPS, TAPS, default_taps
 from jspec.models.decoder import Decoder

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jspec.checkpoints.heads.block import FROM_ANCHOR
+from jspec.checkpoints.heads.keys import FROM_ANCHOR
 from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.heads.taps import BLOCK_TAPS, TAPS, check_taps
 from jspec.checkpoints.rope import read_rope, rope_settings

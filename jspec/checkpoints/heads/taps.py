@@ -13,7 +13,8 @@ from jspec.errors import JspecError, check_int, check_object
 TAPS = "eagle_aux_hidden_state_layer_ids"
 BLOCK_TAPS = "aux_hidden_state_layer_ids"  # speculators' key for a block head
 OUTPUT_TAPS = "aux_hidden_states_layer_ids"  # AngelSlim's key, whose ids name layers' outputs
-KNOWN_LISTS = (TAPS, OUTPUT_TAPS, f"eagle_config.{TAPS}")
+TARGET_LAYERS = "target_layer_ids"  # DeepSpec's and z-lab's, whose ids do too
+KNOWN_LISTS = (TAPS, OUTPUT_TAPS, TARGET_LAYERS, f"eagle_config.{TAPS}")
 SUGGESTS_TAPS = re.compile(
     "layer|aux|tap|hidden|feature|capture|extract|idx|indices", re.IGNORECASE
 )
@@ -56,8 +57,9 @@ def _named_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tu
     nested = check_object("eagle_config", config.get("eagle_config")).get(TAPS)
     if config.get(TAPS):
         return check_taps(config[TAPS], depth)
-    if outputs := config.get(OUTPUT_TAPS):
-        return tuple(i + 1 for i in check_taps(outputs, depth, OUTPUT_TAPS))
+    for key in (OUTPUT_TAPS, TARGET_LAYERS):
+        if config.get(key):
+            return taps_after(config[key], depth, key)
     if not nested:
         assumed.append(f"{TAPS} is absent: the usual {list(default_taps(depth))}")
         return default_taps(depth)
@@ -78,7 +80,16 @@ def _named_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tu
 
 
 def check_taps(ids: object, depth: int, key: str = TAPS) -> tuple[int, ...]:
+    return _checked(ids, depth, key, 0, depth)
+
+
+def taps_after(ids: object, depth: int, key: str) -> tuple[int, ...]:
+    """Return the taps at the outputs of these layers. For DeepSpec, layer -1 is the embedding."""
+    return tuple(i + 1 for i in _checked(ids, depth, key, -(key == TARGET_LAYERS), depth - 1))
+
+
+def _checked(ids: object, depth: int, key: str, first: int, last: int) -> tuple[int, ...]:
     if not isinstance(ids, list | tuple) or not ids:
         raise JspecError(f"{key} must be a list of layers, not {ids!r}.")
-    name, last = f"For a model of {depth} layers, each of {key}", depth - (key == OUTPUT_TAPS)
-    return tuple(check_int(name, i, 0, last) for i in ids)
+    name = f"For a model of {depth} layers, each of {key}"
+    return tuple(check_int(name, i, first, last) for i in ids)

@@ -29,6 +29,8 @@ from jspec.decoding import programs
 from jspec.decoding.state import Models
 from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.drafters.head import HeadDrafter
+from jspec.drafters.unrolled import unroll
+from jspec.drafters.unrolled.steps import Borrowed, Examples, ahead
 from jspec.engine.collapse import LOW_ACCEPTANCE
 from jspec.engine.compilation import announcing_compilation
 from jspec.engine.drafter_choice import Chosen, describe
@@ -40,9 +42,6 @@ from jspec.models.cache import Placement, consecutive_pages
 from jspec.models.config import HeadConfig
 from jspec.models.products import project
 from jspec.tools.bench import BUILT_IN_PROMPTS, requests_for
-from jspec.training import unroll
-from jspec.training.batches import Examples
-from jspec.training.steps import Borrowed, ahead
 
 PARAMS = SamplingParams(temperature=0, max_tokens=96)
 DEPTH = 3

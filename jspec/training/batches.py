@@ -2,23 +2,14 @@
 
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Int
 
+from jspec.drafters.unrolled.steps import Examples
 from jspec.training.answers import AnswerStore
 
 Row = list[int]  # the numbers of the answers that share a row
-
-
-class Examples(NamedTuple):
-    """Rows of packed sequences. Entry `t` belongs to the verifier's position `t`."""
-
-    features: Float[np.ndarray, "B T F H"]
-    next_tokens: Int[np.ndarray, "B T"]
-    segments: Int[np.ndarray, "B T"]  # which of the row's answers, from 1; 0 is padding
-    answering: Bool[np.ndarray, "B T"]  # whether the next token is generated, not in the prompt
 
 
 def pack(lengths: Mapping[int, int], width: int) -> list[Row]:

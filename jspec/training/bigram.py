@@ -12,8 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jspec.training.batches import Examples
-from jspec.training.steps import Borrowed
+from jspec.drafters.unrolled.steps import Borrowed, Examples
 
 PRIOR_COUNT = 2  # A guess from a token's embedding counts as this many occurrences of the token.
 RIDGE = 80  # for embeddings with an RMS of 1

@@ -6,9 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jspec.checkpoints.heads.block import MARKOV
+from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.training import bigram
-from jspec.training.batches import Examples
-from jspec.training.steps import Borrowed
 from jspec.training.weights import Weights
 
 TABLE, ROWS = f"{MARKOV}.markov_w1.weight", f"{MARKOV}.markov_w2.weight"

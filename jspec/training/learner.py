@@ -11,14 +11,13 @@ from jax import Array
 
 from jspec.checkpoints.heads.block import CONFIDENCE, MARKOV
 from jspec.checkpoints.writing import write_tensors
+from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.models.block import BlockHead
 from jspec.models.config import HeadConfig
 from jspec.models.eagle import Head
 from jspec.training import block_start, losses
-from jspec.training.batches import Examples
 from jspec.training.folder import open_tensors
 from jspec.training.recipe import Recipe
-from jspec.training.steps import Borrowed
 from jspec.training.weights import Weights, as_head
 
 WARMUP_STEPS = 30

@@ -19,6 +19,8 @@ from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.checkpoints.weight_files import WEIGHTS_FILE
 from jspec.checkpoints.writing import write_json, write_tensors
+from jspec.drafters.unrolled import unroll
+from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.engine.choices import choose_kernels, start_kernels
 from jspec.engine.compilation import announcing_compilation
 from jspec.errors import JspecError, check_int
@@ -27,12 +29,11 @@ from jspec.models.matrices import Dense
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import PromptReader
 from jspec.text.templates import NO_OPTIONS, ChatOptions
-from jspec.training import batches, block_start, folder, unroll
+from jspec.training import batches, block_start, folder
 from jspec.training import prompts as training_prompts
 from jspec.training.answers import AnswerStore, Question, answer, recording_engine
 from jspec.training.learner import Learner
 from jspec.training.recipe import Recipe
-from jspec.training.steps import Borrowed
 from jspec.training.weights import as_saved, new_weights, read_weights
 
 logger = logging.getLogger("jspec.training")
@@ -174,7 +175,7 @@ def train(
 
 def _in_batches(
     store: AnswerStore, rows: Sequence[batches.Row], recipe: Recipe
-) -> Iterator[batches.Examples]:
+) -> Iterator[Examples]:
     for start in range(0, len(rows), size := recipe.batch_size):
         yield batches.load(store, rows[start : start + size], size, recipe.max_length)
 

@@ -13,6 +13,7 @@ from jspec.checkpoints.heads.block import CONFIDENCE, MARKOV
 from jspec.checkpoints.heads.build import build_head
 from jspec.checkpoints.heads.new import ROPE_THETA
 from jspec.checkpoints.tensors import Tensors
+from jspec.drafters.unrolled.steps import Borrowed
 from jspec.errors import JspecError
 from jspec.models.block import BlockHead
 from jspec.models.config import HeadConfig
@@ -20,7 +21,6 @@ from jspec.models.decoder import Decoder
 from jspec.models.eagle import Head
 from jspec.models.layers import Linear, RMSNorm
 from jspec.models.matrices import Dense
-from jspec.training.steps import Borrowed
 
 Weights = dict[str, Array]
 LOOK_BACK = 4.0  # the size of the biases that first steer a block head's attention

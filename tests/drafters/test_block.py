@@ -13,12 +13,13 @@ import pytest
 
 from jspec import LLM, JspecError, SamplingParams
 from jspec.cli.main import run
+from jspec.drafters.unrolled import unroll
+from jspec.drafters.unrolled.steps import Borrowed
 from jspec.engine.llm import engine_of
 from jspec.engine.outputs import total
 from jspec.models.matrices import Dense
-from jspec.training import batches, bigram, block_start, losses, unroll
+from jspec.training import batches, bigram, block_start, losses
 from jspec.training.answers import AnswerStore
-from jspec.training.steps import Borrowed
 from jspec.training.weights import new_weights
 from tests import tiny
 from tests.helpers import blinded, small_pool, train_arguments, with_tree

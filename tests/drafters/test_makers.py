@@ -16,10 +16,9 @@ from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.heads.taps import BLOCK_TAPS, TAPS
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.decoding.state import Models
+from jspec.drafters.unrolled.steps import Borrowed, Examples
+from jspec.drafters.unrolled.unroll import unroll
 from jspec.tools import diagnosis
-from jspec.training.batches import Examples
-from jspec.training.steps import Borrowed
-from jspec.training.unroll import unroll
 from tests import tiny
 from tests.helpers import draft_logits, tiered
 

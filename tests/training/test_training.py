@@ -14,11 +14,12 @@ from safetensors.numpy import load_file
 
 from jspec import LLM, SamplingParams
 from jspec.cli.main import run
+from jspec.drafters.unrolled import unroll
+from jspec.drafters.unrolled.steps import Borrowed
 from jspec.engine.llm import engine_of
 from jspec.engine.outputs import total
-from jspec.training import batches, losses, unroll
+from jspec.training import batches, losses
 from jspec.training.answers import AnswerStore
-from jspec.training.steps import Borrowed
 from tests import tiny
 from tests.helpers import tiered, train_arguments
 

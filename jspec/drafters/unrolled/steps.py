@@ -14,6 +14,15 @@ from jspec.models.layers import RMSNorm
 from jspec.models.matrices import Matrix
 
 
+class Examples(NamedTuple):
+    """Rows of packed sequences. Entry `t` belongs to the verifier's position `t`."""
+
+    features: Float[np.ndarray, "B T F H"]
+    next_tokens: Int[np.ndarray, "B T"]
+    segments: Int[np.ndarray, "B T"]  # which of the row's answers, from 1; 0 is padding
+    answering: Bool[np.ndarray, "B T"]  # whether the next token is generated, not in the prompt
+
+
 class Borrowed(NamedTuple):
     """The frozen parts of the verifier that training needs."""
 

@@ -8,11 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from jspec.drafters.unrolled.steps import Borrowed, Examples, Step, ahead
 from jspec.models.attention import Heads, Rotary
 from jspec.models.block import BlockHead
 from jspec.models.products import product
-from jspec.training.batches import Examples
-from jspec.training.steps import Borrowed, Step, ahead
 
 
 def _attend(

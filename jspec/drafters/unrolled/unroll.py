@@ -8,13 +8,12 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
+from jspec.drafters.unrolled.blocks import block_steps
+from jspec.drafters.unrolled.steps import Borrowed, Examples, Step, ahead
 from jspec.models.attention import Heads
 from jspec.models.block import BlockHead
 from jspec.models.eagle import Head
 from jspec.models.products import product
-from jspec.training.batches import Examples
-from jspec.training.blocks import block_steps
-from jspec.training.steps import Borrowed, Step, ahead
 
 
 def _attend(

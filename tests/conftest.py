@@ -43,6 +43,14 @@ def no_timed_product():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_readings_in_the_users_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("head-readings")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jspec.checkpoints.heads.remembered.folder", lambda: folder)
+        yield
+
+
 @pytest.fixture(scope="module", autouse=True)
 def quick_compilation(request):
     """Tiny models take far longer to compile than to run, and LLVM's optimiser is much of that."""

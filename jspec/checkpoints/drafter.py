@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from jspec.checkpoints.heads import layouts
 from jspec.checkpoints.heads.build import borrows, build_drafter, draft_rows
 from jspec.checkpoints.heads.config import head_config
 from jspec.checkpoints.heads.overrides import check_overrides
+from jspec.checkpoints.heads.readings import Readings, open_readings
 from jspec.checkpoints.hub import Source, locate, read_json
 from jspec.checkpoints.names import MTP, with_common_names
 from jspec.checkpoints.quantization.choice import choose_scheme
@@ -33,6 +34,8 @@ MASK_FILE = "mask_embedding.pt"  # In vLLM it replaces the mask token's embeddin
 class DrafterCheckpoint:
     """A head or a draft model, checked against the verifier's config before any weight is read."""
 
+    readings: Sequence[Readings] = ()  # of each setting that the head's config leaves open
+
     def __init__(
         self,
         name: str | os.PathLike[str] | Source,
@@ -42,6 +45,7 @@ class DrafterCheckpoint:
     ):
         self.source = name if isinstance(name, Source) else locate(name, "drafter")
         self.quantization, self.overrides = quantization, dict(overrides or {})
+        self._verifier = verifier
         where = str(self.source.config_file)
         raw = read_json(self.source.config_file)
         with located(where):
@@ -69,9 +73,22 @@ class DrafterCheckpoint:
             config, self.assumed = head_config(raw, self.layout, verifier, tensors, overrides)
         if config.block and (self.source.folder / MASK_FILE).exists():
             raise JspecError(f"A head with its own {MASK_FILE} is not supported.")
+        self.readings = open_readings(raw, self.layout, config, verifier.num_layers, self.overrides)
         self.config, builder = config, Builder(tensors, "float32")
         self._borrowed = [module for module in BORROWABLE if borrows(config, builder, module)]
         self.assumed += [f"{x} is absent: the model's {BORROWABLE[x]}" for x in self._borrowed]
+
+    @property
+    def open_settings(self) -> list[str]:
+        return [key for group in self.readings for key in group[0]]
+
+    def with_overrides(self, overrides: Mapping[str, Any]) -> "DrafterCheckpoint":
+        """Return the same head, with these overrides in the place of its own."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # shown already
+            return DrafterCheckpoint(self.source, self._verifier, self.quantization, overrides)
+
+    def with_reading(self, reading: Mapping[str, Any]) -> "DrafterCheckpoint":
+        return self.with_overrides({**reading, **self.overrides}) if reading else self
 
     def load(self, verifier: Decoder) -> Drafter:
         builder = partial(

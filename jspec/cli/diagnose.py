@@ -9,6 +9,7 @@ from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.cli.terminal import printable
 from jspec.engine.collapse import FLOOR
 from jspec.engine.engine import Engine
+from jspec.engine.head_trials import Trial
 from jspec.engine.outputs import total
 from jspec.tools import diagnosis
 
@@ -30,7 +31,7 @@ def diagnose(engine: Engine) -> None:
         return  # There is no head's config to doubt.
 
     print("\nOverlap of the head's distribution with the model's, on those answers:", flush=True)
-    best = diagnosis.Search(engine, answers, _show_trial).best()
+    best = diagnosis.best_overrides(engine, answers, _show_trial)
     if best is not checkpoint:
         print(f"\nThis helps: {_acceptance(diagnosis.answer(engine, best))}")
         print(f"  --drafter-overrides {shlex.quote(json.dumps(best.overrides))}")
@@ -45,7 +46,7 @@ def _show(label: str, text: str) -> None:
     print(f"{label:<10}{printable(text)}", flush=True)
 
 
-def _show_trial(trial: diagnosis.Trial) -> None:
+def _show_trial(trial: Trial) -> None:
     overrides = trial.checkpoint.overrides
     changes = printable(json.dumps(overrides)) if overrides else "as its config says"
     print(f"{trial.overlap.mean():8.3f}  {changes}", flush=True)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jspec.checkpoints.drafter import DrafterCheckpoint
+from jspec.checkpoints.heads.keys import BLOCK_SIZE, FROM_ANCHOR
 from jspec.checkpoints.hub import Source, locate, read_json
 from jspec.checkpoints.mtp import MtpCheckpoint, has_mtp
 from jspec.checkpoints.quantization.choice import check_quantization
@@ -20,11 +21,13 @@ from jspec.drafters.base import Drafter
 from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.drafters.head import HeadDrafter
 from jspec.drafters.ngram import NgramDrafter
+from jspec.engine.head_reading import best_reading
 from jspec.errors import JspecError, check_object
 from jspec.models.config import DecoderConfig, HeadConfig
 from jspec.models.decoder import Decoder, with_kernels
 from jspec.models.meshes import in_any_process
 from jspec.models.packed import is_matrix
+from jspec.text.prompts import PromptReader
 from jspec.text.tokenizer import Tokenizer
 from jspec.text.tokenizer_class import has_tokenizer
 
@@ -103,13 +106,27 @@ class DrafterChoice:
         config = self._checkpoint and self._checkpoint.config
         return config.block.drafts if isinstance(config, HeadConfig) and config.block else None
 
-    def load(self, model: Checkpoint, verifier: Decoder, drafting: bool = True) -> Chosen:
-        """Unless it is `drafting`, "auto" downloads nothing."""
+    def check_count(self, count: int | None, loaded: bool) -> None:
+        """Until a head has loaded, a measurement may still change the length of its draft."""
+        unsettled = self._checkpoint.open_settings if self._checkpoint and not loaded else []
+        if FROM_ANCHOR in unsettled or BLOCK_SIZE in unsettled:
+            return
+        if count and count > (most := self.most_drafts or count):
+            raise JspecError(f"This head drafts at most {most} tokens; lower num_draft_tokens.")
+
+    def load(
+        self, model: Checkpoint, verifier: Decoder, reader: PromptReader, drafting: bool = True
+    ) -> Chosen:
+        """Unless it is `drafting`, "auto" downloads nothing, and no head is measured."""
         name, checkpoint, vocab = self.name, self._checkpoint, verifier.config.vocab_size
         if name == "auto":
             checkpoint = self._automatic(model, verifier, drafting)
         if checkpoint is None:
             return no_drafter(vocab) if name is None else _ngrams(vocab)
+        measured = ""
+        if drafting and checkpoint.readings:
+            checkpoint, measured = best_reading(checkpoint, verifier, reader)
+            self._checkpoint = checkpoint
         try:
             drafter = checkpoint.load(verifier)
         except JspecError as error:
@@ -117,7 +134,7 @@ class DrafterChoice:
                 raise
             warnings.warn(f"Drafting with n-grams, not the MTP head: {error}", stacklevel=1)
             return _ngrams(vocab)
-        described = describe(checkpoint, self._source(checkpoint))
+        described = describe(checkpoint, self._source(checkpoint)) + measured
         if isinstance(drafter, HeadDrafter) and drafter.rotation is not None:
             described += ", corrected for QuaRot"
         if name != "auto":

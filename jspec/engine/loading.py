@@ -14,7 +14,7 @@ from jspec.engine.drafter_choice import DrafterChoice, no_drafter, with_revision
 from jspec.engine.engine import Engine, Setup
 from jspec.engine.limits import DEFAULT_SLOTS, MAX_SLOTS, choose_limits
 from jspec.engine.suggestions import faster_drafter
-from jspec.errors import JspecError, check_flag, check_int
+from jspec.errors import check_flag, check_int
 from jspec.models.cache import PAGE_SIZE
 from jspec.models.decoder import with_kernels
 from jspec.models.meshes import use_mesh
@@ -51,11 +51,11 @@ def load_engine(
         choices.choose_kernels(kernels, mesh)
     reader = PromptReader(checkpoint)
     drafter.check(checkpoint, reader.tokenizer)
-    if count and count > (most := drafter.most_drafts or count):
-        raise JspecError(f"This head drafts at most {most} tokens; lower num_draft_tokens.")
+    drafter.check_count(count, loaded=False)
     with use_mesh(mesh):
         verifier, locations = checkpoint.load_with_locations(mesh)
-        chosen = drafter.load(checkpoint, verifier, drafting=count != 0)
+        chosen = drafter.load(checkpoint, verifier, reader, drafting=count != 0)
+    drafter.check_count(count, loaded=True)
     sampling, model_kernels = choices.choose_kernels(kernels, mesh)
     verifier, loaded = with_kernels((verifier, chosen.drafter), model_kernels)
     chosen = chosen._replace(drafter=loaded)

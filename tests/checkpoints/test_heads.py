@@ -27,7 +27,7 @@ def nested(*ids):
 
 
 @pytest.mark.parametrize(
-    ("config", "depth", "taps", "guessed"),
+    ("config", "depth", "taps", "warns"),
     [
         ({}, 32, (2, 16, 29), False),
         ({TAPS: None, "eagle_config": {}}, 62, (2, 31, 59), False),
@@ -35,12 +35,12 @@ def nested(*ids):
         (nested(1, 46, 90), 94, (2, 47, 91), False),
         (nested(2, 30, 58), 61, (2, 30, 58), False),
         (nested(24, 30, 36), 36, (24, 30, 36), False),
-        (nested(4, 10, 20), 36, (5, 11, 21), True),
+        (nested(4, 10, 20), 36, (5, 11, 21), False),
         (nested(1, 5, 9) | {TAPS: [3, 4, 5]}, 36, (3, 4, 5), False),
         ({"aux_hidden_states_layer_ids": [3, 17, 30]}, 36, (4, 18, 31), False),
         ({"aux_hidden_states_layer_ids": [1, 14, 26], TAPS: [2, 15, 27]}, 30, (2, 15, 27), False),
         ({"target_layer_ids": [1, 9, 17, 25, 33]}, 36, (2, 10, 18, 26, 34), False),
-        ({"eagle_config": {"layers_to_capture": [3, 17, 30]}}, 36, (2, 18, 33), True),
+        ({"eagle_config": {"layers_to_capture": [3, 17, 30]}}, 36, (2, 18, 33), False),
         *(
             ({key: ids}, 36, (2, 18, 33), True)
             for key, ids in [("extract_idx", [3]), ("aux_layers", "3,17"), ("low_layer", 3)]
@@ -48,10 +48,10 @@ def nested(*ids):
         ({"mlp_only_layers": [1], "layer_types": ["a"], "eos_token_id": [1]}, 9, (2, 4, 6), False),
     ],
 )
-def test_tapped_layers_are_resolved_as_each_trainer_counts_them(config, depth, taps, guessed):
+def test_tapped_layers_are_resolved_as_each_trainer_counts_them(config, depth, taps, warns):
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert read_taps(config, depth, []) == taps
-    assert len(caught) == guessed
+    assert len(caught) == warns
 
 
 def test_a_flat_config_is_a_plain_llama_layer_whatever_it_copied():

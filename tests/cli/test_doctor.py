@@ -59,11 +59,11 @@ def test_doctor_measures_a_drafter_that_has_no_wiring(model, capsys):
 @pytest.mark.slow
 def test_doctor_prints_the_override_that_restores_a_head(model, trained_head, tmp_path, capsys):
     head = shutil.copytree(trained_head, tmp_path / "head")
-    tiny.edit_config(head, norm_output=None)
+    tiny.edit_config(head, norm_output=False)
     assert run(["doctor", "--model", str(model), "--drafter", str(head)]) == 0
     out = capsys.readouterr().out
     assert "Layout    EAGLE-3, speculators layout" in out
-    assert "Assumed   norm_output is absent: false" in out
+    assert "embed_tokens is absent: the model's embedding" in out
     assert """--drafter-overrides '{"norm_output": true}'""" in out
     before, after = map(float, re.findall(r"acceptance length (\S+)", out))
     assert after > before

@@ -18,7 +18,7 @@ from jspec.checkpoints.verifier import Checkpoint
 from jspec.decoding.state import Models
 from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.drafters.unrolled.unroll import unroll
-from jspec.tools import diagnosis
+from jspec.engine.head_trials import every_state
 from tests import tiny
 from tests.helpers import draft_logits, tiered
 
@@ -127,7 +127,7 @@ def test_the_pass_that_trains_and_diagnoses_a_block_head_matches_too(verifier, n
 
     @jax.jit
     def predictions(models):
-        states = diagnosis._every_state(models, ids[:, :-1])[:, :, list(drafter.taps)]
+        states = every_state(models, ids[:, :-1])[:, :, list(drafter.taps)]
         examples = Examples(states, ids[:, 1:], np.ones_like(ids[:, 1:]), ids[:, 1:] >= 0)
         head, borrowed = models.drafter.head, Borrowed.of(models.drafter, verifier.norm)
         return [

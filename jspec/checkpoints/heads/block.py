@@ -12,7 +12,7 @@ from typing import Any, Literal
 from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.config import or_assumed
 from jspec.checkpoints.decoder import build_layer
-from jspec.checkpoints.heads.keys import FROM_ANCHOR, TAP_COUNT
+from jspec.checkpoints.heads.keys import BLOCK_SIZE, FROM_ANCHOR, TAP_COUNT
 from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.heads.taps import BLOCK_TAPS, TARGET_LAYERS, check_taps, taps_after
 from jspec.errors import JspecError, check_choice, check_flag, check_int, check_number
@@ -38,7 +38,7 @@ def block_config(
     if layer.hidden_size != verifier.hidden_size:
         raise JspecError("A block head must be as wide as its model.")
     dspark = raw.get("speculators_model_type") == "dspark"
-    size = value("block_size", 8 if layout.nested else 16)
+    size = value(BLOCK_SIZE, 8 if layout.nested else 16)
     rank = check_int("markov_rank", raw.get("markov_rank", 256 * dspark) or 0, 0)
     from_anchor = check_flag(FROM_ANCHOR, value(FROM_ANCHOR, _usually_from_anchor(layout, rank)))
     kind = str(raw.get("markov_head_type") or "vanilla").lower()
@@ -46,7 +46,7 @@ def block_config(
     if f"{CONFIDENCE}.weight" in tensors or raw.get("enable_confidence_head"):
         confidence = "with markov" if raw.get("confidence_head_with_markov", dspark) else "alone"
     block = BlockConfig(
-        size=check_int("block_size", size, 2 - from_anchor, LARGEST_BLOCK),
+        size=check_int(BLOCK_SIZE, size, 2 - from_anchor, LARGEST_BLOCK),
         mask_token_id=check_int("mask_token_id", raw.get("mask_token_id"), 0, layer.vocab_size - 1),
         from_anchor=from_anchor,
         causal=_causal(raw, layer),

@@ -1,5 +1,6 @@
 """Exporting a head with the model's embedding and LM head, which other engines do not borrow."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from jspec.checkpoints.decoder import has_own_head
 from jspec.checkpoints.drafter import DrafterCheckpoint
 from jspec.checkpoints.heads import layouts
 from jspec.checkpoints.heads.build import borrows, build_head, read_token_ids
-from jspec.checkpoints.heads.keys import FROM_ANCHOR
+from jspec.checkpoints.heads.keys import BLOCK_SIZE, FROM_ANCHOR
 from jspec.checkpoints.heads.overrides import NORM_KEYS, ROPE_KEYS, with_rope
+from jspec.checkpoints.heads.remembered import Remembered
 from jspec.checkpoints.heads.taps import BLOCK_TAPS, TAPS
 from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.names import with_common_names
@@ -49,6 +51,9 @@ def export_head(model: Checkpoint, head: DrafterCheckpoint, out: Path) -> list[s
             "The model was rotated by QuaRot; give the plain one that the head is for."
         )
 
+    head = _as_measured(head, model_digest(norm))
+    config = head.config
+    assert isinstance(config, HeadConfig)
     own = Builder(Tensors.of(head.source), model.dtype)
     own.tensors.rename(layouts.common_name)
     build_head(config, own, norm)  # This refuses a missing or misshapen tensor.
@@ -70,6 +75,19 @@ def export_head(model: Checkpoint, head: DrafterCheckpoint, out: Path) -> list[s
         write_tensors(out / WEIGHTS_FILE, tensors | added)
         write_json(out / "config.json", _config(model, head, config))
     return list(added)
+
+
+def _as_measured(head: DrafterCheckpoint, digest: str) -> DrafterCheckpoint:
+    """An export states every setting, so it should state those that a load has measured."""
+    if not head.readings:
+        return head
+    if (reading := Remembered(head, digest).read()) is None:
+        warnings.warn(
+            f"The head's config leaves {', '.join(head.open_settings)} open, so the export has "
+            "defaults. To have them measured, load the head with this model first.",
+            stacklevel=2,
+        )
+    return head.with_reading(reading or {})
 
 
 def _rows(model: Checkpoint, name: str, ids: np.ndarray) -> np.ndarray:
@@ -101,6 +119,7 @@ def _config(model: Checkpoint, head: DrafterCheckpoint, config: HeadConfig) -> d
         written |= {} if config.reads_final_state else {TAPS: list(config.taps)}
     if config.block:
         written |= {BLOCK_TAPS: list(config.taps), FROM_ANCHOR: config.block.from_anchor}
+        written |= {BLOCK_SIZE: config.block.size}
     # speculators opens the model by this name.
     if isinstance(about := written.get("speculators_config"), dict):
         about["verifier"] = {

@@ -6,6 +6,7 @@ from typing import Any
 from jspec.errors import JspecError, check_flag, check_int, check_object
 
 FROM_ANCHOR = "sample_from_anchor"
+BLOCK_SIZE = "block_size"
 MODEL_DEPTH = "num_target_layers"
 TAP_COUNT = "num_taps"
 SYNONYMS = {

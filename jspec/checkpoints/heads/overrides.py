@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jspec.checkpoints.heads.keys import FROM_ANCHOR
+from jspec.checkpoints.heads.keys import BLOCK_SIZE, FROM_ANCHOR
 from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.checkpoints.heads.taps import BLOCK_TAPS, TAPS, check_taps
 from jspec.checkpoints.rope import read_rope, rope_settings
@@ -12,12 +12,14 @@ from jspec.errors import JspecError, check_choice, check_flag, located
 ROPE_KEYS = ("rope_theta", "rope_scaling")
 NORM_KEYS = ("norm_before_residual", "norm_output")
 
+Overrides = dict[str, Any]
+
 
 def check_overrides(overrides: Mapping[str, Any], layout: HeadLayout, depth: int) -> None:
     if overrides and layout is HeadLayout.MODEL:
         raise JspecError("drafter_overrides apply to a head, not to a whole model.")
     allowed: tuple[str, ...] = (TAPS, *NORM_KEYS, *ROPE_KEYS) if layout.eagle3 else ROPE_KEYS
-    allowed = (BLOCK_TAPS, FROM_ANCHOR, *ROPE_KEYS) if layout.block else allowed
+    allowed = (BLOCK_TAPS, FROM_ANCHOR, BLOCK_SIZE, *ROPE_KEYS) if layout.block else allowed
     with located("drafter_overrides"):
         for key, value in overrides.items():
             check_choice("For this head, each key", key, allowed)

@@ -31,8 +31,10 @@ def default_taps(depth: int) -> tuple[int, int, int]:
 def read_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tuple[int, ...]:
     taps = _named_taps(config, depth, assumed)
     for key, ids in _lists_of_layers(config):
-        if key not in KNOWN_LISTS:
-            assumed.append(f"{key} is {ids}, and is not a key that jspec reads: ignored")
+        if key in KNOWN_LISTS:
+            continue
+        assumed.append(f"{key} is {ids}, and is not a key that jspec reads")
+        if not _is_list_of_ids(ids) or len(ids) != len(taps):  # Else a load tries it.
             warnings.warn(
                 f"The drafter's config has {key}: {ids}, which looks like tapped layers, but jspec "
                 f"does not read that key and taps the inputs of layers {list(taps)}. To change "
@@ -40,6 +42,20 @@ def read_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tupl
                 stacklevel=2,
             )
     return taps
+
+
+def names_taps(config: Mapping[str, Any]) -> bool:
+    return any(key in KNOWN_LISTS for key, _ in _lists_of_layers(config))
+
+
+def taps_under_unknown_keys(config: Mapping[str, Any]) -> list[list[int]]:
+    """Return each such list of layers twice: as their inputs, and as their outputs."""
+    lists = [ids for key, ids in _lists_of_layers(config) if key not in KNOWN_LISTS]
+    return [[i + shift for i in ids] for ids in lists if _is_list_of_ids(ids) for shift in (0, 1)]
+
+
+def _is_list_of_ids(value: object) -> bool:
+    return isinstance(value, list) and all(type(x) is int for x in value)
 
 
 def _lists_of_layers(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -70,12 +86,6 @@ def _named_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tu
     taps = ids if inputs else check_taps([i + 1 for i in ids], depth)
     reading = f"eagle_config lists {list(ids)}, read as layers' {'inputs' if inputs else 'outputs'}"
     assumed.append(reading)
-    if not inputs and ids[0] != 1:
-        warnings.warn(
-            f"The drafter's {reading}, which is a guess; `jspec doctor` with --model and --drafter "
-            "checks it.",
-            stacklevel=2,
-        )
     return taps
 
 

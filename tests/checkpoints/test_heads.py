@@ -68,6 +68,13 @@ def test_a_flat_config_is_a_plain_llama_layer_whatever_it_copied():
     }
 
 
+@pytest.mark.parametrize(("listed", "window"), [(1, 4), (tiny.LAYERS, None)])
+def test_a_flat_config_slides_if_its_layer_types_are_its_own(listed, window):
+    written = tiny.llama_config(layer_types=["sliding_attention"] * listed, sliding_window=4)
+    config, _ = head_config(written, HeadLayout.EAGLE3, decoder_config(tiny.llama_config()))
+    assert config.layer.windows == (window,)
+
+
 @pytest.mark.oracle
 def test_a_partly_rotated_head_turns_as_transformers_does():
     import torch

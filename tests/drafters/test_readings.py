@@ -129,11 +129,11 @@ def test_another_head_or_model_has_a_memory_of_its_own(model, tmp_path):
 
 
 @pytest.mark.slow
-def test_random_weights_keep_the_defaults_and_the_cache_may_be_unwritable(
-    model, tmp_path, cache, caplog
-):
+def test_random_weights_keep_the_defaults_and_the_cache_may_be_unwritable(tmp_path, cache, caplog):
+    """With this seed, another reading has more overlap, though no reading predicts anything."""
     cache.write_text("a file, where the folder should be")
-    llm = LLM(model, drafter=tiny.write_head(tmp_path, range(200), **NO_NORMS, **{TAPS: None}))
+    head = tiny.write_head(tmp_path / "head", range(tiny.VOCAB), **NO_NORMS, **{TAPS: None})
+    llm = LLM(tiny.write_model(tmp_path / "model", seed=3), drafter=head)
     assert engine_of(llm).setup.chosen.checkpoint.overrides == {}
     assert "left as read by measuring now" in repr(llm)
     assert "measurement is not kept" in caplog.text

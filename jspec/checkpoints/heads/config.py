@@ -132,8 +132,11 @@ def _layer_config(
         "rms_norm_eps": layer.norm_eps,
     }
     assumed += [f"{key} is absent: {x:g}" for key, x in defaults.items() if raw.get(key) is None]
-    if (layout.nested or layout.block) and isinstance(kinds := raw.get("layer_types"), list):
-        # Some configs list the types of all the verifier's layers.
+    # Some configs list the types of all the verifier's layers. A plain Llama layer ignores those.
+    kinds = raw.get("layer_types")
+    if isinstance(kinds, list) and (
+        layout.nested or layout.block or len(kinds) == layer.num_layers
+    ):
         listed = raw | {"layer_types": kinds[: layer.num_layers]}
         listed["sliding_window"] = written.get("swa_window_size") or raw.get("sliding_window")
         layer = replace(layer, windows=listed_windows(listed, layer.num_layers))

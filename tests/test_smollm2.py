@@ -161,11 +161,11 @@ def test_doctor_recovers_a_spoiled_copy_of_the_bundled_head(tmp_path, capsys):
     right = {"eagle_aux_hidden_state_layer_ids": [2, 15, 27], "norm_before_residual": False}
     layer = json.loads((head / "config.json").read_text())["transformer_layer_config"]
     layer["rope_parameters"]["rope_theta"] = 10.0
-    spoiled = {"eagle_aux_hidden_state_layer_ids": [1, 14, 26], "norm_before_residual": None}
+    spoiled = {"eagle_aux_hidden_state_layer_ids": [1, 14, 26], "norm_before_residual": True}
     tiny.edit_config(head, transformer_layer_config=layer, **spoiled)
     assert run(["doctor", "--model", SMOLLM2, "--drafter", str(head)]) == 0
     out = capsys.readouterr().out
-    assert "norm_before_residual is absent: true" in out
+    assert "by measuring" in out  # The load doubts the taps, and trusts the rest.
     advice = re.search("--drafter-overrides '(.*)'", out)
     # On answers this short, the head does equally well with its own base and with 10,000.
     assert json.loads(advice[1]) in [right | {"rope_theta": base} for base in (10_000, 100_000)]

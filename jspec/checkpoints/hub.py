@@ -18,7 +18,7 @@ SMALL_FILES = [
     *("*.index.json", "preprocessor_config.json", "processor_config.json"),
     *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
     *("quant_model_description.json", "tokenizer*.json", "tokenizer.model", "vocab.json"),
-    *("merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "mask_embedding.pt"),
     *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 ]
 NO_GGUF = (

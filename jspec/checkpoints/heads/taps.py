@@ -13,7 +13,8 @@ from jspec.errors import JspecError, check_int, check_object
 TAPS = "eagle_aux_hidden_state_layer_ids"
 BLOCK_TAPS = "aux_hidden_state_layer_ids"  # speculators' key for a block head
 OUTPUT_TAPS = "aux_hidden_states_layer_ids"  # AngelSlim's key, whose ids name layers' outputs
-KNOWN_LISTS = (TAPS, OUTPUT_TAPS, f"eagle_config.{TAPS}")
+TARGET_LAYERS = "target_layer_ids"  # DeepSpec's and z-lab's, whose ids do too
+KNOWN_LISTS = (TAPS, OUTPUT_TAPS, TARGET_LAYERS, f"eagle_config.{TAPS}")
 SUGGESTS_TAPS = re.compile(
     "layer|aux|tap|hidden|feature|capture|extract|idx|indices", re.IGNORECASE
 )
@@ -30,8 +31,10 @@ def default_taps(depth: int) -> tuple[int, int, int]:
 def read_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tuple[int, ...]:
     taps = _named_taps(config, depth, assumed)
     for key, ids in _lists_of_layers(config):
-        if key not in KNOWN_LISTS:
-            assumed.append(f"{key} is {ids}, and is not a key that jspec reads: ignored")
+        if key in KNOWN_LISTS:
+            continue
+        assumed.append(f"{key} is {ids}, and is not a key that jspec reads")
+        if not _is_list_of_ids(ids) or len(ids) != len(taps):  # Else a load tries it.
             warnings.warn(
                 f"The drafter's config has {key}: {ids}, which looks like tapped layers, but jspec "
                 f"does not read that key and taps the inputs of layers {list(taps)}. To change "
@@ -39,6 +42,20 @@ def read_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tupl
                 stacklevel=2,
             )
     return taps
+
+
+def names_taps(config: Mapping[str, Any]) -> bool:
+    return any(key in KNOWN_LISTS for key, _ in _lists_of_layers(config))
+
+
+def taps_under_unknown_keys(config: Mapping[str, Any]) -> list[list[int]]:
+    """Return each such list of layers twice: as their inputs, and as their outputs."""
+    lists = [ids for key, ids in _lists_of_layers(config) if key not in KNOWN_LISTS]
+    return [[i + shift for i in ids] for ids in lists if _is_list_of_ids(ids) for shift in (0, 1)]
+
+
+def _is_list_of_ids(value: object) -> bool:
+    return isinstance(value, list) and all(type(x) is int for x in value)
 
 
 def _lists_of_layers(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -56,8 +73,9 @@ def _named_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tu
     nested = check_object("eagle_config", config.get("eagle_config")).get(TAPS)
     if config.get(TAPS):
         return check_taps(config[TAPS], depth)
-    if outputs := config.get(OUTPUT_TAPS):
-        return tuple(i + 1 for i in check_taps(outputs, depth, OUTPUT_TAPS))
+    for key in (OUTPUT_TAPS, TARGET_LAYERS):
+        if config.get(key):
+            return taps_after(config[key], depth, key)
     if not nested:
         assumed.append(f"{TAPS} is absent: the usual {list(default_taps(depth))}")
         return default_taps(depth)
@@ -68,17 +86,20 @@ def _named_taps(config: Mapping[str, Any], depth: int, assumed: list[str]) -> tu
     taps = ids if inputs else check_taps([i + 1 for i in ids], depth)
     reading = f"eagle_config lists {list(ids)}, read as layers' {'inputs' if inputs else 'outputs'}"
     assumed.append(reading)
-    if not inputs and ids[0] != 1:
-        warnings.warn(
-            f"The drafter's {reading}, which is a guess; `jspec doctor` with --model and --drafter "
-            "checks it.",
-            stacklevel=2,
-        )
     return taps
 
 
 def check_taps(ids: object, depth: int, key: str = TAPS) -> tuple[int, ...]:
+    return _checked(ids, depth, key, 0, depth)
+
+
+def taps_after(ids: object, depth: int, key: str) -> tuple[int, ...]:
+    """Return the taps at the outputs of these layers. For DeepSpec, layer -1 is the embedding."""
+    return tuple(i + 1 for i in _checked(ids, depth, key, -(key == TARGET_LAYERS), depth - 1))
+
+
+def _checked(ids: object, depth: int, key: str, first: int, last: int) -> tuple[int, ...]:
     if not isinstance(ids, list | tuple) or not ids:
         raise JspecError(f"{key} must be a list of layers, not {ids!r}.")
-    name, last = f"For a model of {depth} layers, each of {key}", depth - (key == OUTPUT_TAPS)
-    return tuple(check_int(name, i, 0, last) for i in ids)
+    name = f"For a model of {depth} layers, each of {key}"
+    return tuple(check_int(name, i, first, last) for i in ids)

@@ -38,11 +38,12 @@ def test_its_training_run_resumes(model, tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("version", [{}, {"text_version": 2}])
 def test_its_training_run_resumes_where_the_same_prompts_now_have_other_ids(
-    model, tmp_path, capsys
+    model, tmp_path, capsys, version
 ):
     out, prompts = shutil.copytree(RELEASED / "head", tmp_path / "head"), tmp_path / "prompts.txt"
-    tiny.edit_config(out / "training", "run.json", prompts_digest="0" * 16)
+    tiny.edit_config(out / "training", "run.json", prompts_digest="0" * 16, **version)
     flags = [f"--model={model}", f"--prompts={prompts}", f"--out={out}", "--max-length=32"]
     released = (RELEASED / "prompts.txt").read_text()
     for text, status in [(f"x{released}", 1), (f"{released}more\n", 1), (released, 0)]:

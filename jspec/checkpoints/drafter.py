@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from jspec.checkpoints.adapter import locate_with_adapter, model_tensors
 from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.config import model_config
 from jspec.checkpoints.decoder import build_decoder
@@ -14,8 +15,8 @@ from jspec.checkpoints.heads.build import borrows, build_drafter, draft_rows
 from jspec.checkpoints.heads.config import head_config
 from jspec.checkpoints.heads.overrides import check_overrides
 from jspec.checkpoints.heads.readings import Readings, open_readings
-from jspec.checkpoints.hub import Source, locate, read_json
-from jspec.checkpoints.names import MTP, with_common_names
+from jspec.checkpoints.hub import Source, read_json
+from jspec.checkpoints.names import MTP
 from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Tensors
@@ -43,7 +44,7 @@ class DrafterCheckpoint:
         quantization: str | None = None,
         overrides: Mapping[str, Any] | None = None,
     ):
-        self.source = name if isinstance(name, Source) else locate(name, "drafter")
+        self.source, self._adapter = locate_with_adapter(name, "drafter")
         self.quantization, self.overrides = quantization, dict(overrides or {})
         self._verifier = verifier
         where = str(self.source.config_file)
@@ -63,12 +64,16 @@ class DrafterCheckpoint:
         with located(where):
             if self.layout is layouts.HeadLayout.MODEL:
                 self.config = model_config(raw)
+                if self._adapter:
+                    self.config = self._adapter.fitted(self.config)
                 if self.config.recurrent:
                     raise JspecError(
                         "A model with Gated DeltaNet layers cannot be a draft model; use the "
                         'model\'s own head (drafter="mtp"), a block head, or "ngram".'
                     )
                 return
+            if self._adapter:
+                raise JspecError("An adapter beside a head is not supported; merge it first.")
             tensors.rename(layouts.common_name)
             config, self.assumed = head_config(raw, self.layout, verifier, tensors, overrides)
         if config.block and (self.source.folder / MASK_FILE).exists():
@@ -95,7 +100,7 @@ class DrafterCheckpoint:
             Builder, dtype=verifier.dtype, scheme=self.scheme, shards=Shards(verifier.mesh)
         )
         if isinstance(self.config, DecoderConfig):
-            tensors = with_common_names(Tensors.of(self.source), self.config)
+            tensors = model_tensors(self.source, self._adapter, self.config)
             # It drafts from text.
             tensors.discard_under("visual.", MTP)
             with (own := builder(tensors)).building("Loading the drafter"):

@@ -38,6 +38,10 @@ class Source(NamedTuple):
     def config_file(self) -> Path:
         return self.folder / "config.json"
 
+    @property
+    def name(self) -> str:
+        return self.repo_id or str(self.folder.resolve())
+
     def small_files(self) -> list[Path]:
         return [path for pattern in SMALL_FILES for path in self.folder.glob(pattern)]
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from itertools import product
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,7 +83,7 @@ def read_rope(
     theta = number("rope_theta", DEFAULT_THETA)
     # transformers changes the base as a text grows, which would outdate the cache. For a context
     # beyond the original one, this takes vLLM's single base.
-    if kind == "dynamic" and length is not None and length > max_positions:
+    if kind == "dynamic" and isinstance(length, Integral) and int(length) > max_positions:
         factor = number("factor")
         theta *= (factor * factor - factor + 1) ** (head_dim / max(head_dim - 2, 1))
         max_positions = max(max_positions, int(max_positions * factor))

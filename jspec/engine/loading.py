@@ -13,6 +13,7 @@ from jspec.engine.compilation import use_persistent_cache
 from jspec.engine.drafter_choice import DrafterChoice, no_drafter, with_revision
 from jspec.engine.engine import Engine, Setup
 from jspec.engine.limits import DEFAULT_SLOTS, MAX_SLOTS, choose_limits
+from jspec.engine.requests import default_params
 from jspec.engine.suggestions import faster_drafter
 from jspec.errors import check_flag, check_int
 from jspec.models.cache import PAGE_SIZE
@@ -45,7 +46,10 @@ def load_engine(
         check_int("kv_cache_memory_bytes", kv_cache_memory_bytes, 1)
     count = choices.check_drafting(num_draft_tokens, verification, drafter.name is not None)
     quantization = check_quantization("quantization", quantization)
-    checkpoint = Checkpoint.open(model, dtype, quantization, revision)
+    checkpoint = Checkpoint.open(model, dtype, quantization, revision, max_model_len)
+    if max_model_len is not None:
+        check_int("max_model_len", max_model_len, 2, checkpoint.config.max_positions)
+    default_params(checkpoint)
     use_persistent_cache()
     if not choices.start_kernels(kernels) or kernels == "cpu":  # Else they compile meanwhile.
         choices.choose_kernels(kernels, mesh)
@@ -67,12 +71,16 @@ def load_engine(
     reader.limit = limits.max_model_len
 
     weights = f" with {checkpoint.scheme.label} weights" if checkpoint.scheme.label else ""
+    if checkpoint.adapter:
+        weights = f" (a LoRA adapter, merged into {checkpoint.source.name}){weights}"
     description = (
         f"{with_revision(model, revision)}{weights} in {checkpoint.dtype} on {_devices(mesh)}, "
         f"{choices.describe_kernels(sampling, model_kernels)}, {chosen.description}, "
         f"{choices.describe_plans(plans)}, context of {limits.max_model_len} tokens, "
         f"cache of up to {(limits.pages - 1) * limits.shards * PAGE_SIZE} tokens"
     )
+    if advised := ", ".join(f"{name} {x:g}" for name, x in checkpoint.sampling.items()):
+        description += f"; sampling by default with {advised}, from generation_config.json"
     suggestion = None
     if drafter.name == "auto" and chosen.checkpoint is None and count != 0:
         suggestion = faster_drafter(str(model), checkpoint.config)

@@ -13,7 +13,7 @@ from jspec.checkpoints.writing import refuse_to_overwrite, write_json, writing_t
 from jspec.errors import JspecError, first_line
 
 FORMAT_VERSION = 1
-TEXT_VERSION = 2  # the version of how a prompts file is turned into token ids
+TEXT_VERSION = 3  # the version of how a prompts file is turned into token ids
 WORK, STATE, PROMPTS = "training", "state.safetensors", "prompts_digest"
 
 
@@ -32,7 +32,7 @@ def claim(
 ) -> Iterator[Path]:
     """Lock `out` for the run that `identity` describes, and yield its working folder.
 
-    A saved run without `text_version` may have tokenized the same prompts differently. If its
+    A run of an earlier `text_version` may have tokenized the same prompts differently. If its
     prompts digest differs, `same_prompts(working folder)` decides whether it can be resumed.
     """
     work = out / WORK
@@ -45,7 +45,8 @@ def claim(
             if record.exists():
                 saved = read_json(record)
                 retokenized = (
-                    saved.get(PROMPTS) != identity[PROMPTS] and "text_version" not in saved
+                    saved.get(PROMPTS) != identity[PROMPTS]
+                    and saved.get("text_version") != TEXT_VERSION
                 )
                 if retokenized and same_prompts(work):
                     saved[PROMPTS] = identity[PROMPTS]

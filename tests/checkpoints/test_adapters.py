@@ -2,11 +2,13 @@
 
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
 from jspec.checkpoints.verifier import Checkpoint
+from jspec.engine.llm import engine_of
 from jspec.text.prompts import PromptReader
 from tests import tiny
 from tests.checkpoints.test_weight_files import downloaded, hub  # noqa: F401
@@ -112,6 +114,11 @@ def test_an_adapter_that_cannot_be_merged_is_refused(adapter, changes, message):
     tiny.edit_config(adapter, "adapter_config.json", **changes)
     with pytest.raises(JspecError, match=message):
         logits(adapter)
+
+
+def test_a_draft_model_may_be_an_adapter_too(adapter):
+    models = engine_of(LLM(adapter, drafter=adapter)).models
+    jax.tree.map(np.testing.assert_array_equal, models.verifier.layers, models.drafter.model.layers)
 
 
 def test_a_tensor_that_matches_nothing_is_an_error(adapter, model_copy):

@@ -96,6 +96,7 @@ def test_bench_reports_counts_and_speeds_as_a_table_and_as_json(
     assert f"Accepted tokens         {report['num_accepted_tokens']}\n" in table
 
 
+@pytest.mark.lowest
 @pytest.mark.parametrize("fewer", tiered([True, False], slow=[True]))
 def test_bench_plots_acceptance_and_speed(jspec, trained_head, tmp_path, monkeypatch, fewer):
     flags = ["--drafter", trained_head, "--max-tokens", 4, "--json", "--plot", tmp_path / "a.SVG"]

@@ -15,6 +15,7 @@ from jspec.cli.main import run
 from jspec.text.conversations import user_turn
 from tests import tiny
 
+pytestmark = pytest.mark.lowest
 TEXTS = ["Name three\nrivers.", "Why?", "a", "é", "b"]
 FLAGS = ["--drafter=none", "--max-num-seqs=4", "--seed=1", "--max-tokens=9"]
 

@@ -13,7 +13,11 @@ import pytest
 from tests import tiny
 from tests.server.test_server import HELLO, idle, wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.lowest,
+    pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"),
+]
 PAGE = "http://localhost:3000"
 IMPATIENT = """
 from jspec.server import intake, listen, worker

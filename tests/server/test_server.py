@@ -22,6 +22,7 @@ from tests import tiny
 from tests.helpers import transformers_model
 from tests.server.conftest import BAN_POISON, KEY, OTHER_KEY, POISON, TOOL_TEMPLATE
 
+pytestmark = pytest.mark.lowest
 HELLO = [{"role": "user", "content": "#838"}]
 ENDLESS = {"max_tokens": 16000, "extra_body": {"ignore_eos": True}}
 

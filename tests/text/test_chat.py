@@ -38,6 +38,7 @@ def rendered(llm_with):
     )
 
 
+@pytest.mark.lowest
 @pytest.mark.wheel
 @pytest.mark.parametrize(
     ("messages", "options"),

@@ -9,6 +9,7 @@ from PIL import Image, ImageCms
 from jspec import JspecError
 from jspec.text.images import image_source, open_image
 
+pytestmark = pytest.mark.lowest
 GREYS = np.array([[0, 64], [128, 255]])
 
 

@@ -18,6 +18,8 @@ from jspec.text.grammars import Grammars
 from jspec.text.tokenizer import Tokenizer
 from tests import tiny
 
+pytestmark = pytest.mark.lowest
+
 
 def tagged(union, tag="kind"):
     return Annotated[union, pydantic.Field(discriminator=tag)]

@@ -208,6 +208,7 @@ def test_a_long_text_that_fits_is_tokenized_whole(model):
     assert Tokenizer(model).encode("</s>" * 20_000, 20_000) == [tiny.END] * 20_000
 
 
+@pytest.mark.lowest
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_spelled_special_token_is_tokenized_as_it_would_be_were_it_not_special(tmp_path, kind):
     """The template writes only <s>, and the reference is a tokenizer that has no token </s>."""

@@ -17,7 +17,6 @@ from jspec.checkpoints.heads.overrides import NORM_KEYS, ROPE_KEYS, with_rope
 from jspec.checkpoints.heads.remembered import Remembered
 from jspec.checkpoints.heads.taps import BLOCK_TAPS, TAPS
 from jspec.checkpoints.hub import read_json
-from jspec.checkpoints.names import with_common_names
 from jspec.checkpoints.quantization.modelslim import read_rotation
 from jspec.checkpoints.rope import DEFAULT_THETA
 from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
@@ -43,7 +42,7 @@ def export_head(model: Checkpoint, head: DrafterCheckpoint, out: Path) -> list[s
         raise JspecError("This block head is in its makers' layout, which engines read as it is.")
     if head.scheme.label:
         raise JspecError("The head is quantized; export the head that it was made from.")
-    of_model = Builder(with_common_names(Tensors.of(model.source), model.config), model.dtype)
+    of_model = Builder(model.tensors(), model.dtype)
     norm = of_model.stream_norm("model.norm", model.config)
     rotated = read_rotation(model.source, model.config.hidden_size) is not None
     if head.needs_unrotating(model_digest(norm), rotated):
@@ -92,7 +91,8 @@ def _as_measured(head: DrafterCheckpoint, digest: str) -> DrafterCheckpoint:
 
 def _rows(model: Checkpoint, name: str, ids: np.ndarray) -> np.ndarray:
     """Return rows of the model's embedding or LM head, in the stored dtype unless quantized."""
-    tensors, config = with_common_names(Tensors.of(model.source), model.config), model.config
+    tensors = model.tensors()
+    config = model.config
     stored = tensors.dtype(f"{name}.weight") if f"{name}.weight" in tensors else None
     dtype = jnp.dtype(stored if stored in FLOAT_TYPES else model.dtype)
     table = model.scheme.read(tensors, name, config.vocab_size, config.hidden_size, dtype)
@@ -123,7 +123,7 @@ def _config(model: Checkpoint, head: DrafterCheckpoint, config: HeadConfig) -> d
     # speculators opens the model by this name.
     if isinstance(about := written.get("speculators_config"), dict):
         about["verifier"] = {
-            "name_or_path": model.source.repo_id or str(model.source.folder.resolve()),
+            "name_or_path": model.source.name,
             "architectures": read_json(model.source.config_file).get("architectures") or [],
         }
     return written

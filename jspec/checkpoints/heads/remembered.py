@@ -36,13 +36,13 @@ class Remembered:
         for name, tensor in sorted(list_tensors(head.source)[0].items()):
             if "norm" in name and tensor.dtype in FLOAT_TYPES:  # small, and changed by training
                 digest.update(tensor.read().tobytes())
-        self._path = folder() / f"{digest.hexdigest()[:16]}.json"
+        self._name = f"{digest.hexdigest()[:16]}.json"
 
     def read(self) -> Overrides | None:
         """A file that is missing or damaged holds nothing."""
         try:
-            content = read_json(self._path)
-        except JspecError:
+            content = read_json(folder() / self._name)
+        except (JspecError, OSError):
             return None
         reading = content.get("overrides")
         if content.get("format_version") != FORMAT_VERSION or reading not in self.choices:
@@ -51,8 +51,9 @@ class Remembered:
 
     def write(self, reading: Overrides) -> None:
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_json(self._path, {"format_version": FORMAT_VERSION, "overrides": reading})
+            write_json(
+                folder() / self._name, {"format_version": FORMAT_VERSION, "overrides": reading}
+            )
         except OSError as error:
             logging.getLogger("jspec").warning("The head's measurement is not kept: %s.", error)
 

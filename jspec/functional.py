@@ -108,7 +108,9 @@ def update_weights(weights: Weights, arrays: Arrays) -> Weights:
             raise JspecError(
                 "The new arrays must be those of the loaded model, and stored as they were."
             )
-        verifier, chosen = with_drafter(setup.verifier, verifier, setup.chosen, mtp)
+        old = weights._model.structure.unflatten(weights._leaves)
+        chosen = setup.chosen._replace(drafter=old.drafter)
+        verifier, chosen = with_drafter(old.verifier, verifier, chosen, mtp)
     return replace(weights, _leaves=programs.ModelDef.of(Models(verifier, chosen.drafter))[1])
 
 

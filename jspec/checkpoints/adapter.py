@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -37,9 +38,11 @@ KNOWN_KEYS = {
     *("modules_to_save", "modules_to_tie", "target_modules_to_tie", "ensure_weight_tying", "bias"),
     *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config"),
     *("lora_dropout", "fan_in_fan_out", "merge_weights", "megatron_core", "megatron_config"),
-    *("qalora_group_size", "eva_config", "velora_config"),
+    *("qalora_group_size", "eva_config", "velora_config", "loftq_config"),
 }
-PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")  # The others alter the base.
+NOTES = "unsloth_"  # the start of keys in which that trainer describes its run
+# The other values of `init_lora_weights` alter the base.
+PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "nora")
 FIRST_FACTOR = re.compile(r"(.*)\.(lora_A\.weight|lora_embedding_A)")
 
 
@@ -87,8 +90,12 @@ class Adapter:
         with located(str(path)):
             _check_settings(self.settings)
 
-    def fitted(self, config: DecoderConfig) -> DecoderConfig:
-        """Return the base's config with the adapter's vocabulary, which may be resized."""
+    def fitted(self, config: DecoderConfig, length: int | None = None) -> DecoderConfig:
+        """Return the base's config, or the adapter's own, with a vocabulary that may be resized."""
+        if (path := self.source.config_file).exists():
+            with located(str(path)):
+                written = model_config(read_json(path), length)
+            config = replace(written, vocab_size=config.vocab_size, tied_head=config.tied_head)
         own = self._tensors(config)
         sizes = (own.shape(name)[0] for name in (EMBEDDING, LM_HEAD) if name in own)
         return replace(config, vocab_size=next(sizes, config.vocab_size))
@@ -140,7 +147,7 @@ class Adapter:
     def _setting(self, key: str, patterns: str, module: str) -> Any:
         """The first pattern that matches the end of a module's name overrides the setting."""
         given = (self.settings.get(patterns) or {}).items()
-        matching = (x for pattern, x in given if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        matching = (x for pattern, x in given if _ending(pattern).fullmatch(module))
         return next(matching, self.settings.get(key, 8))
 
     @cached_property
@@ -167,22 +174,37 @@ def locate_with_adapter(
     if not (source.folder / ADAPTER_CONFIG).exists():
         return source, None
     adapter = Adapter(source)
-    if source.config_file.exists():
-        with located(str(source.config_file)):
-            model_config(read_json(source.config_file))  # before any weights are downloaded
-    if not (source.config_file.exists() and has_weights(source)):
-        base = adapter.settings.get("base_model_name_or_path")
-        with located(f"base_model_name_or_path in {source.folder / ADAPTER_CONFIG}"):
-            revision = None if os.path.isdir(str(base)) else adapter.settings.get("revision")
-            source = locate(base, "base model", revision)  # type: ignore[arg-type]
-        if (source.folder / ADAPTER_CONFIG).exists():
-            raise JspecError(f"The adapter's base {base!r} holds an adapter too; {MERGE_IT}.")
+    source = _base_of(adapter)
     if described_in := quantization_file(source):
         raise JspecError(
             f"The adapter's base is quantized ({described_in}), so it cannot take a merge. Name "
             f'the unquantized model in {ADAPTER_CONFIG}, and use quantization="int8" if you wish.'
         )
     return source, adapter
+
+
+def _base_of(adapter: Adapter) -> Source:
+    """As in transformers, weights beside an adapter are its base only in a local folder.
+
+    On the hub they are often merged already.
+    """
+    own = adapter.source
+    name = adapter.settings.get("base_model_name_or_path")
+    beside = own.config_file.exists()
+    if beside and own.repo_id in (None, name) and has_weights(own):
+        return own
+    try:
+        with located(f"base_model_name_or_path in {own.folder / ADAPTER_CONFIG}"):
+            revision = None if os.path.isdir(str(name)) else adapter.settings.get("revision")
+            base = locate(name, "base model", revision)  # type: ignore[arg-type]
+    except JspecError as error:
+        if not beside or not (quantization_file(own) or has_weights(own)):
+            raise
+        warnings.warn(f"Taking the weights beside the adapter as its base. {error}", stacklevel=1)
+        return own
+    if (base.folder / ADAPTER_CONFIG).exists():
+        raise JspecError(f"The adapter's base {name!r} holds an adapter too; {MERGE_IT}.")
+    return base
 
 
 def model_tensors(source: Source, adapter: Adapter | None, config: DecoderConfig) -> Tensors:
@@ -199,7 +221,8 @@ def _check_match(own: Tensors, name: str, tensors: Tensors, target: str) -> None
 
 def _check_settings(settings: Mapping[str, Any]) -> None:
     check_choice("peft_type", str(settings.get("peft_type")).upper(), ["LORA"])
-    if unknown := [key for key, value in settings.items() if value and key not in KNOWN_KEYS]:
+    given = (key for key, value in settings.items() if value and not key.startswith(NOTES))
+    if unknown := [key for key in given if key not in KNOWN_KEYS]:
         raise JspecError(f"jspec cannot merge an adapter with {', '.join(unknown)}; {MERGE_IT}.")
     if (start := str(settings.get("init_lora_weights", True)).lower()) not in PLAIN_STARTS:
         raise JspecError(f"init_lora_weights {start!r} changes more than the adapter; {MERGE_IT}.")
@@ -209,4 +232,8 @@ def _check_settings(settings: Mapping[str, Any]) -> None:
     for alpha in (settings.get("lora_alpha", 8), *alphas.values()):
         check_number("Each alpha", alpha, 0)
     for pattern in (*ranks, *alphas):
-        check_pattern("The key", pattern)
+        _ending(pattern)
+
+
+def _ending(pattern: str) -> re.Pattern[str]:
+    return check_pattern("The key of a pattern, as peft reads it,", rf"(.*\.)?({pattern})")

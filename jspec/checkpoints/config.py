@@ -86,9 +86,9 @@ def model_config(written: Mapping[str, Any], length: int | None = None) -> Decod
     """
     if "transformer_layer_config" in written or "draft_vocab_size" in written:
         raise JspecError("This is a draft head, not a model; pass it as the drafter.")
-    for name in map(str, written.get("architectures") or ()):
-        if re.search("Classification|QuestionAnswering|Reward", name):
-            raise JspecError(f"A {name} scores text, and has no LM head to generate with.")
+    classes = str(written.get("architectures"))
+    if name := re.search(r"\w*(Classification|QuestionAnswering|Reward)\w*", classes):
+        raise JspecError(f"A {name[0]} scores text, and has no LM head to generate with.")
     if text := check_object("text_config", written.get("text_config")):
         rope = rope_settings(text, written)
         tied = written.get("tie_word_embeddings") or text.get("tie_word_embeddings")
@@ -96,6 +96,8 @@ def model_config(written: Mapping[str, Any], length: int | None = None) -> Decod
         written |= {"rope_parameters": rope, "rope_scaling": None}
     if written.get("is_causal") is False or written.get("use_bidirectional_attention"):
         raise JspecError("Bidirectional attention (is_causal: false) is not supported.")
+    if written.get("logit_scale") not in (None, 1):  # vLLM applies it, and transformers does not.
+        raise JspecError("A logit_scale other than 1 is not supported.")
     config = decoder_config(written, length)
     if chunks := check_object(DUAL_CHUNKS, written.get(DUAL_CHUNKS)):  # It is plain within a chunk.
         plain = _size(chunks, "chunk_size") - _size(chunks, "local_size", 0, least=0)

@@ -26,7 +26,7 @@ def build_decoder(config: DecoderConfig, builder: Builder) -> Decoder:
     # The two largest matrices come first, while there is room for their passing copies.
     shape = (config.vocab_size, config.hidden_size)
     own_head = has_own_head(config, builder)
-    embedding = builder.table("model.embed_tokens", *shape, multiplied=not own_head)
+    embedding = builder.table("model.embed_tokens", *shape, multiplied=config.tied_head)
     head = builder.table("lm_head", *shape) if own_head else None
     recurrent = config.recurrent.layers if config.recurrent else ()
     layers = [

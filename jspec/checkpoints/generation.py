@@ -30,6 +30,8 @@ def sampling_settings(path: Path) -> dict[str, Any]:
     if others := [key for key, usual in NOT_APPLIED.items() if raw.get(key) and raw[key] != usual]:
         warnings.warn(f"{path} sets {', '.join(others)}, which jspec does not apply.", stacklevel=2)
     settings = {key: raw[key] for key in SAMPLING if raw.get(key) is not None}
+    if isinstance(top_k := settings.get("top_k"), float) and top_k.is_integer():
+        settings["top_k"] = int(top_k)
     return settings | {"temperature": 0.0} if raw.get("do_sample") is False else settings
 
 

@@ -58,13 +58,14 @@ class Source(NamedTuple):
 
 def locate(name: str | os.PathLike[str], role: str, revision: str | None = None) -> Source:
     """Take a local folder as it is, or download a hub id's configs and tokenizer."""
-    named_gguf = re.search(r"(\b|_)gguf(:\w+)?$", str(name), re.IGNORECASE)
     refusal = JspecError(f"Could not load the {role} {str(name)!r}: {NO_GGUF}")
-    if named_gguf and not os.path.isdir(os.path.expanduser(name)):
+    if re.search(r"\.gguf$|gguf:\w+$", str(name).lower()) and not os.path.isdir(str(name)):
         raise refusal
     source = _locate(name, role, revision)
-    described = any((source.folder / x).exists() for x in ("config.json", ADAPTER_CONFIG))
-    if not described and any(source.folder.glob("*.gguf")):
+    # Some repositories of GGUF files have a config.json, but those have no tokenizer.
+    usable = any(source.folder.glob("tokenizer*.json")) and source.config_file.exists()
+    gguf = any(source.folder.glob("*.gguf")) or (source.repo_id or "").lower().endswith("gguf")
+    if gguf and not (usable or any(source.folder.glob("*.safetensors*"))):
         raise refusal
     return source
 

@@ -21,7 +21,8 @@ SCALING_KEYS = (
     *("factor", ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow"),
     *("attention_factor", "attn_factor", "mscale", "mscale_all_dim", "truncate"),
 )
-IDLE_KEYS = ("finetuned",)
+# Other engines' keys, with the values that change nothing
+IDLE = {"finetuned": (True, False), "extrapolation_factor": (1,), "apply_yarn_scaling": (True,)}
 
 
 class Rope(NamedTuple):
@@ -74,7 +75,8 @@ def read_rope(
     kind = rope["rope_type"]
     if kind not in KINDS:
         raise JspecError(f"RoPE type {kind!r} is not supported, only {', '.join(KINDS)}.")
-    if unknown := sorted(rope.keys() - {"rope_type", *BASE_KEYS, *SCALING_KEYS, *IDLE_KEYS}):
+    others = sorted(rope.keys() - {"rope_type", *BASE_KEYS, *SCALING_KEYS})
+    if unknown := [key for key in others if rope[key] not in IDLE.get(key, ())]:
         raise JspecError(f"The RoPE setting {unknown[0]!r} is not supported.")
     if kind == "default" and rope.get("factor", 1) != 1:
         raise JspecError(
@@ -82,10 +84,11 @@ def read_rope(
         )
     theta = number("rope_theta", DEFAULT_THETA)
     # transformers changes the base as a text grows, which would outdate the cache. For a context
-    # beyond the original one, this takes vLLM's single base.
+    # beyond the original one, every position gets the base of the context's end.
     if kind == "dynamic" and isinstance(length, Integral) and int(length) > max_positions:
         factor = number("factor")
-        theta *= (factor * factor - factor + 1) ** (head_dim / max(head_dim - 2, 1))
+        growth = factor * int(length) / max_positions - factor + 1
+        theta *= growth ** (head_dim / max(head_dim - 2, 1))
         max_positions = max(max_positions, int(max_positions * factor))
     frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
     scale = 1.0

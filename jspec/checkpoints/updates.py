@@ -41,15 +41,13 @@ def given_tensors(arrays: Arrays, model: Decoder, locations: Locations) -> Tenso
                     "This model ties lm_head.weight to its embedding, but the two differ."
                 )
         tensors.discard(LM_HEAD)
-    elif model.config.tied_head and not tied and EMBEDDING in tensors and LM_HEAD not in tensors:
-        # The first checkpoint stored another head than the tied one. A whole model ties it again.
-        if all(name in tensors for name in locations if name != LM_HEAD):
-            tensors.put(LM_HEAD, tensors.peek(EMBEDDING))
-        if locations[LM_HEAD].arrange is None or (LM_HEAD in tensors and _quantized(model.head)):
-            raise JspecError(
-                "The config ties lm_head.weight to the embedding, but the checkpoint stored "
-                "another one, which is now quantized; give lm_head.weight too."
-            )
+    elif model.config.tied_head and not tied and (EMBEDDING in tensors) != (LM_HEAD in tensors):
+        # The first checkpoint stored two different tables. A whole model with one ties them again.
+        sent, other = (EMBEDDING, LM_HEAD) if EMBEDDING in tensors else (LM_HEAD, EMBEDDING)
+        if all(name in tensors for name in locations if name != other):
+            tensors.put(other, tensors.peek(sent))
+        elif locations[other].arrange is None:
+            raise JspecError(f"{other} is tied to {sent}, but the checkpoint stores it quantized.")
     return tensors
 
 
@@ -78,10 +76,6 @@ def _as_array(name: object, array: Any) -> np.ndarray | Array:
             f"{name} must be a JAX or NumPy array or a torch tensor, and this must run outside jit."
         )
     return array
-
-
-def _quantized(matrix: Any) -> bool:
-    return any(x.dtype == np.int8 for x in jax.tree.leaves(matrix))
 
 
 def take_located(tensors: Tensors, names: Iterable[str], locations: Locations) -> dict[str, Given]:

@@ -61,7 +61,7 @@ class Checkpoint:
         written = (x.get(key) for x in (raw, raw.get("text_config") or {}) for key in DTYPE_KEYS)
         named = next((x for x in (dtype, *written) if x in FLOAT_TYPES), None)
         scheme = choose_scheme(source, quantization)
-        config = adapter.fitted(config) if adapter else config
+        config = adapter.fitted(config, max_model_len) if adapter else config
         return cls(source, config, vision, scheme, named, adapter)
 
     @property
@@ -75,7 +75,8 @@ class Checkpoint:
 
     @cached_property
     def end_token_ids(self) -> frozenset[int]:
-        paths = [self.file(GENERATION_CONFIG), self.source.config_file]
+        names = (GENERATION_CONFIG, "config.json")
+        paths = [source.folder / name for name in names for source in self.sources]
         return end_token_ids(paths, self.config.vocab_size)
 
     @cached_property

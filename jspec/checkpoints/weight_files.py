@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from safetensors import safe_open
@@ -90,7 +91,9 @@ def _list(source: Source, formats: Mapping[str, Index]) -> tuple[dict[str, Store
     for whole in sorted(formats, key=lambda name: not any(source.folder.glob(f"{name}*"))):
         single = source.folder / whole
         listing = source.folder / f"{whole}.index.json"
-        places = _weight_map(listing) if listing.exists() else {}
+        places = {}
+        with suppress(JspecError) if single.exists() else nullcontext():
+            places = _weight_map(listing) if listing.exists() else {}
         shards = sorted(set(places.values()))
         # Quantizers may leave a stale index beside a single file. One that lists the file is not.
         listed = whole in shards

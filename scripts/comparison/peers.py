@@ -106,7 +106,6 @@ def gguf_file(name: str, kind: str) -> Path:
     """Return a SmolLM2 model with matrices of that kind. It is kept, since writing is slow."""
     path = cache_folder("gguf") / f"{name.rpartition('/')[2]}-{kind}.gguf"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
         _write_gguf(Checkpoint.open(name), kind, unfinished := path.with_suffix(".part"))
         unfinished.replace(path)
     return path

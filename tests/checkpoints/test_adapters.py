@@ -5,6 +5,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from huggingface_hub import errors
 
 from jspec import LLM, JspecError, SamplingParams
 from jspec.checkpoints.verifier import Checkpoint
@@ -98,6 +99,27 @@ def test_an_adapter_on_the_hub_names_its_base_and_brings_its_own_settings(hub, m
     assert PromptReader(Checkpoint.open("a/adapter")).text("<new>").ids == [258]
 
 
+def test_weights_beside_an_adapter_on_the_hub_are_only_the_last_resort(hub, model, tmp_path):  # noqa: F811
+    expected = write_adapter(model, adapter := tmp_path / "adapter")
+    notes = {"unsloth_training_method": "lora", "base_model_name_or_path": "a/base"}
+    tiny.edit_config(adapter, "adapter_config.json", **notes)
+    hub |= {"a/base": model, "a/merged": tiny.write_model(adapter, seed=1)}
+    np.testing.assert_allclose(logits("a/merged"), expected, atol=2e-4)
+    assert not list(tmp_path.glob("cache/a/merged/*/model.safetensors"))
+    hub |= {"a/base": errors.RepositoryNotFoundError, "a/plain": tiny.write_model(adapter)}
+    with pytest.warns(UserWarning, match="Taking the weights beside the adapter"):
+        np.testing.assert_allclose(logits("a/plain"), expected, atol=2e-4)
+
+
+def test_an_adapters_own_configs_add_to_its_bases(adapter, model_copy):
+    scaled = tiny.llama_config(rope_scaling={"type": "linear", "factor": 4})
+    tiny.write_json(adapter / "config.json", scaled)
+    tiny.write_json(adapter / "generation_config.json", {"temperature": 0.5})
+    tiny.write_json(model_copy / "generation_config.json", {"eos_token_id": [5, 9]})
+    checkpoint = Checkpoint.open(adapter)
+    assert (checkpoint.config.max_positions, checkpoint.end_token_ids) == (4096, {5, 9})
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -106,6 +128,7 @@ def test_an_adapter_on_the_hub_names_its_base_and_brings_its_own_settings(hub, m
         ({"alora_invocation_tokens": [1]}, "with alora_invocation_tokens"),
         ({"a_later_variant": True}, "with a_later_variant"),
         ({"base_model_name_or_path": None}, "base_model_name_or_path in .*adapter_config.json"),
+        ({"rank_pattern": {"(?i)q_proj": 4}}, "is not a pattern"),
         ({"r": 5}, r"lora_B.weight in .* has shape \(32, 4\)"),
         ({"use_dora": True}, "lacks the tensor .*lora_magnitude_vector"),
     ],

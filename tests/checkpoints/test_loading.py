@@ -10,6 +10,7 @@ from jspec.checkpoints.rope import ORIGINAL_LENGTH, read_rope
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.engine.llm import engine_of
 from tests import tiny
+from tests.checkpoints.test_weight_files import hub  # noqa: F401
 
 
 def test_flat_and_nested_rotary_settings_agree():
@@ -53,9 +54,9 @@ def test_dynamic_rope_is_scaled_only_for_a_longer_context(model_copy):
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     tiny.edit_config(model_copy, rope_scaling={"type": "dynamic", "factor": 2.0})
-    for asked, allowed in ((None, 1024), (1024, 1024), (1025, 2048)):
+    for asked, allowed in ((None, 1024), (1024, 1024), (1500, 2048)):
         theirs = ROPE_INIT_FUNCTIONS["dynamic"](
-            AutoConfig.from_pretrained(model_copy), seq_len=allowed
+            AutoConfig.from_pretrained(model_copy), seq_len=asked or 1024
         )
         config = engine_of(LLM(model_copy, max_model_len=asked)).setup.checkpoint.config
         assert config.max_positions == allowed
@@ -63,7 +64,7 @@ def test_dynamic_rope_is_scaled_only_for_a_longer_context(model_copy):
 
 
 def test_keys_that_only_vllm_reads():
-    yarn = {"type": "yarn", "factor": 4.0}
+    yarn = {"type": "yarn", "factor": 4.0, "extrapolation_factor": 1.0}
     plain, scaled = (
         read_rope({"rope_scaling": yarn | x}, 4, 64) for x in ({}, {"attn_factor": 0.5})
     )
@@ -74,7 +75,7 @@ def test_keys_that_only_vllm_reads():
 
 def test_only_a_call_without_params_follows_the_generation_config(model_copy):
     tiny.write_json(
-        model_copy / "generation_config.json", {"top_k": 1, "top_p": None, "num_beams": 4}
+        model_copy / "generation_config.json", {"top_k": 1.0, "top_p": None, "num_beams": 4}
     )
     with pytest.warns(UserWarning, match="sets num_beams, which jspec does not apply"):
         llm = LLM(model_copy, drafter=None, max_num_seqs=4)
@@ -91,7 +92,9 @@ def test_only_a_call_without_params_follows_the_generation_config(model_copy):
         LLM(model_copy)
 
 
-def test_gguf_is_refused_with_what_is_read(tmp_path):
+def test_gguf_is_refused_with_what_is_read(hub, model, tmp_path):  # noqa: F811
+    hub |= {"a/b-GGUF": tmp_path, "a/both-gguf": model}
+    assert Checkpoint.open("a/both-gguf").config.hidden_size == tiny.HIDDEN
     (tmp_path / "a.Q4_0.GGUF").touch()
     (tmp_path / "b.gguf").touch()
     for name in (tmp_path, tmp_path / "a.Q4_0.GGUF", "a/b-GGUF", "a/b-GGUF:Q4_0", "a/b/c.gguf"):
@@ -139,6 +142,7 @@ def test_a_config_with_a_byte_order_mark_reads(model_copy):
         ({"rope_scaling": {"factor": 2}}, "no type of scaling"),
         ({"rope_scaling": {"type": "yarn", "facter": 2}}, "'facter' is not supported"),
         ({"rope_scaling": {"type": "yarn", "rope_type": "linear"}}, "two types"),
+        ({"logit_scale": 0.5}, "logit_scale"),
         ({"is_causal": False}, "Bidirectional"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "no LM head"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -183,6 +183,7 @@ def compressed(format="float-quantized", targets=("Linear",), **weights):
         ({"quant_method": "gptq", "dynamic": {"+:.*up_proj": {"bits": 2}}}, "up_proj: .* not 2"),
         ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "not 'NVFP4'"),
+        ({"quant_method": "modelopt", "config_groups": {"a": {}}}, "quant_algo"),
         ({"bits": 4, "group_size": 64}, "MLX"),
         ({"quant_method": "gptq", "bits": 3}, "4 or 8, not 3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),

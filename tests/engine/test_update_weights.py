@@ -155,18 +155,19 @@ def test_a_tensor_that_the_checkpoint_quantized_is_refused_by_name(model, tmp_pa
     assert (engine_of(llm).models.verifier.norm.scale[...] == 2).all()
 
 
-@pytest.mark.parametrize(
-    ("stored", "quantization"), [("a copy", None), ("a copy", "int8"), ("another", None)]
-)
-def test_a_tied_table_that_was_stored_twice_is_replaced_once(
-    model_copy, tmp_path, stored, quantization
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("stored", ["a copy", "another"])
+@pytest.mark.parametrize("left_out", [LM_HEAD, EMBEDDING, None])
+def test_a_tied_table_that_was_stored_twice_is_replaced_under_any_name(
+    model_copy, tmp_path, stored, quantization, left_out
 ):
     tiny.edit_config(model_copy, tie_word_embeddings=True)
     if stored == "a copy":
         tiny.edit_tensors(model_copy, lambda x: x.update({LM_HEAD: x[EMBEDDING].copy()}))
     arrays = changed(model_copy, new := tmp_path / "new")
-    del arrays[LM_HEAD]  # as `named_parameters()` leaves it out
-    tiny.edit_tensors(new, lambda tensors: tensors.pop(LM_HEAD))
+    arrays[LM_HEAD] = arrays[EMBEDDING].copy()
+    arrays.pop(left_out, None)  # as `named_parameters()` or `save_model` does
+    save_file(arrays, new / "model.safetensors")
     llm, fresh = (LLM(x, drafter=None, quantization=quantization) for x in (model_copy, new))
     llm.update_weights(arrays)
     ours, theirs = (engine_of(x).models.verifier for x in (llm, fresh))
@@ -195,6 +196,7 @@ def test_an_mtp_head_is_updated_with_its_model(tmp_path, drafter):
     llm = LLM(folder := made_once("hybrid", tiny_hybrid.write), drafter=drafter)
     arrays, fresh = changed(folder, tmp_path / "new"), LLM(tmp_path / "new", drafter=drafter)
     new = functional.update_weights(functional.get_weights(llm), arrays)
+    new = functional.update_weights(new, {k: x for k, x in arrays.items() if "mtp." not in k})
     jax.tree.map(np.testing.assert_array_equal, new._leaves, functional.get_weights(fresh)._leaves)
     llm.update_weights(arrays)
     assert_same_weights(llm, fresh)

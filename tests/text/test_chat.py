@@ -38,7 +38,6 @@ def rendered(llm_with):
     )
 
 
-@pytest.mark.lowest
 @pytest.mark.wheel
 @pytest.mark.parametrize(
     ("messages", "options"),

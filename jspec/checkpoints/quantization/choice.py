@@ -45,7 +45,9 @@ def choose_scheme(
     with located(where):
         scheme = _scheme(check_object("It", written), spellings)
     if at_load:
-        raise JspecError(f"The {source.role} is already quantized; leave out {at_load!r}.")
+        raise JspecError(
+            f"The {source.role} is already quantized ({where}); leave out {at_load!r}."
+        )
     return scheme
 
 
@@ -81,8 +83,8 @@ def _scheme(written: Mapping[str, Any], spellings: Spellings) -> Scheme:
     if method.startswith("modelopt"):
         own = check_object("quantization", written.get("quantization", written))
         # With no algorithm, only the cache is quantized, and no matrix has a scale.
-        algorithm = str(own.get("quant_algo") or "FP8").upper()
-        check_choice("ModelOpt's quant_algo", algorithm, MODELOPT_ALGORITHMS)
+        algorithm = str(own.get("quant_algo") or (None if own.get("config_groups") else "FP8"))
+        check_choice("ModelOpt's quant_algo", algorithm.upper(), MODELOPT_ALGORITHMS)
         return Fp8({})
     check_choice("quant_method", method, METHODS)
     if method in ("fp8", "awq"):

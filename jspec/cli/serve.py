@@ -33,7 +33,7 @@ def serve(
         list[str] | None, Option(help="Web pages that may call, such as http://localhost:3000.")
     ] = None,
     max_num_seqs: Annotated[int, Option(help="Choices that run together.")] = DEFAULT_SLOTS,
-    max_queue: Annotated[int, Option(help="Choices that may wait; more get a 429.")] = 256,
+    max_queue: Annotated[int, Option(help="Choices that may wait, shared fairly.")] = 256,
 ) -> None:
     """Serve OpenAI's API. Sampling flags are the defaults for what a request leaves out."""
     with needs_extra("serve", "jspec serve"):

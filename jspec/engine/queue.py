@@ -53,18 +53,22 @@ class Queue:
         self._line(row.job.owner).append(row)
 
     def put_back(self, row: Row) -> None:
-        """A paused row goes before all others whose owners hold as many slots."""
         self._line(row.job.owner).appendleft(row)
-        self._move(row.job.owner, last=False)
+        self.promote(row)
 
-    def first(self, running: Sequence[Row]) -> Row:
-        """Return the next row of the call with the fewest slots, of the client with the fewest."""
+    def firsts(self, running: Sequence[Row]) -> Iterator[list[Row]]:
+        """Yield the next rows of each client's calls. At both levels, the fewest slots go first."""
         shares = Shares(running)
-        calls = self._clients[min(self._clients, key=shares.clients.__getitem__)]
-        return calls[min(calls, key=shares.calls.__getitem__)][0]
+        for client in sorted(self._clients, key=shares.clients.__getitem__):
+            calls = self._clients[client]
+            yield [calls[x][0] for x in sorted(calls, key=shares.calls.__getitem__)]
+
+    def promote(self, first: Row) -> None:
+        """Let this row go before all others whose owners hold as many slots."""
+        self._move(first.job.owner, last=False)
 
     def remove(self, first: Row) -> None:
-        """Take the row that `first` gave. Its owner has had its turn."""
+        """Take a row that `firsts` gave. Its owner has had its turn."""
         owner = first.job.owner
         self._line(owner).popleft()
         self._move(owner, last=True)

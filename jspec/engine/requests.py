@@ -97,7 +97,6 @@ class RequestBuilder:
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             with located(f"prompts[{index}]") if len(prompts) > 1 else nullcontext():
-                self._check_ids(own)  # before any image is decoded
                 first = self.build(encode(prompt), own)
             seeds = (request_seed(first.params.seed, choice) for choice in range(1, first.params.n))
             requests += [first, *(first._replace(seed=seed) for seed in seeds)]
@@ -129,11 +128,7 @@ class RequestBuilder:
             raise JspecError(EMPTY_PROMPT)
         of_images = sum(picture.rows * picture.columns for picture in pictures)
         check_room(len(prompt), self._max_model_len, of_images, params.max_tokens != 0)
-        self._check_ids(params)
-        guides = self._grammars.guides(params.structured_outputs, encoded.form, params.cache_salt)
-        if guides and (params.min_tokens or params.ignore_eos):
-            name = "min_tokens" if params.min_tokens else "ignore_eos"
-            raise JspecError(f"{name} cannot be set, since a grammar decides where this text ends.")
+        guides = self.guides(params, encoded.form)
         room = self._max_model_len - len(prompt)
         return Request(
             prompt=[check_int("Each token id", token, 0, vocab - 1) for token in prompt],
@@ -148,10 +143,16 @@ class RequestBuilder:
             guides=guides,
         )
 
-    def _check_ids(self, params: SamplingParams) -> None:
+    def guides(self, params: SamplingParams, form: AnswerForm) -> Callable[[], Guide] | None:
+        """Check the settings against the model, and return what makes their grammar's guides."""
         last = self._vocab_size - 1
         check_int("Each of stop_token_ids", max(params.stop_token_ids or [0]), 0, last)
         check_int("Each key of logit_bias", max(params.logit_bias or [0]), 0, last)
+        guides = self._grammars.guides(params.structured_outputs, form, params.cache_salt)
+        if guides and (params.min_tokens or params.ignore_eos):
+            name = "min_tokens" if params.min_tokens else "ignore_eos"
+            raise JspecError(f"{name} cannot be set, since a grammar decides where this text ends.")
+        return guides
 
 
 def default_params(checkpoint: Checkpoint) -> SamplingParams:

@@ -104,6 +104,7 @@ class Scheduler:
         self.pools[row.shard].release(row.pages)
         row.pages = []
         row.images = None
+        row.passed = ()
 
     def pause(self, row: Row) -> None:
         self.release(row)
@@ -129,13 +130,41 @@ class Scheduler:
                 self._grow(row, self._needed(row))
 
     def _even_shares(self) -> None:
-        """Make way for the next row, at the cost of owners that hold more than their share."""
-        while self.waiting:
-            first = self.waiting.first(self.running)
-            row = Shares(self.running).yielding_to(first.job.owner, self.running)
-            if row is None or self._place(first):
-                return
-            self.pause(row)
+        while self.waiting and (found := self._in_the_way()):
+            waiting, running = found
+            self.pause(running)
+            if waiting.job.owner != running.job.owner:
+                self.waiting.promote(waiting)
+
+    def _in_the_way(self) -> tuple[Row, Row] | None:
+        """Return a waiting row that has no room, and a running row that should make way for it.
+
+        That is one whose owner holds more than its share, or else one that only passed it.
+        """
+        shares = Shares(self.running)
+        for first, *_ in self.waiting.firsts(self.running):
+            row = shares.yielding_to(first.job.owner, self.running)
+            if row is None and self.running and all(first in x.passed for x in self.running):
+                row = self.running[-1]
+            if row is not None and not self._place(first):
+                return first, row
+        return None
+
+    def _next(self) -> tuple[Row, tuple[int, list[int]]] | None:
+        """Return the first waiting row that has room, unless it would have to make way again."""
+        if len(self.running) == self._limits.max_num_seqs:
+            return None
+        passed: list[Row] = []  # the first row of each client
+        for rows in self.waiting.firsts(self.running):
+            for row in rows:
+                if place := self._place(row):
+                    shares = Shares([*self.running, row])
+                    if not any(shares.yielding_to(x.job.owner, [row]) for x in passed):
+                        row.passed = passed
+                        return row, place
+                elif row is rows[0]:
+                    passed.append(row)
+        return None
 
     def _prefill(self) -> tuple[list[Row], list[Span], bool]:
         """Fill one long chunk on each shard. Also return whether more could be read at once.
@@ -167,7 +196,8 @@ class Scheduler:
             sharers = sum(x.shard == row.shard for x in unread[index:])
             if room[row.shard]:
                 read(row, max(room[row.shard] // sharers, 1))
-        while self.waiting and (place := self._place(row := self.waiting.first(self.running))):
+        while self.waiting and (found := self._next()):
+            row, place = found
             if not room[place[0]]:
                 return [row for row in admitted if row.pages], spans, True
             admitted.append(self._admit(row, *place))
@@ -178,10 +208,10 @@ class Scheduler:
     def _admit_shorter(self) -> Row | None:
         """Admit the next row if it has at most half as much to read as each that is being read."""
         unread = [row for row in self.running if not row.decoding]
-        if not unread or not self.waiting:
+        if not unread or not (found := self._next()):
             return None
-        row = self.waiting.first(self.running)
-        if any(x.job.owner == row.job.owner for x in unread) or not (place := self._place(row)):
+        row, place = found
+        if any(x.job.owner == row.job.owner for x in unread):
             return None
         left = len(row.tokens) - len(place[1]) * PAGE_SIZE
         shorter = all(2 * left <= len(x.tokens) - x.prefilled for x in unread)

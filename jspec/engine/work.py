@@ -20,6 +20,7 @@ class Row:
     tokens: list[int]  # the prompt, and the output so far
     keys: list[bytes] = field(default_factory=list)  # of its full pages
     started: bool = False  # whether its prompt has been read once, and so its job has begun
+    passed: Sequence["Row"] = ()  # those that were ahead of it, and had no room, when it started
     shard: int = 0
     slot: int = 0
     pages: list[int] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """Who may call the server, and whose cached prefixes a request may reuse."""
 
+import hashlib
 import ipaddress
 import json
 import re
@@ -42,9 +43,7 @@ class Access:
     def client(self, request: Request) -> str:
         """Check the key, and return a name for the caller: its key's number, or its address."""
         if not self.keys:
-            # Anyone can send the header, so it only divides the callers at one address further.
-            forwarded = request.headers.getlist("x-forwarded-for")
-            return json.dumps([request.client and request.client.host, forwarded])
+            return request.client.host if request.client else ""
         scheme, _, given = (
             request.headers.get("authorization", "").encode("latin-1").partition(b" ")
         )
@@ -53,10 +52,18 @@ class Access:
             raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
         return str(matches.index(True))
 
-
-def scope(client: str, body: Body) -> str:
-    """Return the salt of a request, which is equal only where all that names its sender is."""
-    return json.dumps([client, body.user, body.safety_identifier, body.cache_salt])
+    def salt(self, request: Request, body: Body) -> str:
+        """Return a salt that is equal only where all that names a request's sender is."""
+        # Anyone can send this header, so it only divides the callers at one address further.
+        forwarded = [] if self.keys else request.headers.getlist("x-forwarded-for")
+        names = [
+            self.client(request),
+            forwarded,
+            body.user,
+            body.safety_identifier,
+            body.cache_salt,
+        ]
+        return hashlib.sha256(json.dumps(names).encode()).hexdigest()
 
 
 def check_keys(given: Sequence[str]) -> list[str]:

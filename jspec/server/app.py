@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 from jspec.engine.outputs import Chunk
 from jspec.engine.params import SamplingParams
-from jspec.server.access import Access, scope
+from jspec.server.access import Access
 from jspec.server.bodies import Body, ChatBody, TextBody
 from jspec.server.errors import Refusal, client_left
 from jspec.server.intake import Turns, parse_json, read_body
@@ -62,7 +62,7 @@ def create_app(
             data = await read_body(request, client, uploads, held)
             body = await run_in_threadpool(lambda: kind.parse(parse_json(data)))
             check_model(body.model)
-            params = await run_in_threadpool(body.params, defaults, scope(client, body))
+            params = await run_in_threadpool(body.params, defaults, access.salt(request, body))
             prompts = len(body.prompts()) if isinstance(body, TextBody) else 1
             worker.check_room(client, params.n * prompts)
             if body.is_slow_to_prepare:

@@ -25,6 +25,7 @@ MAX_STOPS, MAX_STOP_LENGTH, MAX_STOP_TOKENS = 16, 256, 256
 MAX_BIAS = 100
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
+Label = Annotated[str, Field(max_length=2**16)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -81,9 +82,9 @@ class Body(Strict):
     stream: bool = False
     stream_options: StreamOptions | None = None
     # Requests share cached prefixes only if these three are equal.
-    user: str | None = None
-    safety_identifier: str | None = None
-    cache_salt: str | None = None
+    user: Label | None = None
+    safety_identifier: Label | None = None
+    cache_salt: Label | None = None
     n: int | None = None
     seed: int | None = None
     temperature: float | None = None

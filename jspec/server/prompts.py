@@ -31,7 +31,8 @@ def prepare(
     try:
         if isinstance(body, ChatBody):
             _check_counts(engine, body)
-            encode = partial(engine.setup.reader.chat, options=body.chat_options(chat))
+            check = partial(engine.requests.guides, params)
+            encode = partial(engine.setup.reader.chat, options=body.chat_options(chat), check=check)
             return ChatReply(name, engine.requests.build_all([body.messages], encode, params))
         assert isinstance(body, TextBody)
         prompts = body.prompts()

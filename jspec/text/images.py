@@ -96,7 +96,10 @@ def _decoded(image: Image.Image) -> Image.Image:
     colours = _in_srgb(image, profile)
     if opacity is None:
         return colours
-    return Image.composite(colours, Image.new("RGB", image.size, "white"), opacity)
+    del image  # Each copy may take hundreds of megabytes.
+    page = Image.new("RGB", colours.size, "white")
+    page.paste(colours, mask=opacity)
+    return page
 
 
 def _white(image: Image.Image, brightest: float) -> float:
@@ -122,13 +125,17 @@ def _in_8_bits(image: Image.Image, inverted: bool) -> Image.Image:
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
     # By way of RGBA, since Pillow warns when a palette loses its transparency.
-    image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+    image = _in_mode(image.convert("RGBA") if image.mode == "P" else image, mode)
     if profile:
         with suppress(ImageCms.PyCMSError):  # Ignore a damaged ICC profile, as viewers do.
             srgb = ImageCms.createProfile("sRGB")
             shown = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
             image = shown or image
-    return image.convert("RGB")
+    return _in_mode(image, "RGB")
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)  # which would copy it
 
 
 def _too_large(source: ImageSource) -> JspecError:

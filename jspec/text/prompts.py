@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -64,16 +64,22 @@ class PromptReader:
     def text(self, text: str) -> Encoded:
         return Encoded(self.tokenizer.encode(text, self.limit) if text else [])
 
-    def chat(self, messages: Conversation, options: ChatOptions = NO_OPTIONS) -> Encoded:
+    def chat(
+        self,
+        messages: Conversation,
+        options: ChatOptions = NO_OPTIONS,
+        check: Callable[[AnswerForm], object] = lambda _: None,
+    ) -> Encoded:
+        """`check` may refuse the request before its images are decoded, which is costly."""
         checked = check_conversation(messages)
         images = images_of(checked)
         if images and self._vision is None:
             raise JspecError("In jspec this model reads no images, only text; use Qwen2.5-VL.")
-        # Rendering copies the text several times. Only past answers may be shortened by it.
-        texts = (joined(x)["content"] for x in checked if x["role"] != "assistant")
-        self.tokenizer.check_length(sum(map(len, texts)), self.limit)
         ids, form = self._templates.encode(checked, options, self.limit)
-        return replace(self._with_pictures(ids, images) if images else Encoded(ids), form=form)
+        if not images:
+            return Encoded(ids, form=form)
+        check(form)
+        return replace(self._with_pictures(ids, images), form=form)
 
     def from_file(
         self, prompt: FilePrompt, options: ChatOptions = NO_OPTIONS, raw: bool = False

@@ -11,6 +11,7 @@ from jspec.text.conversations import Messages, has_text_parts, joined
 
 PROBE = "jspec-probe"  # marker text, rendered to test how a template handles content parts
 TRACER = "90817263{:08}"  # It is all digits, which no change of case or escaping alters.
+MAX_DEPTH = 128
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -23,14 +24,17 @@ class Rendering(NamedTuple):
     continue_final_message: bool
     variables: dict[str, Any]
 
-    def fitted(self) -> tuple["Rendering", str]:
+    def fitted(self, check_length: Callable[[int], None]) -> tuple["Rendering", str]:
         """Return this with its messages in the form that the template takes, and its text.
 
         A template is arbitrary Jinja code, so this can raise any exception.
         """
         own = self._replace(messages=list(map(_with_reasoning, self.messages)))
+        _check_size(self[1:], check_length)
+        parsed = own._replace(messages=list(map(_with_parsed_arguments, own.messages)))
+        _check_size([x.get("tool_calls") for x in parsed.messages], check_length)
         try:
-            return own._replace(messages=list(map(_with_parsed_arguments, own.messages)))._fitted()
+            return parsed._fitted()
         except TypeError:  # DeepSeek's templates concatenate `arguments`, so they need a string.
             return own._fitted()
 
@@ -54,7 +58,10 @@ class Rendering(NamedTuple):
         text = ready.text()
         dropped = "the tools" if self.tools and ready._ignores_tools(text) else ready._dropped()
         if dropped:
-            raise ValueError(f"it would drop {dropped}; change that, or the chat_template")
+            raise ValueError(
+                f"it would drop {dropped}; put that into a message that it renders, or give "
+                "another chat_template"
+            )
         return ready, text
 
     def _renders_parts(self, role: str) -> bool:
@@ -108,6 +115,22 @@ class Rendering(NamedTuple):
             return None
         found = set(re.findall(TRACER.replace("{:08}", r"0\d{7}"), text))
         return next((what for tracer, what in traced.items() if tracer not in found), None)
+
+
+def _check_size(data: object, check_length: Callable[[int], None]) -> None:
+    """Count about as many characters as indented JSON has. Rendering copies them several times."""
+    size = 0
+    waiting = [(data, 0)]
+    while waiting:
+        value, depth = waiting.pop()
+        if depth > MAX_DEPTH:
+            raise ValueError(f"its messages, tools or variables are over {MAX_DEPTH} levels deep")
+        if isinstance(value, str):
+            check_length(size := size + len(value))
+        elif isinstance(value, dict | list | tuple):
+            check_length(size := size + len(value) * (4 * depth + 1))
+            inner = [*value, *value.values()] if isinstance(value, dict) else value
+            waiting += [(x, depth + 1) for x in inner if isinstance(x, str | dict | list | tuple)]
 
 
 def with_texts(message: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:

@@ -29,7 +29,11 @@ PATTERNS = {
     **dict.fromkeys(("base64", "byte"), BASE64.replace("DIGIT", "[A-Za-z0-9+/]")),
     "base64url": BASE64.replace("DIGIT", "[A-Za-z0-9_-]"),
 }
-KEY_PATTERNS = PATTERNS | {"uuid": UUID.replace("VERSION", "[1-8]")}
+DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+KEY_PATTERNS = PATTERNS | {
+    "uuid": UUID.replace("VERSION", "[1-8]"),
+    "date": f"^[1-9][0-9]{{3}}-{DAY}$",  # all but February 29
+}
 TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -93,7 +97,9 @@ def _rewrite_format(part: Schema) -> None:
         return
     if name in PATTERNS and isinstance(part.setdefault("allOf", []), list):
         part["allOf"].append({"pattern": PATTERNS[name]})
-    if name in (*PATTERNS, *FREE_FORMATS, *NUMBER_FORMATS):
+    if name == "ipvanyaddress" and isinstance(part.setdefault("allOf", []), list):
+        part["allOf"].append({"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]})
+    if name in (*PATTERNS, "ipvanyaddress", *FREE_FORMATS, *NUMBER_FORMATS):
         del part["format"]
 
 
@@ -107,6 +113,8 @@ def _rewrite_names(root: Schema, part: Schema) -> None:
     if not isinstance(names, dict) or names.get("type", "string") != "string":
         return
     rules = {key: x for key, x in names.items() if key not in {*ANNOTATIONS, "type"}}
+    if rules.get("format") in FREE_FORMATS:
+        del rules["format"]
     declared = part.get("properties", {})
     others = part.get("additionalProperties", True)
     if rules:
@@ -173,7 +181,8 @@ class _Proof:
     def separates(self, union: Schema) -> bool:
         allowed = _case(union).types
         tags = []
-        for first, second in permutations(map(self.cases, union["oneOf"]), 2):
+        branches = [cases for cases in map(self.cases, union["oneOf"]) if cases]
+        for first, second in permutations(branches, 2):
             for written, other in product(first, second):
                 if self._differ(written, other, allowed):
                     continue
@@ -183,6 +192,11 @@ class _Proof:
                     return False
                 if not any(x in [*_required(written.schema), *_required(union)] for x in keys):
                     tags.append((written.schema, keys[0]))
+        # pydantic needs its tag, even where another property tells the branches apart.
+        if isinstance(named := union.get("discriminator"), dict):
+            tag = str(named.get("propertyName"))
+            own = (case.schema for cases in branches for case in cases)
+            tags += [(x, tag) for x in own if tag in _properties(x) and tag not in _required(x)]
         self.tags += tags
         return True
 

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,7 @@ class Templates:
     def __init__(self, tokenizer: Tokenizer, for_tools: Path | None = None):
         """`for_tools` is a template to use where the model's own would drop tools or calls."""
         self._tokenizer = tokenizer.inner
+        self._check_length = tokenizer.check_length
         self._encoder = ChatEncoder(tokenizer)
         self._for_tools = for_tools
         self._warned = False
@@ -82,7 +84,7 @@ class Templates:
         variables = self._tokenizer.special_tokens_map | given
         rendering = Rendering(template, messages, tools, options.continue_final_message, variables)
         try:
-            rendering, text = rendering.fitted()
+            rendering, text = rendering.fitted(partial(self._check_length, limit=limit))
             masked = self._encoder.masked(rendering, check_unicode(text))
         except JspecError:
             raise

@@ -80,6 +80,28 @@ def test_a_call_that_holds_every_page_gives_some_up(llm_with):
     assert slots_after(llm, 1)[Owner(call=2)] == 1
 
 
+def test_each_clients_calls_share_its_slots(llm):
+    for client in "ab":
+        submit(llm, Owner(client, 1), n=4)
+    slots_after(llm, 2)
+    for client in "ba":
+        submit(llm, Owner(client, 2))
+        assert slots_after(llm, 1)[Owner(client, 2)] == 1
+
+
+def test_a_prompt_that_has_no_room_blocks_no_one_and_is_not_starved(llm_with):
+    llm = small_pool(llm_with(None), 192)
+    submit(llm, Owner("a"), max_tokens=10)
+    slots_after(llm, 1)
+    submit(llm, Owner("b"), "b" * 180, max_tokens=8)
+    slots_after(llm, 1)
+    passing = submit(llm, Owner("c"))
+    assert slots_after(llm, 1) == {Owner("a"): 1, Owner("c"): 1}
+    assert slots_after(llm, 10) == {Owner("b"): 1}
+    assert_no_page_is_held(engine_of(llm))
+    assert ids(passing) == [llm.generate("abc", SamplingParams(**LONG))[0].token_ids]
+
+
 def test_a_short_prompt_does_not_wait_for_a_long_one(llm):
     long = submit(llm, Owner(call=1), "ab" * 500, max_tokens=4)
     slots_after(llm, 1)

@@ -153,7 +153,9 @@ def test_smollm2s_template_writes_calls_as_its_card_shows_them():
     call = {"function": {"name": "moon", "arguments": '{"day": 1}'}}
     messages = [*ASKED, {"role": "assistant", "content": "", "tool_calls": [call, call]}]
     messages += [{"role": "tool", "content": "full"}, {"role": "tool", "content": "new"}]
-    text = Rendering(SMOLLM2_TOOLS.read_text(), messages, TOOLS, False, {}).fitted()[1]
+    text = Rendering(SMOLLM2_TOOLS.read_text(), messages, TOOLS, False, {}).fitted(lambda _: None)[
+        1
+    ]
     turns = re.findall(r"<\|im_start\|>(\w+)\n(.*?)(?:<\|im_end\|>\n|$)", text, re.DOTALL)
     assert [role for role, _ in turns] == ["system", "user", "assistant", "user", "assistant"]
     assert json.loads(re.search("<tools>(.*)</tools>", turns[0][1])[1]) == TOOLS

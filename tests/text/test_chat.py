@@ -1,5 +1,7 @@
 """Conversations and the options of their templates, against `apply_chat_template`."""
 
+import json
+
 import pytest
 
 from jspec import JspecError, SamplingParams
@@ -7,6 +9,7 @@ from jspec.checkpoints.verifier import Checkpoint
 from jspec.engine.llm import engine_of
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import PromptReader
+from jspec.text.rendering import Rendering
 from jspec.text.templates import ChatOptions
 from tests import tiny, tiny_vision
 
@@ -169,6 +172,19 @@ def test_past_reasoning_reaches_the_template(rendered, given):
     template = "{% for m in messages %}{{ m.reasoning_content }}{{ m.thinking }}{{ m.content }}"
     messages = [{"role": "assistant", "content": "a", given: "R"}]
     assert rendered(messages, chat_template=f"{template}{{% endfor %}}") == "RRa"
+
+
+def test_too_much_is_refused_before_the_template_runs(rendered, monkeypatch):
+    monkeypatch.setattr(Rendering, "text", None)
+    wide = [[[[0] * 5000]]]
+    for messages, options in [
+        ([{"role": "assistant", "content": "a" * 50_000}], {}),
+        (HELLO, {"tools": [{"name": "f", "parameters": wide}]}),
+        (HELLO, {"chat_template_kwargs": {"content": wide}}),
+        (called(json.dumps({"a": wide})), {}),
+    ]:
+        with pytest.raises(JspecError, match="leaves no room"):
+            rendered(messages, **options)
 
 
 def test_what_a_makers_template_drops_on_purpose_is_no_error(rendered):

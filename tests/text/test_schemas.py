@@ -1,5 +1,6 @@
 """Schemas that llguidance takes only once they are rewritten, against jsonschema and pydantic."""
 
+import datetime
 import enum
 import json
 import pathlib
@@ -43,6 +44,16 @@ class Negation(pydantic.BaseModel):
     of: "tagged(Dog | Negation)"
 
 
+class Count(pydantic.BaseModel):
+    kind: Literal["count"] = "count"
+    value: bool
+
+
+class Nothing(pydantic.BaseModel):
+    kind: Literal["nothing"] = "nothing"
+    value: None
+
+
 class Side(enum.StrEnum):
     LEFT = "left"
 
@@ -51,6 +62,10 @@ Digit = Annotated[int, pydantic.Field(ge=0, le=9)]
 TYPES = {
     "default tags": tagged(Cat | Dog),
     "nested tags": tagged(tagged(Cat | WhiteCat, "colour") | Dog) | None,
+    "tags beside a telling field": tagged(Count | Nothing),
+    "path keys": dict[pathlib.Path, Digit],
+    "date keys": dict[datetime.date, Digit],
+    "an address": pydantic.IPvAnyAddress,
     "recursive": Negation,
     "literal keys": dict[Literal["a", "b"], Digit],
     "one key": dict[Literal["a"], Digit],

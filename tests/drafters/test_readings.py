@@ -28,7 +28,11 @@ NO_NORMS = dict.fromkeys(NORM_KEYS)
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(remembered, "folder", lambda: tmp_path / "cache")
+    def folder():
+        (tmp_path / "cache").mkdir(exist_ok=True)
+        return tmp_path / "cache"
+
+    monkeypatch.setattr(remembered, "folder", folder)
     return tmp_path / "cache"
 
 

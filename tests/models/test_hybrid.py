@@ -168,9 +168,8 @@ def test_new_weights_reach_the_recurrent_layers(folder, tmp_path):
     llm, prompt = LLM(folder, drafter=None), IDS[0, :40].tolist()
     llm.generate(prompt, GREEDY)  # This saves a state, which the new weights must not use.
     llm.update_weights({name: x.numpy() for name, x in other.state_dict().items()})
+    llm.update_weights({"mtp.norm.weight": np.zeros(tiny.HIDDEN)})  # No head drafts here.
     assert llm.generate(prompt, GREEDY)[0].token_ids == greedy(other, prompt, GREEDY.max_tokens)
-    with pytest.raises(JspecError, match=r"no tensor mtp\.norm\.weight to update"):
-        llm.update_weights({"mtp.norm.weight": np.zeros(tiny.HIDDEN)})
 
 
 @pytest.mark.slow

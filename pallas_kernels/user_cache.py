@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 PRIVATE = stat.S_IRWXU
+CLOCK_MARGIN = 2.0  # seconds, within which a file could change again and keep its times
 
 
 def cache_folder(name: str) -> Path:

@@ -117,8 +117,8 @@ class Adapter:
             weight = f"{factor[1]}.weight"
             _check_match(own, factor[0], tensors, weight)
             tensors.put(weight, self._merged(own, factor[1], factor[0], tensors.peek(weight)))
-        for name in own:
-            raise JspecError(f"jspec cannot merge {own.describe(name)}; {MERGE_IT}.")
+        if left := list(own):
+            raise JspecError(f"jspec cannot merge {own.describe(left[0])}; {MERGE_IT}.")
 
     def _stays_tied(self, own: Tensors, name: str) -> bool:
         module = own.name_in_file(name).removesuffix(".weight")

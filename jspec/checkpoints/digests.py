@@ -9,12 +9,11 @@ from pathlib import Path
 
 from jspec.checkpoints.writing import write_whole
 from jspec.errors import JspecError
-from pallas_kernels.user_cache import cache_folder
+from pallas_kernels.user_cache import CLOCK_MARGIN, cache_folder
 
 FORMAT_VERSION = 1
 THREADS = 8
 SMALL_BYTES = 2**24  # Such a file is hashed in a few milliseconds.
-CLOCK_MARGIN = 2.0  # seconds, within which a file could change again and keep its times
 
 
 def digest_of(paths: Iterable[Path]) -> str:

@@ -67,9 +67,8 @@ def _as_array(name: object, array: Any) -> np.ndarray | Array:
         if whole.is_meta:
             raise JspecError(f"{name} is on torch's meta device, so it holds no values.")
         dtype = jnp.dtype(str(whole.dtype).removeprefix("torch."))
-        data = (
-            whole.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
-        )  # NumPy lacks bfloat16.
+        # By way of bytes, since torch cannot hand bfloat16 to NumPy.
+        data = whole.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
         return data.numpy().view(dtype).reshape(whole.shape)
     if not isinstance(array, np.ndarray | Array) or isinstance(array, jax.core.Tracer):
         raise JspecError(

@@ -52,10 +52,10 @@ class Results:
                 )
         tied = [line for line in self._lines if line.weights_digest is not None]
         weights = weights_digest() if tied else None
-        for line in (x for x in tied if x.weights_digest != weights):
+        if stale := [line for line in tied if line.weights_digest != weights]:
             raise JspecError(
-                f"{line.where} was made before the model's weights or other files changed; choose "
-                "another --output."
+                f"{stale[0].where} was made before the model's weights or other files changed; "
+                "choose another --output."
             )
 
     def add(

@@ -14,14 +14,13 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from tqdm import tqdm
 
-from pallas_kernels.user_cache import cache_folder
+from pallas_kernels.user_cache import CLOCK_MARGIN, cache_folder
 
 logger = logging.getLogger("jspec")
 compile_logger = logging.getLogger("jspec.compilation")
 
 COMPILE_EVENTS = "/jax/core/compile/"
 NOTICEABLE_SECONDS = 0.5
-CLOCK_MARGIN = 2.0  # seconds, for file systems with coarse times
 
 _announcing = ContextVar("announcing", default=False)
 

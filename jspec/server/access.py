@@ -52,17 +52,11 @@ class Access:
             raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
         return str(matches.index(True))
 
-    def salt(self, request: Request, body: Body) -> str:
+    def salt(self, request: Request, client: str, body: Body) -> str:
         """Return a salt that is equal only where all that names a request's sender is."""
         # Anyone can send this header, so it only divides the callers at one address further.
         forwarded = [] if self.keys else request.headers.getlist("x-forwarded-for")
-        names = [
-            self.client(request),
-            forwarded,
-            body.user,
-            body.safety_identifier,
-            body.cache_salt,
-        ]
+        names = [client, forwarded, body.user, body.safety_identifier, body.cache_salt]
         return hashlib.sha256(json.dumps(names).encode()).hexdigest()
 
 

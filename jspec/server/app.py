@@ -62,7 +62,9 @@ def create_app(
             data = await read_body(request, client, uploads, held)
             body = await run_in_threadpool(lambda: kind.parse(parse_json(data)))
             check_model(body.model)
-            params = await run_in_threadpool(body.params, defaults, access.salt(request, body))
+            params = await run_in_threadpool(
+                body.params, defaults, access.salt(request, client, body)
+            )
             prompts = len(body.prompts()) if isinstance(body, TextBody) else 1
             worker.check_room(client, params.n * prompts)
             if body.is_slow_to_prepare:

@@ -47,8 +47,7 @@ def prepare(
 
 
 def _check_counts(engine: Engine, body: ChatBody) -> None:
-    parts = body.parts
-    if sum(isinstance(part, ImagePart) for part in parts) > MAX_IMAGES:
+    if sum(isinstance(part, ImagePart) for part in body.parts) > MAX_IMAGES:
         raise JspecError(f"A request may hold {MAX_IMAGES} images.")
-    if max(len(parts), len(body.messages)) >= (limit := engine.setup.limits.max_model_len):
+    if max(len(body.parts), len(body.messages)) >= (limit := engine.setup.limits.max_model_len):
         raise PromptTooLong(f"The messages do not fit in a context of {limit} tokens.")

@@ -40,15 +40,11 @@ class Worker:
         self._thread.start()
 
     @property
-    def healthy(self) -> bool:
-        return self._thread.is_alive() and not self._stopping
-
-    @property
     def _unfinished(self) -> int:
         return sum(len(order.unfinished) for order in list(self.orders))
 
     def check_health(self) -> None:
-        if not self.healthy:
+        if self._stopping or not self._thread.is_alive():
             raise Refusal(503, "The server is shutting down.")
 
     def check_room(self, client: str, choices: int) -> None:

@@ -43,7 +43,8 @@ def choose_scheme(
         return Int8AtLoad() if at_load else Scheme()
     where, written = found
     with located(where):
-        scheme = _scheme(check_object("It", written), spellings)
+        written = check_object("It", written)
+        scheme = ModelSlim(written) if where.endswith(DESCRIPTION) else _scheme(written, spellings)
     if at_load:
         raise JspecError(
             f"The {source.role} is already quantized ({where}); leave out {at_load!r}."
@@ -59,7 +60,7 @@ def quantization_file(source: Source) -> str | None:
 
 def _description(source: Source) -> tuple[str, Any] | None:
     if (path := source.folder / DESCRIPTION).exists():  # config.json may describe its source.
-        return str(path), {"modelslim": read_json(path)}
+        return str(path), read_json(path)
     config = read_json(source.config_file)
     for section in (config, check_object("text_config", config.get("text_config"))):
         for key in ("quantization_config", "compression_config", "quantization"):  # the last: MLX
@@ -72,8 +73,6 @@ def _description(source: Source) -> tuple[str, Any] | None:
 
 
 def _scheme(written: Mapping[str, Any], spellings: Spellings) -> Scheme:
-    if "modelslim" in written:
-        return ModelSlim(written["modelslim"])
     method = written.get("quant_method") or ("modelopt" if "quant_algo" in written else None)
     method = method and str(method).lower()
     if method is None:

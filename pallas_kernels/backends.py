@@ -11,14 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_kernels import shortlist, verdicts
+from pallas_kernels import cards, shortlist, verdicts
 from pallas_kernels.distribution import Distribution
 from pallas_kernels.drawing import Deduction, Noise, pick
 from pallas_kernels.filtering import Filters, Form, Settled
 
 IMPLEMENTATIONS = ("auto", "xla", "gpu", "tpu")
-HOPPER = (9,)  # Mosaic GPU needs an NVIDIA card of this compute capability or later.
-BLACKWELL = (10,)
 
 
 @dataclass(frozen=True)
@@ -80,26 +78,18 @@ class Backend:
         return shortlist.draw(values, filters, greedy, form, noise, in_full)
 
 
-def native_implementation() -> str:
-    """Return the kernels that the default device runs, or "xla" if it runs none."""
+def native_implementation(group: str = "sampling") -> str:
+    """Return the kernels of a group that the default device runs, or "xla" if it runs none."""
+    platform = jax.devices()[0].platform
+    return platform if platform in ("gpu", "tpu") and not device_refusal(group) else "xla"
+
+
+def device_refusal(group: str) -> str | None:
+    """Return why the default device, if it is a GPU, does not run a group's kernels."""
     device = jax.devices()[0]
-    if device.platform == "tpu":
-        return "tpu"
-    return "gpu" if compute_capability(device) >= HOPPER else "xla"
-
-
-def native_for(group: str) -> str:
-    """The GPU kernels of a model's ops use Hopper's own instructions, which later cards lack."""
-    later = group != "sampling" and compute_capability(jax.devices()[0]) >= BLACKWELL
-    return "xla" if later else native_implementation()
-
-
-def compute_capability(device: Any) -> tuple[int, ...]:
-    """Return that of an NVIDIA card, and an empty tuple for any other device."""
-    parts = str(getattr(device, "compute_capability", "")).split(".")
-    return (
-        tuple(map(int, parts)) if device.platform == "gpu" and all(map(str.isdigit, parts)) else ()
-    )
+    if device.platform != "gpu":
+        return None
+    return cards.refusal(cards.compute_capability(device), multiplies=group != "sampling")
 
 
 @functools.cache
@@ -112,12 +102,12 @@ def resolve(implementation: str, group: str = "sampling") -> str:
 
     "auto" falls back to XLA with one warning, and an explicit choice raises a `ValueError`.
     """
-    native, device = native_implementation(), jax.devices()[0]
+    native, device = native_implementation(group), jax.devices()[0]
     if implementation not in ("auto", native):
         return implementation
     if native == "xla":
-        if implementation == "auto" and device.platform != "cpu":
-            warn_once(f"No Pallas kernels run on {device.device_kind}; using XLA.")
+        if implementation == "auto" and (reason := device_refusal(group)):
+            warn_once(f"Using XLA on {device.device_kind}: {reason}.")
         return native
     if not (problem := verdicts.problem(native, group)):
         return native

@@ -15,6 +15,7 @@ from jspec.cli.diagnose import diagnose
 from jspec.cli.terminal import printable
 from jspec.cpu.library import thread_count
 from jspec.engine import native as cpu
+from jspec.engine import op_paths
 from jspec.engine.choices import CPU_DRAFTS, start_kernels
 from jspec.errors import check_int
 from jspec.tools.bench import BUILT_IN_PROMPTS
@@ -59,14 +60,18 @@ def doctor(
     print(f"Device    {len(devices)} x {devices[0].device_kind} ({devices[0].platform})")
     print(f"Versions  Python {platform.python_version()}, {', '.join(_versions())}")
     for group in verdicts.GROUPS:
-        if backends.native_for(group) != "xla" and not loading:
+        if backends.native_implementation(group) != "xla" and not loading:
             verdicts.check_again(native, group)
     cpu_problem = None
     if compiled := context.params["kernels"] != "xla" and start_kernels("auto"):
         cpu_problem = cpu.start().result()
     works = compiled and not cpu_problem
-    chosen = f"cpu, {thread_count()} thread(s)" if works else backends.resolve("auto")
-    print(f"Back end  {chosen}", flush=True)
+    if interpret:
+        print(f"Back end  {f'cpu, {thread_count()} thread(s)' if works else 'xla'}", flush=True)
+    elif not loading:  # A load names the back ends that its own model takes.
+        for group in verdicts.GROUPS:
+            path = op_paths.on_device(group, backends.resolve("auto", group))
+            print(f"Back end  {path.describe(group)}", flush=True)
     if loading:
         # A chain, since the engine would stop asking a head that is miswired.
         if num_draft_tokens is None and (drafter or "").lower() != "none":
@@ -93,7 +98,11 @@ def _check_kernels(native: str, interpret: bool, rows: int, vocab: int) -> bool:
     failed = False
     for kernels in ("tpu", "gpu") if interpret else (native,):
         title = f"{_title(kernels, interpret)}\nBatch {rows}, vocabulary {vocab:,}"
-        groups = [x for x in verdicts.GROUPS[1:] if interpret or backends.native_for(x) == kernels]
+        groups = [
+            x
+            for x in verdicts.GROUPS[1:]
+            if interpret or backends.native_implementation(x) == kernels
+        ]
         of_models = (check_model_ops(kernels, interpret, group) for group in groups)
         checks = chain(check_ops(kernels, interpret, rows, vocab), *of_models)
         failed |= _table(title, kernels, checks)

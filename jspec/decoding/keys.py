@@ -72,10 +72,12 @@ def derive(
     return jax.vmap(jax.vmap(one, (None, 0, 0)), (0, 0, None))(seeds, positions, uses)
 
 
-def at_position(seeds: UInt32[Array, "B 3"], position: Int[Array, " B"], vocab: int) -> Noise:
+def at_position(seeds: UInt32[Array, "B 3"], positions: Int[Array, "B ..."], vocab: int) -> Noise:
     """Return the coupled rule's noise, which is the same in every round that reaches a position."""
-    keys = derive(seeds, position[:, None], np.array([Purpose.COUPLED]), np.array([0]))
-    return make_noise(keys[:, 0], vocab)
+    flat = positions.reshape(len(seeds), -1)
+    slots = np.zeros(flat.shape[1], int)
+    keys = derive(seeds, flat, slots + Purpose.COUPLED, slots)
+    return make_noise(keys.reshape(positions.shape), vocab)
 
 
 def for_round(

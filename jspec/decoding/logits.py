@@ -27,15 +27,16 @@ class Logprobs(NamedTuple):
 
 def distributions(
     logits: Float[Array, "B T V"],
-    drafts: Int[Array, "B K"],
-    earlier: Int[Array, " T"],
+    drafts: Int[Array, "#B #T K"],
+    earlier: Int[Array, "#B T"],
     state: State,
     plan: Plan,
 ) -> Distribution:
-    """Apply each row's sampling settings at T positions. `earlier[t]` drafts precede position t."""
+    """Apply each row's sampling settings at T positions, which `earlier` drafts precede."""
     s, counts = state.settings, state.counts[:, None]
-    for slot, token in enumerate(drafts.T):
-        counts += (slot < earlier[:, None]) & (token[:, None, None] == jnp.arange(logits.shape[2]))
+    for slot in range(drafts.shape[2]):
+        drafted = drafts[..., slot, None] == jnp.arange(logits.shape[2])
+        counts += (slot < earlier[..., None]) & drafted
     logits = penalised(logits, counts, earlier, state, lambda by_token: by_token[:, None])
     filters = (x[:, None] for x in (s.temperature, s.top_k, s.top_p, s.min_p))
     return plan.backend.describe(logits, sampling.DECODING, *filters)
@@ -44,7 +45,7 @@ def distributions(
 def penalised(
     logits: Float[Array, "B T C"],
     counts: Int[Array, "B T C"],
-    earlier: Int[Array, " T"],
+    earlier: Int[Array, "#B #T"],
     state: State,
     beside: Callable[[Array], Array],
 ) -> Float[Array, "B T C"]:
@@ -56,7 +57,7 @@ def penalised(
     logits = jnp.where(beside(s.in_prompt) | (counts > 0), repeated, logits)
     logits -= s.frequency_penalty[:, None, None] * counts
     logits -= s.presence_penalty[:, None, None] * (counts > 0)
-    too_short = earlier[:, None] < (s.min_length - state.length)[:, None, None]
+    too_short = earlier[..., None] < (s.min_length - state.length)[:, None, None]
     return jnp.where(too_short & beside(s.banned_early), -jnp.inf, logits)
 
 

@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Bool, Int
 
 from jspec.decoding import guided
+from jspec.decoding.compiling import Program
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.prefill import Reuse, catch_up, prefill_chunk
 from jspec.decoding.round import Emitted, Prices, run_rounds, when
@@ -49,13 +50,15 @@ class ModelDef:
     structure: Any
     mesh: Mesh | None
     specs: tuple[PartitionSpec, ...]
+    platform: str
 
     @classmethod
     def of(cls, models: Models) -> tuple["ModelDef", Weights]:
         leaves, structure = jax.tree.flatten(models)
         shardings = [x.sharding if isinstance(x.sharding, NamedSharding) else None for x in leaves]
         specs = tuple(x.spec if x else REPLICATED for x in shardings)
-        return cls(structure, models.verifier.mesh, specs), tuple(leaves)
+        verifier = models.verifier
+        return cls(structure, verifier.mesh, specs, verifier.kernels.platform), tuple(leaves)
 
     @property
     def data_shards(self) -> int:
@@ -152,7 +155,7 @@ def admit(
     return model.update(step, weights, state, slot, copies)[0]
 
 
-@partial(jax.jit, static_argnames=("model", "size"), donate_argnames="state")
+@partial(Program, static="size")
 def prefill(
     model: ModelDef,
     weights: Weights,
@@ -177,7 +180,7 @@ def prefill(
     return model.update(step, weights, state, segments, starts, visual)
 
 
-@partial(jax.jit, static_argnames=("model", "plan"), donate_argnames="state")
+@partial(Program, static="plan")
 def rounds(
     model: ModelDef,
     weights: Weights,
@@ -214,7 +217,7 @@ def rounds(
     return model.update(step, weights, state, batch, count)
 
 
-@partial(jax.jit, static_argnames=("model", "plan"), donate_argnames="state")
+@partial(Program, static="plan")
 def draft(
     model: ModelDef,
     weights: Weights,

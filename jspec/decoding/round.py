@@ -109,8 +109,7 @@ def _place(draft: Tree, tables: PageTables, start: Int[Array, " B"], plan: Plan)
     """A chain needs no mask, and so suits more attention kernels than a tree does."""
     if not plan.shape.branches:
         return Placement.chain(tables, start, 1 + plan.shape.nodes)
-    parents = jnp.pad(draft.parents + 1, ((0, 0), (1, 0)), constant_values=-1)
-    return Placement.tree(tables, start, lineage(parents))
+    return Placement.tree(tables, start, lineage(draft.with_root().parents))
 
 
 def _cut(

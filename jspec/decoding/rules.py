@@ -19,8 +19,8 @@ from jspec.decoding.masks import allowed, masked
 from jspec.decoding.settings import Settings
 from jspec.decoding.state import Plan, State
 from jspec.drafters.base import Drafter
-from jspec.drafters.tree import Tree
-from jspec.models import buffers
+from jspec.drafters.tree import Tree, lineage
+from jspec.models import buffers, kernels
 from pallas_kernels import rules
 from pallas_kernels.drawing import BLOCK
 
@@ -59,7 +59,8 @@ class Rejection:
         def sample(logits: Array, earlier: Sequence[Array]) -> tuple[Array, Array]:
             drafts = jnp.array(earlier, jnp.int32).reshape(-1, len(logits)).T
             logits = logits if earlier else masked(logits, first)
-            q = distributions(logits[:, None], drafts, jnp.array([len(earlier)]), state, plan)
+            count = jnp.full((1, 1), len(earlier))
+            q = distributions(logits[:, None], drafts[:, None], count, state, plan)
             q = jax.tree.map(lambda x: x[:, 0], q)
             return plan.backend.draw(q, self._random.draw(len(earlier))), plan.backend.write(q)
 
@@ -69,7 +70,8 @@ class Rejection:
     def accept(self, draft: Tree, q: Probs, logits: Float[Array, "B T V"], masks: Masks) -> Outcome:
         plan, random, steps = self._plan, self._random, jnp.arange(logits.shape[1], dtype=jnp.int32)
         assert plan.verification != "coupled" and q is not None
-        p = distributions(masked(logits, masks), draft.tokens, steps, self._state, plan)
+        kept = masked(logits, masks)
+        p = distributions(kept, draft.tokens[:, None], steps[None], self._state, plan)
         tokens, accepted = rules.verify_chain(
             plan.backend,
             plan.verification,
@@ -98,6 +100,39 @@ class Coupled:
         return tree, None, after
 
     def accept(self, tree: Tree, _: Probs, logits: Float[Array, "B N V"], masks: Masks) -> Outcome:
+        at_once = self._plan.shape.nodes and kernels.current().host_drives_loops
+        return (self._sample_all if at_once else self._walk)(tree, logits, masks)
+
+    def _sample_all(self, tree: Tree, logits: Float[Array, "B N V"], masks: Masks) -> Outcome:
+        """Give the outcome of `_walk` with no loop, by sampling at every node."""
+        state = self._state
+        plan = self._plan
+        block = tree.with_root()
+        related = lineage(block.parents)
+        depths = related.sum(axis=2, dtype=jnp.int32) - 1
+        steps = jnp.arange(plan.shape.depth + 1)
+        at_depth = (depths[..., None] == steps) * jnp.arange(depths.shape[1])[:, None]
+        paths = (related[..., None] * at_depth[:, None]).sum(
+            axis=2, dtype=jnp.int32
+        )  # to each node
+        earlier = buffers.read(block.tokens, lax.collapse(paths, 1)).reshape(paths.shape)[..., 1:]
+
+        p = distributions(masked(logits, masks), earlier, depths, state, plan)
+        positions = state.length[:, None] + depths
+        noise = keys.at_position(state.settings.seed, positions, logits.shape[2])
+        drawn = jnp.where(state.active[:, None], plan.backend.draw(p, noise), -1)
+        scores = output_logprobs(logits, p, drawn, state, plan)
+
+        matches = (tree.tokens == buffers.read(drawn, tree.parents + 1)) & (tree.tokens >= 0)
+        reached = (matches[:, None] | ~related[..., 1:]).all(axis=2) & (depths <= plan.shape.depth)
+        last = jnp.where(reached, depths, -1).argmax(axis=1, keepdims=True)
+        accepted = buffers.read(depths, last)
+        path = buffers.read(paths, last)[:, 0]
+        tokens = jnp.where(steps <= accepted, buffers.read(drawn, path), -1)
+        scores = jax.tree.map(lambda x: buffers.read(x, path), scores)
+        return Outcome(accepted[:, 0], tokens, path, scores)
+
+    def _walk(self, tree: Tree, logits: Float[Array, "B N V"], masks: Masks) -> Outcome:
         state, plan = self._state, self._plan
         rows, nodes = tree.tokens.shape
 
@@ -105,7 +140,8 @@ class Coupled:
             depth, going, place, (accepted, *columns) = walk
             own = buffers.read(logits, place[:, None])
             kept = own if masks is None else masked(own, buffers.read(masks, place[:, None]))
-            p = distributions(kept, walk.outcome.tokens[:, :-1], depth[None], state, plan)
+            earlier = walk.outcome.tokens[:, None, :-1]
+            p = distributions(kept, earlier, depth[None, None], state, plan)
             token = plan.backend.draw(jax.tree.map(lambda x: x[:, 0], p), self._noise(depth))
             token = jnp.where(going, token, -1)[:, None]
             new = [token, place[:, None], output_logprobs(own, p, token, state, plan)]
@@ -142,7 +178,7 @@ class Coupled:
         if first is not None:
             possible = (depth > 0) | beside(allowed(first, state.counts.shape[1]))
             logits = jnp.where(possible, logits, -jnp.inf)
-        logits = penalised(logits, beside(state.counts), depth[None], state, beside)
+        logits = penalised(logits, beside(state.counts), depth[None, None], state, beside)
         sampled = _with_noise(
             logits, ids, s, beside(noise.blocks, ids // BLOCK), beside(noise.lanes, ids % BLOCK)
         )

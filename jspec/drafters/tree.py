@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
@@ -58,6 +59,12 @@ class Tree(NamedTuple):
         nothing = jnp.full((rows, count), -1, jnp.int32)
         return cls(nothing, nothing, jnp.zeros((rows, count), jnp.float32))
 
+    def with_root(self) -> "Tree":
+        """Return the verifier's block, whose first node stands for the last token of the text."""
+        first = Tree.empty(len(self.tokens), 1)
+        rest = self._replace(parents=self.parents + 1)
+        return jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), first, rest)
+
     def best(self, count: int) -> "Tree":
         """Keep the `count` likeliest nodes, in that order."""
         chances = jnp.where(self.tokens < 0, -1, self.chances)
@@ -95,7 +102,9 @@ class Tree(NamedTuple):
             return (chances, own), (jnp.where(known, -1, token), parent)
 
         nodes = (path.tokens.T, path.chances.T, size + jnp.arange(path.tokens.shape[1]))
-        (chances, _), (tokens, parents) = lax.scan(add, (self.chances, path.parents[:, 0]), nodes)
+        start = (self.chances, path.parents[:, 0])
+        unroll = kernels.current().host_drives_loops
+        (chances, _), (tokens, parents) = lax.scan(add, start, nodes, unroll=unroll)
         parts = ((self.tokens, tokens.T), (self.parents, parents.T), (chances, path.chances))
         return Tree(*(jnp.concatenate(pair, axis=1) for pair in parts))
 

@@ -12,9 +12,10 @@ from jspec.decoding.state import Plan, Verification
 from jspec.drafters.tree import Shape
 from jspec.engine import native
 from jspec.errors import JspecError, check_choice, check_int
+from jspec.models.decoder import Decoder
 from jspec.models.kernels import NATIVE, Kernels
 from jspec.models.meshes import in_any_process
-from pallas_kernels import backends, verdicts
+from pallas_kernels import backends, cards, verdicts
 
 CPU_DRAFTS, ACCELERATOR_DRAFTS = 2, 3  # A CPU pays more for each extra token in a pass.
 CHAINS = (1, 3, 5)  # in the place of trees
@@ -22,7 +23,6 @@ CPU_TREES: tuple[Shape, ...] = (Shape.chain(1), Shape(2, 2, 2), Shape(7, 7, 4), 
 ACCELERATOR_TREES = (Shape(3, 3, 2), Shape(15, 10, 4), Shape(47, 15, 8))
 KERNELS = (*backends.IMPLEMENTATIONS, "cpu")
 MAX_DRAFTS = 16
-FP8_CAPABILITY = (8, 9)  # NVIDIA's first cards that multiply FP8 numbers
 
 
 def start_kernels(kernels: str) -> bool:
@@ -46,13 +46,13 @@ def choose_kernels(kernels: str, mesh: Mesh | None = None) -> tuple[str, Kernels
         return ("cpu", NATIVE) if native.usable(kernels, mesh) else ("xla", Kernels("cpu"))
     device = jax.devices()[0]
     sampling, attention, products = (_checked(kernels, group, mesh) for group in verdicts.GROUPS)
-    fp8 = backends.compute_capability(device) >= FP8_CAPABILITY
+    fp8 = cards.compute_capability(device) >= cards.ADA
     return sampling, Kernels(device.platform, attention, products, fp8)
 
 
 def _checked(kernels: str, group: str, mesh: Mesh | None) -> str:
-    own = backends.native_for(group)
-    if kernels == "xla" or own != backends.native_implementation():
+    own = backends.native_implementation(group)
+    if kernels == "xla" or (kernels != "auto" and own == "xla"):
         return "xla"
     # Each process checks its own device, but all must compile the same programs, or all raise.
     failed = in_any_process(own != "xla" and bool(verdicts.problem(own, group)), mesh)
@@ -67,11 +67,9 @@ def _checked(kernels: str, group: str, mesh: Mesh | None) -> str:
     return "xla" if failed else chosen
 
 
-def describe_kernels(sampling: str, model: Kernels) -> str:
-    chosen = dict(zip(verdicts.GROUPS, (sampling, model.attention, model.products), strict=True))
-    if len(set(chosen.values())) == 1:
-        return f"{sampling} kernels"
-    return " and ".join(f"{name} {group}" for group, name in chosen.items())
+def verifies_trees(verifier: Decoder) -> bool:
+    """Recurrent layers take only chains. So does the TPU's attention kernel, which has no mask."""
+    return verifier.config.recurrent is None and verifier.kernels.attention != "tpu"
 
 
 def check_drafting(num_draft_tokens: int | str, verification: str, drafting: bool) -> int | None:
@@ -94,7 +92,7 @@ def choose_plans(
 ) -> list[Plan]:
     """Return the rounds to choose among, from small to large. A block head has `most_drafts`.
 
-    A model with recurrent layers allows no `branching`.
+    Without `branching` (see `verifies_trees`), they all draft chains.
     """
     if verification == "auto":
         verification = "block" if count else "coupled"

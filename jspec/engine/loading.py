@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from jspec.checkpoints.quantization.choice import check_quantization
 from jspec.checkpoints.verifier import Checkpoint
 from jspec.decoding.state import Models
-from jspec.engine import choices
+from jspec.engine import choices, op_paths
 from jspec.engine.compilation import use_persistent_cache
 from jspec.engine.drafter_choice import DrafterChoice, no_drafter, with_revision
 from jspec.engine.engine import Engine, Setup
@@ -64,7 +64,7 @@ def load_engine(
     verifier, loaded = with_kernels((verifier, chosen.drafter), model_kernels)
     chosen = chosen._replace(drafter=loaded)
     chosen = no_drafter(checkpoint.config.vocab_size) if count == 0 else chosen
-    branching = checkpoint.config.recurrent is None
+    branching = choices.verifies_trees(verifier)
     plans = choices.choose_plans(count, verification, sampling, drafter.most_drafts, branching)
     models = Models(verifier, chosen.drafter)
     limits = choose_limits(models, slots, max_model_len, kv_cache_memory_bytes)
@@ -73,9 +73,10 @@ def load_engine(
     weights = f" with {checkpoint.scheme.label} weights" if checkpoint.scheme.label else ""
     if checkpoint.adapter:
         weights = f" (a LoRA adapter, merged into {checkpoint.source.name}){weights}"
+    paths = op_paths.describe(kernels, sampling, verifier, limits.max_model_len)
     description = (
         f"{with_revision(model, revision)}{weights} in {checkpoint.dtype} on {_devices(mesh)}, "
-        f"{choices.describe_kernels(sampling, model_kernels)}, {chosen.description}, "
+        f"{paths}, {chosen.description}, "
         f"{choices.describe_plans(plans)}, context of {limits.max_model_len} tokens, "
         f"cache of up to {(limits.pages - 1) * limits.shards * PAGE_SIZE} tokens"
     )

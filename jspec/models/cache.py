@@ -15,6 +15,7 @@ from jspec.models import buffers, kernels
 from jspec.models.attention import Heads, Positions
 from jspec.models.config import HeadShape
 from pallas_kernels.attention import Visibility, paged_attention
+from pallas_kernels.attention.folding import Folding
 from pallas_kernels.attention.layout import value_type
 
 PAGE_SIZE = 16  # tokens
@@ -108,8 +109,11 @@ class KVCache:
     @classmethod
     def empty(cls, heads: HeadShape, layers: int, count: int, dtype: DTypeLike) -> "KVCache":
         native = kernels.current().native
+        keys = heads.keys
         channels = ops.padded_channels(heads.dim) if native else heads.dim
-        shape = (count * layers, PAGE_SIZE, 2 * heads.keys, channels)
+        if kernels.current().attention == "tpu":
+            *_, keys, channels = Folding.of(keys, channels, dtype)
+        shape = (count * layers, PAGE_SIZE, 2 * keys, channels)
         return cls(jnp.zeros(shape, buffers.stored_type(dtype)), layers, native)
 
     def attend_heads(
@@ -135,8 +139,12 @@ class KVCache:
         Every row is stored before any is read, so rows may be consecutive parts of one prompt.
         """
         chosen, dtype = kernels.current(), value_type(self.pages)
-        additive_mask = chosen.attention == "tpu"
-        entries = _safe_to_mask(k.astype(dtype), v.astype(dtype), additive_mask)
+        on_tpu = chosen.attention == "tpu"
+        entries = _safe_to_mask(k.astype(dtype), v.astype(dtype), additive_mask=on_tpu)
+        if on_tpu:
+            folding = Folding.of(k.shape[1], k.shape[3], dtype)
+            entries = jax.tree.map(folding.entries, entries)
+            q = folding.queries(q)
         new = lax.collapse(jnp.stack(entries, axis=2), 1, 3).swapaxes(1, 2)
         cache = self.written(layer, at.visible.page_tables, at.cache_indices, new)
         visible = at.within(window)
@@ -146,9 +154,11 @@ class KVCache:
             visible._replace(page_tables=self._of_layer(visible.page_tables, layer)),
             window=window,
             implementation=chosen.attention,
+            platform=chosen.platform,
             interpret=chosen.interpret,
         )
-        if additive_mask:
+        if on_tpu:
+            mixed = folding.outputs(mixed)
             mixed = jnp.where(jnp.abs(mixed) < LARGEST_OUTPUT, mixed, jnp.nan)
         return mixed, cache
 

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from jspec.models.config import ExpertsConfig
 from jspec.models.layers import Linear, Mlp, RMSNorm, swiglu
-from jspec.models.matrices import Matrix, Weight
+from jspec.models.matrices import Groups, Matrix, Weight
 from jspec.models.meshes import MODEL
 from jspec.models.packed import Packed, is_matrix
 from jspec.models.parallel import summed
@@ -79,12 +79,12 @@ class Experts(nnx.Module):
         self, tokens: Float[Array, "M H"], chosen: Int[Array, "M K"], weights: Float[Array, "M K"]
     ) -> Float[Array, "M H"]:
         own, choices = self._own(), chosen.ravel()
-        sizes = (choices == own[:, None]).sum(1)
+        groups = Groups((choices == own[:, None]).sum(1), most=len(tokens))
         # Choices of other shards' experts are sorted to the end, where the products are zero.
         order = jnp.argsort((choices - own[0]) % self.config.count)
         rows = tokens[order // self.config.active]
-        inner = swiglu(_project_groups(self.experts.gate_up, rows, sizes))
-        outputs = _project_groups(self.experts.down, inner, sizes)
+        inner = swiglu(_project_groups(self.experts.gate_up, rows, groups))
+        outputs = _project_groups(self.experts.down, inner, groups)
         # A gather sums in the same order on every run, which a scatter on GPU does not.
         places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
         return (outputs[places.reshape(chosen.shape)] * weights[..., None]).sum(1)
@@ -113,7 +113,7 @@ class Experts(nnx.Module):
         return lax.fori_loop(0, ends[-1], add_tile, jnp.zeros_like(tokens))
 
 
-def _project_groups(stack: Linear, rows: Float[Array, "M I"], sizes: Int[Array, " E"]) -> Array:
+def _project_groups(stack: Linear, rows: Float[Array, "M I"], groups: Groups) -> Array:
     assert stack.bias is None and not stack.summed, "An expert is whole, and has no biases."
     matrices = cast(tuple[Weight, ...], stack.matrices)
-    return jnp.concatenate([matrix.project_groups(rows, sizes) for matrix in matrices], axis=-1)
+    return jnp.concatenate([matrix.project_groups(rows, groups) for matrix in matrices], axis=-1)

@@ -24,6 +24,11 @@ class Kernels:
         """Whether the ops are those of `jspec.cpu`, which run together or not at all."""
         return self.products == "cpu"
 
+    @property
+    def host_drives_loops(self) -> bool:
+        """Whether each turn of a loop makes the device wait for the host."""
+        return self.platform == "gpu"
+
     def in_use(self) -> AbstractContextManager[Any]:
         return _CURRENT(self)
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,16 @@ ROTATION_BLOCK = 64
 ROWS_AT_ONCE = 1024  # while quantizing, so that no float32 copy of a whole matrix is made
 
 
+class Groups(NamedTuple):
+    """How rows that are sorted by expert are divided among E experts."""
+
+    sizes: Int[Array, " E"]
+    most: int  # rows that one expert can have
+
+    def product(self, rows: Rows, stack: Weights) -> Float[Array, "M O"]:
+        return grouped_product(rows, stack, self.sizes, most=self.most, **_chosen())
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Dense:
@@ -49,9 +59,9 @@ class Dense:
         """Do the rest of `project`. On CPU, a single row is followed by one of padding."""
         return product("mi,oi->mo", prepared.values, self.weight)
 
-    def project_groups(self, x: Float[Array, "M I"], sizes: Int[Array, " E"]) -> Array:
-        """Multiply by a stack of E matrices, each of which takes the next `sizes[e]` rows."""
-        return grouped_product(Rows(x.astype(self.dtype)), Weights(self.weight), sizes, **_chosen())
+    def project_groups(self, x: Float[Array, "M I"], groups: Groups) -> Array:
+        """Multiply by a stack of matrices, each of which takes the next group of rows."""
+        return groups.product(Rows(x.astype(self.dtype)), Weights(self.weight))
 
     def rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch I"]:
         return lookup(self.weight, ids).astype(jnp.float32)
@@ -98,10 +108,9 @@ class Quantized:
             return _multiply_on_cpu(prepared, weights)
         return matrix_product(prepared, weights, **_chosen())
 
-    def project_groups(self, x: Float[Array, "M I"], sizes: Int[Array, " E"]) -> Array:
-        """Multiply by a stack of E matrices, each of which takes the next `sizes[e]` rows."""
-        x = self.shuffled(x, sizes)
-        return grouped_product(self._rounded(x), self._weights, sizes, **_chosen())
+    def project_groups(self, x: Float[Array, "M I"], groups: Groups) -> Array:
+        """Multiply by a stack of matrices, each of which takes the next group of rows."""
+        return groups.product(self._rounded(self.shuffled(x, groups.sizes)), self._weights)
 
     def shuffled(self, x: Float[Array, "*batch I"], sizes: Int[Array, " E"] | None = None) -> Array:
         """Put the inputs in the order of the columns. In a stack, each matrix has its own."""
@@ -182,11 +191,18 @@ class Unrotated:
         return Unrotated(self.rotated.select(ids), self.rotation)
 
 
+def kernel_operands(matrix: Weight) -> tuple[Rows, Weights]:
+    """Return what a kernel would be given to multiply one row by a matrix or a stack."""
+    if isinstance(matrix, Dense):
+        return Rows(jnp.zeros((1, matrix.weight.shape[-1]), matrix.dtype)), Weights(matrix.weight)
+    return matrix._rounded(jnp.zeros((1, matrix.inputs))), matrix._weights
+
+
 def _chosen() -> dict[str, Any]:
     """Return the keywords that choose an op's implementation."""
     current = kernels.current()
     name = "xla" if current.native else current.products  # This matrix could not be packed.
-    return {"implementation": name, "interpret": current.interpret}
+    return {"implementation": name, "platform": current.platform, "interpret": current.interpret}
 
 
 def _multiply_on_cpu(rows: Rows, weights: Weights) -> Float[Array, "N O"]:

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 
 from jspec.cpu import ops, panels
 from jspec.cpu.ops import Transform
-from jspec.models.matrices import STATIC, Dense, Quantized, Weight
+from jspec.models.matrices import STATIC, Dense, Groups, Quantized, Weight
 from jspec.models.meshes import in_any_process
 from pallas_kernels.products import FP8, Weights
 
@@ -61,8 +61,8 @@ class Packed:
         matrix = ops.Panels(*arrays, self.kind, self.outputs, stored.group_size)
         return ops.product(x, how._replace(block=stored.block), matrix, row_type, residual, sizes)
 
-    def project_groups(self, x: Float[Array, "M I"], sizes: Int[Array, " E"]) -> Array:
-        return self.project(x, sizes=sizes)
+    def project_groups(self, x: Float[Array, "M I"], groups: Groups) -> Array:
+        return self.project(x, sizes=groups.sizes)
 
     def rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch I"]:
         flat = jnp.clip(ids.ravel(), 0, self.outputs - 1).astype(jnp.int32)

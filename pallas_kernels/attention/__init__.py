@@ -1,6 +1,7 @@
 """Attention over a paged cache, for a few queries in each row."""
 
 import importlib
+from typing import Any
 
 import jax
 from jax import Array
@@ -8,7 +9,7 @@ from jax import Array
 from pallas_kernels.attention import xla
 from pallas_kernels.attention.layout import Visibility
 
-__all__ = ["Visibility", "paged_attention"]
+__all__ = ["Visibility", "paged_attention", "refusal"]
 
 
 def paged_attention(
@@ -18,6 +19,7 @@ def paged_attention(
     *,
     window: int | None = None,
     implementation: str = "xla",
+    platform: str | None = None,
     interpret: bool = False,
 ) -> Array:
     """Return float32 outputs in the shape of the queries. This does not write the cache.
@@ -29,10 +31,20 @@ def paged_attention(
             one their values. A key that a query does not see may be NaN; no value may be.
         visible: Which keys each query sees.
         window: If given, a query sees only keys that are fewer than this many tokens before it.
+        platform: The one that XLA's form of the op is chosen for; by default JAX's.
     """
-    if implementation == "xla":
-        return xla.attend(queries, pages, visible, window)
-    # Imported on use: Pallas takes a second to load.
-    kernels = importlib.import_module(f"{__name__}.{implementation}")
+    if implementation == "xla" or refusal(implementation, pages, visible, window):
+        return xla.attend(queries, pages, visible, window, platform or jax.default_backend())
     with jax.enable_x64(False):  # The chips' compilers take no 64-bit indices.
-        return kernels.attend(queries, pages, visible, window, interpret=interpret)
+        return _kernels(implementation).attend(queries, pages, visible, window, interpret=interpret)
+
+
+def refusal(
+    implementation: str, pages: Array, visible: Visibility, window: int | None
+) -> str | None:
+    """Return why a chip's kernel leaves this case to XLA, if it does. Only shapes are read."""
+    return _kernels(implementation).refusal(pages, visible, window)
+
+
+def _kernels(implementation: str) -> Any:
+    return importlib.import_module(f"{__name__}.{implementation}")  # Pallas takes a second to load.

@@ -1,4 +1,4 @@
-"""Flash decoding on Hopper, in Mosaic GPU.
+"""Flash decoding in Mosaic GPU.
 
 A thread block takes up to 64 queries of one row and key head, and one split of that row's live
 keys. It copies their pages to shared memory a tile ahead of the tensor cores, and keeps a running
@@ -6,29 +6,26 @@ softmax in registers. XLA then merges the splits by their log-sum-exp.
 """
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import cards, pipeline, tensor_cores
 from pallas_kernels.attention import xla
 from pallas_kernels.attention.layout import Visibility
-from pallas_kernels.mosaic_gpu import (
-    add_product,
-    as_in_product,
-    launch,
-    load_column,
-    product_with_rows,
-)
+from pallas_kernels.cards import Card
+from pallas_kernels.mosaic_gpu import launch
+from pallas_kernels.pipeline import Pipeline
+from pallas_kernels.tensor_cores import TensorCores
 
-QUERIES = 64  # the height of a product on the tensor cores
+QUERIES = tensor_cores.HEIGHT
 KEYS = 64  # in a tile
-STAGES = 2  # tiles in shared memory. With a third, two blocks would no longer share an SM.
-BLOCKS_TO_FILL = 2 * 132  # two on each SM of an H100
+STAGES = 2  # tiles in shared memory. With a third, two blocks would no longer share an H100's SM.
+BLOCKS_ON_A_CORE = 2
 WORD = 32  # keys that one int32 of a packed mask covers
 HEAD_SIZES, PAGE_SIZES = (64, 128, 256), (8, 16, 32, 64)
 
@@ -43,6 +40,13 @@ class Sight(NamedTuple):
     bits: Any  # [B, C, words, QUERIES]: any mask, from the tile where the context ends
 
 
+class Sizes(NamedTuple):
+    page: int  # tokens
+    dim: int
+    queries: int  # T, the queries of each head
+    block: int  # new keys, after the context
+
+
 class Tiling(NamedTuple):
     """How the work of one row and key head is dealt to thread blocks."""
 
@@ -51,58 +55,75 @@ class Tiling(NamedTuple):
     splits: int  # of its keys
 
 
-def takes(pages: Array) -> bool:
-    """Return whether the kernel runs on such pages. Blackwell lacks Hopper's `wgmma`."""
-    capability = getattr(jax.devices()[0], "compute_capability", "9.0")
-    fits = pages.shape[1] in PAGE_SIZES and pages.shape[3] in HEAD_SIZES
-    return fits and pages.dtype == jnp.bfloat16 and capability.startswith("9.")
+def refusal(pages: Array, _visible: Visibility, _window: int | None) -> str | None:
+    """Return why the kernel does not run on such pages, if it does not."""
+    if pages.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"the kernel takes bfloat16 or float16, not {pages.dtype}"
+    if pages.shape[3] not in HEAD_SIZES:
+        return f"the kernel takes heads of 64, 128 or 256, not {pages.shape[3]}"
+    if pages.shape[1] not in PAGE_SIZES:
+        return f"the kernel takes pages of 8, 16, 32 or 64 tokens, not {pages.shape[1]}"
+    return None
 
 
 def attend(
     queries: Array, pages: Array, visible: Visibility, window: int | None, *, interpret: bool
 ) -> Array:
     """See `paged_attention`."""
-    if not takes(pages):
-        return xla.attend(queries, pages, visible, window)
     rows, heads, group, count, _ = queries.shape
-    keys = visible.page_tables.shape[1] * pages.shape[1]
-    tiling = _tiling(rows * heads, group * count, min(keys, (window or keys) + _block(visible)))
-    return _attend(queries, pages, visible, window, tiling, interpret)
+    card = cards.current()
+    seen = visible.most_pages(pages.shape[1], window) * pages.shape[1]
+    tiling = _tiling(card, rows * heads, group * count, seen)
+    return _attend(queries, pages, visible, window, tiling, card, interpret)
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5))  # The layers of a model then share one trace.
+@partial(jax.jit, static_argnums=(3, 4, 5, 6))  # The layers of a model then share one trace.
 def _attend(
     queries: Array,
     pages: Array,
     visible: Visibility,
     window: int | None,
     tiling: Tiling,
+    card: Card,
     interpret: bool,
 ) -> Array:
-    (rows, heads, group, count, dim), (chunks, height, splits) = queries.shape, tiling
-    keys, block = visible.page_tables.shape[1] * pages.shape[1], _block(visible)
+    rows, heads, group, count, dim = queries.shape
+    chunks, height, splits = tiling
+    size = pages.shape[1]
     vectors = _chunked(lax.collapse(queries, 2, 4).astype(pages.dtype), 2, tiling)
-    sight = _sight(visible, window, keys, group, tiling)
-    kernel = partial(_kernel, tiling=tiling, count=count, block=block, interpret=interpret)
+    sight = _sight(visible, window, visible.page_tables.shape[1] * size, group, tiling)
+    sizes = Sizes(size, dim, count, visible.block)
+    kernel = partial(_kernel, tiling=tiling, sizes=sizes, card=card, interpret=interpret)
     units = rows * heads * chunks
     shapes: list[tuple[int, ...]] = [(units, splits, height, dim), (units, splits, QUERIES)]
     run = launch(kernel, "paged_attention_gpu", (units, splits), shapes, interpret)
-    outputs, log_totals = run(vectors.reshape(units, height, dim), pages, sight)
-
-    if splits > 1:
-        outputs = (outputs * jax.nn.softmax(log_totals[..., :height, None], axis=1)).sum(axis=1)
-    return outputs.reshape(rows, heads, -1, dim)[:, :, : group * count].reshape(queries.shape)
-
-
-def _block(visible: Visibility) -> int:
-    return (visible.positions if visible.mask is None else visible.mask).shape[-1]
+    # Before Hopper, only a matrix can be copied from. These views cost nothing.
+    tokens = pages.reshape(len(pages) * size, -1)
+    outputs, log_totals = run(vectors.reshape(-1, dim), tokens, sight)
+    merged = _merged(outputs, log_totals[..., :height, None])
+    return merged.reshape(rows, heads, -1, dim)[:, :, : group * count].reshape(queries.shape)
 
 
-def _tiling(heads: int, queries: int, keys: int) -> Tiling:
+def _merged(outputs: Array, log_totals: Array) -> Array:
+    """Weigh the splits of `[U, splits, height, D]`. One with no keys has written no output.
+
+    With slices in the place of reductions, XLA does this and the next transpose in one launch.
+    """
+    if outputs.shape[1] == 1:
+        return outputs[:, 0]
+    logs = jnp.unstack(log_totals, axis=1)
+    top = reduce(jnp.maximum, logs)
+    weights = [jnp.exp(x - top) for x in logs]
+    parts = zip(weights, jnp.unstack(outputs, axis=1), strict=True)
+    total = reduce(jnp.add, (jnp.where(weight == 0, 0, weight * x) for weight, x in parts))
+    return total / reduce(jnp.add, weights)
+
+
+def _tiling(card: Card, heads: int, queries: int, keys: int) -> Tiling:
     """Take the key heads of all rows, and the queries and the most keys that each has."""
     chunks = pl.cdiv(queries, QUERIES)
     height = 8 * pl.cdiv(queries, 8 * chunks)  # Shared memory is copied in bands of 8 rows.
-    splits = min(BLOCKS_TO_FILL // (heads * chunks), pl.cdiv(keys, KEYS))
+    splits = min(BLOCKS_ON_A_CORE * card.cores // (heads * chunks), pl.cdiv(keys, KEYS))
     return Tiling(chunks, height, max(splits, 1))
 
 
@@ -147,17 +168,16 @@ def _low_bits(count: Array) -> Array:
     return jnp.where(count < WORD, ~(-1 << shift), -1)
 
 
-def _unpacked(low: Array, high: Array, interpret: bool) -> Array:
+def _unpacked(low: Array, high: Array, cores: TensorCores) -> Array:
     """Return `[QUERIES, KEYS]` flags from the two `[QUERIES]` words of a tile."""
-    columns = as_in_product(lax.broadcasted_iota(jnp.int32, (QUERIES, KEYS), 1), interpret)
+    columns = cores.as_result(lax.broadcasted_iota(jnp.int32, (QUERIES, KEYS), 1))
     words = jnp.where(columns < WORD, _each_key(low), _each_key(high))
     return words & (1 << (columns & (WORD - 1))) != 0
 
 
-def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Return shared memory in tiles of 8 rows by 128 bytes, swizzled against bank conflicts."""
-    tiles = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiles, plgpu.SwizzleTransform(128)))
+def _stages(card: Card, dim: int) -> int:
+    """Return the tiles of keys and values that fit in shared memory beside the queries."""
+    return min(STAGES, (card.shared_bytes // (2 * dim) - QUERIES) // (2 * KEYS))
 
 
 def _kernel(
@@ -170,12 +190,14 @@ def _kernel(
     log_total_ref: Any,
     *,
     tiling: Tiling,
-    count: int,
-    block: int,
+    sizes: Sizes,
+    card: Card,
     interpret: bool,
 ) -> None:
     """Attend for one chunk of one row's key head, over one split of the keys."""
-    _, size, both, dim = pages_ref.shape
+    size, dim, count, block = sizes
+    both = pages_ref.shape[1] // dim
+    cores = tensor_cores.of(card, interpret)
     pair, chunk = lax.div(unit, tiling.chunks), lax.rem(unit, tiling.chunks)
     row, head = lax.div(pair, both // 2), lax.rem(pair, both // 2)
     per_tile, band = KEYS // size, pl.ds(0, tiling.height)
@@ -194,11 +216,11 @@ def _kernel(
     elif count == 1:  # The next form would leave an unused iota, whose layout jax cannot infer.
         limit = end
     else:
-        index = as_in_product(lax.broadcasted_iota(jnp.int32, (QUERIES,), 0), interpret)
+        index = cores.as_result(lax.broadcasted_iota(jnp.int32, (QUERIES,), 0))
         limit = length + lax.rem(index + chunk * tiling.height, count) + 1
-    limit = as_in_product(jnp.broadcast_to(jnp.minimum(limit, end), QUERIES), interpret)
+    limit = cores.as_result(jnp.broadcast_to(jnp.minimum(limit, end), QUERIES))
     if sight.earliest is not None:
-        earliest = load_column(sight.earliest.at[row, chunk], interpret)
+        earliest = cores.load_column(sight.earliest.at[row, chunk])
 
     def visible_bits(word: Array) -> Array:
         """Return `[QUERIES]`, with a bit for each of 32 keys. Flags would spill registers."""
@@ -208,7 +230,7 @@ def _kernel(
         if sight.bits is None:
             return bits
         own = word - 2 * lax.div(length, KEYS)
-        in_block = load_column(sight.bits.at[row, chunk, jnp.maximum(own, 0)], interpret)
+        in_block = cores.load_column(sight.bits.at[row, chunk, jnp.maximum(own, 0)])
         return bits | in_block & jnp.where(own >= 0, -1, 0)
 
     def look_up(step: Array) -> list[Array]:
@@ -217,56 +239,71 @@ def _kernel(
         entries = [(start + step) * per_tile + i for i in range(per_tile)]
         return [sight.tables[row, jnp.minimum(jnp.maximum(x, lowest), highest)] for x in entries]
 
+    opening = Pipeline(card, interpret, stages=1, copies=1)
+    tiles = Pipeline(card, interpret, _stages(card, dim), copies=2 * per_tile)
+
     def read(vectors: Any, keys: Any, values: Any, begun: Any, landed: Any) -> tuple[Array, ...]:
         def fetch(step: Array, pages: list[Array]) -> None:
             @pl.when(step < steps)
             def _() -> None:
-                stage = lax.rem(step, STAGES)
-                for i, page in enumerate(pages):
-                    for half, tiles in enumerate((keys, values)):
-                        source = pages_ref.at[page, :, 2 * head + half]
-                        target = tiles.at[stage, pl.ds(i * size, size)]
-                        plgpu.copy_gmem_to_smem(source, target, landed.at[stage])
+                pairs = [
+                    (
+                        pages_ref.at[pl.ds(page * size, size), pl.ds((2 * head + half) * dim, dim)],
+                        target.at[tiles.slot(step), pl.ds(i * size, size)],
+                    )
+                    for i, page in enumerate(pages)
+                    for half, target in enumerate((keys, values))
+                ]
+                tiles.fetch(landed, step, pairs)
 
         def add_tile(step: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
             top, total, mixed = sums
+            slot = tiles.slot(step)
             # The table and the mask are read first, so that their latency passes during the wait.
-            stage, upcoming = lax.rem(step, STAGES), look_up(step + STAGES)
+            upcoming = look_up(step + tiles.stages)
             low, high = (visible_bits(2 * (start + step) + i) for i in (0, 1))
-            plgpu.barrier_wait(landed.at[stage])
-            scores = product_with_rows(vectors, keys.at[stage], interpret)
-            seen = _unpacked(low, high, interpret)
-            scores = jnp.where(seen, scores * math.log2(math.e), xla.MASKED)
+            tiles.wait(landed, step, steps)
+            scores = cores.times_rows([vectors], [keys.at[slot]])
+            scores = jnp.where(_unpacked(low, high, cores), scores * math.log2(math.e), xla.MASKED)
             new_top = jnp.maximum(top, scores.max(axis=1))
-            weights, kept = jnp.exp2(scores - _each_key(new_top)), jnp.exp2(top - new_top)
-            total, mixed = kept * total + weights.sum(axis=1), _each_key(kept, dim) * mixed
-            mixed = add_product(mixed, weights.astype(values.dtype), values.at[stage], interpret)
-            fetch(step + STAGES, upcoming)
+            weights = jnp.exp2(scores - _each_key(new_top))
+            kept = jnp.exp2(top - new_top)
+            total = kept * total + weights.sum(axis=1)
+            spare = keys.at[slot, :, pl.ds(0, KEYS)]  # These keys have been used.
+            mixed = _each_key(kept, dim) * mixed
+            mixed = cores.add_product(mixed, weights.astype(values.dtype), values.at[slot], spare)
+            if not card.has_wgmma:
+                tiles.release()
+            fetch(step + tiles.stages, upcoming)
             return new_top, total, mixed
 
         # The rows below the band hold anything. They affect no other row, and are dropped.
-        plgpu.copy_gmem_to_smem(queries_ref.at[unit], vectors.at[band], begun)
-        pl.loop(0, STAGES)(lambda step: fetch(step, look_up(step)))
-        plgpu.barrier_wait(begun)
+        own = queries_ref.at[pl.ds(unit * tiling.height, tiling.height)]
+        opening.fetch(begun, 0, [(own, vectors.at[band])])
+        pl.loop(0, tiles.stages)(lambda step: fetch(step, look_up(step)))
+        opening.wait(begun, 0, 1)
         zeros = jnp.zeros(QUERIES, jnp.float32)
         sums = (zeros + xla.MASKED / 2, zeros, jnp.zeros((QUERIES, dim), jnp.float32))
-        return lax.fori_loop(0, steps, add_tile, tuple(as_in_product(x, interpret) for x in sums))
+        return lax.fori_loop(0, steps, add_tile, tuple(map(cores.as_result, sums)))
 
-    top, total, mixed = pl.run_scoped(
-        read,
-        _shared((QUERIES, dim), pages_ref.dtype),
-        _shared((STAGES, KEYS, dim), pages_ref.dtype),
-        _shared((STAGES, KEYS, dim), pages_ref.dtype),
-        plgpu.Barrier(),
-        plgpu.Barrier(num_arrivals=2 * per_tile, num_barriers=STAGES),
-    )
-    total = jnp.maximum(total, 1.0)  # It is less only if the query saw no key.
-    log_total_ref[unit, split] = top * math.log(2) + jnp.log(total)
+    def attend_split() -> None:
+        dtype = pages_ref.dtype
+        top, total, mixed = pl.run_scoped(
+            read,
+            pipeline.buffer(card, (QUERIES, dim), dtype, tiling.height),
+            pipeline.buffer(card, (tiles.stages, KEYS, dim), dtype, size),
+            pipeline.buffer(card, (tiles.stages, KEYS, dim), dtype, size),
+            opening.barriers,
+            tiles.barriers,
+        )
+        total = jnp.maximum(total, 1.0)  # It is less only if the query saw no key.
+        log_total_ref[unit, split] = top * math.log(2) + jnp.log(total)
+        outputs = mixed * _each_key(1.0 / total, dim)
+        pipeline.store_rows(card, interpret, out_ref.at[unit, split], outputs)
 
-    def write(staged: Any) -> None:
-        staged[...] = mixed * _each_key(1.0 / total, dim)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staged.at[band], out_ref.at[unit, split])
-        plgpu.wait_smem_to_gmem(0)
+    # The first split always runs, so that even an idle row has an output.
+    pl.when((steps > 0) | (split == 0))(attend_split)
 
-    pl.run_scoped(write, _shared((QUERIES, dim), jnp.float32))  # in the memory that `read` freed
+    @pl.when((steps == 0) & (split > 0))
+    def _() -> None:
+        log_total_ref[unit, split] = cores.as_result(jnp.full(QUERIES, xla.MASKED, jnp.float32))

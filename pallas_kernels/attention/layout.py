@@ -18,6 +18,16 @@ class Visibility(NamedTuple):
     positions: Array  # [B, T] int32: each query's place in its text, which a window counts from
     mask: Array | None = None  # [B, T, M] bool. Keys past the end of the table are never seen.
 
+    @property
+    def block(self) -> int:
+        """The new tokens after the context."""
+        return (self.positions if self.mask is None else self.mask).shape[-1]
+
+    def most_pages(self, size: int, window: int | None) -> int:
+        """Return the most pages of `size` tokens that one row's queries can see."""
+        width = self.page_tables.shape[1]
+        return width if window is None else min(width, -(-(window + self.block - 2) // size) + 1)
+
 
 def value_type(pages: Array) -> jnp.dtype:
     """Pages of uint16 hold the bits of bfloat16."""

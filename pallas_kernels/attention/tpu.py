@@ -13,14 +13,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import (
     ragged_paged_attention,
     ref_ragged_paged_attention,
 )
 
-from pallas_kernels.attention import xla
+from pallas_kernels.attention.folding import Folding
 from pallas_kernels.attention.layout import Visibility
 from pallas_kernels.drawing import round_up
 
@@ -28,28 +28,48 @@ TABLE_BYTES = 2**19  # half of the scalar memory, where the kernel keeps all the
 BUFFER_BYTES, MOST_PAGES = 2**21, 32  # in each of its two buffers
 
 
-def takes(queries: Array, pages: Array, visible: Visibility, window: int | None) -> bool:
-    """Return whether JAX's kernel runs this case."""
-    if visible.mask is not None or pages.dtype not in (jnp.bfloat16, jnp.float32):
-        return False
-    sublanes = pages.shape[2] * pages.dtype.itemsize // 4  # that one token's heads fill
-    tiled = (sublanes in (1, 2, 4) or sublanes % 8 == 0) and pages.shape[3] % 128 == 0
-    width = _width(queries, pages, visible, window)
-    return tiled and 4 * round_up(len(queries), 8) * round_up(width, 128) <= TABLE_BYTES
+def refusal(pages: Array, visible: Visibility, window: int | None) -> str | None:
+    """Return why JAX's kernel does not run this case, if it does not."""
+    if visible.mask is not None:
+        return "the kernel takes no mask"
+    if pages.dtype not in (jnp.bfloat16, jnp.float32):
+        return f"the kernel takes bfloat16 or float32, not {pages.dtype}"
+    heads = (pages.shape[2] // 2, pages.shape[3])
+    folding = Folding.of(*heads, pages.dtype)
+    if (folding.stored_heads, folding.stored_dim) != heads:
+        return f"the kernel takes {heads[0]} heads of {heads[1]} only when they are folded"
+    if not _rows_at_once(pages, visible, window):
+        return "the context is too long for the kernel's page tables"
+    return None
 
 
 def attend(
     queries: Array, pages: Array, visible: Visibility, window: int | None, *, interpret: bool
 ) -> Array:
     """See `paged_attention`."""
-    if not takes(queries, pages, visible, window):
-        return xla.attend(queries, pages, visible, window)
+    rows = len(queries)
+    at_once = _rows_at_once(pages, visible, window)
+    if rows <= at_once:
+        return _attend(queries, pages, visible, window, interpret)
+
+    def grouped(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, -rows % at_once), *[(0, 0)] * (x.ndim - 1)])
+        return padded.reshape(-1, at_once, *x.shape[1:])
+
+    groups = jax.tree.map(grouped, (queries, visible))
+    out = lax.map(lambda x: _attend(x[0], pages, x[1], window, interpret), groups)
+    return lax.collapse(out, 0, 2)[:rows]
+
+
+def _attend(
+    queries: Array, pages: Array, visible: Visibility, window: int | None, interpret: bool
+) -> Array:
     (rows, heads, group, count, dim), size = queries.shape, pages.shape[1]
     # The kernel needs keys in every row, so an idle one runs as if it had no context.
     tables, lengths = visible.page_tables, jnp.maximum(visible.context_lengths, 0)
     if window is not None:  # It reads a table from its start, so we drop the pages before a window.
         skipped = jnp.maximum(lengths - window + 1, 0) // size
-        entries = skipped[:, None] + jnp.arange(_width(queries, pages, visible, window))
+        entries = skipped[:, None] + jnp.arange(visible.most_pages(size, window))
         tables = jnp.take_along_axis(tables, entries, axis=1, mode="clip")
         lengths -= skipped * size
 
@@ -74,12 +94,9 @@ def attend(
     return jnp.where(busy, out.astype(jnp.float32), 0.0)
 
 
-def _width(queries: Array, pages: Array, visible: Visibility, window: int | None) -> int:
-    """Return the most pages that one row's queries can see."""
-    width = visible.page_tables.shape[1]
-    if window is None:
-        return width
-    return min(width, pl.cdiv(window + queries.shape[3] - 2, pages.shape[1]) + 1)
+def _rows_at_once(pages: Array, visible: Visibility, window: int | None) -> int:
+    """Return how many rows' page tables the kernel has room for."""
+    return TABLE_BYTES // (4 * round_up(visible.most_pages(pages.shape[1], window), 128)) // 8 * 8
 
 
 def _reference(window: int | None, tokens: Array, pages: Array, *indices: Array) -> Any:

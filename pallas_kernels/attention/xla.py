@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels import branches
 from pallas_kernels.attention.layout import Visibility, value_type
+from pallas_kernels.drawing import round_up
 
 KEYS_AT_ONCE = 256
 KEYS_OF_ONE_ROW = 128  # On a CPU the time follows the keys that are read, so fewer waste less.
+# On a GPU a step may take this much memory, or a share of the pool, which leaves a quarter free.
+SCRATCH_BYTES, POOL_OVER_SCRATCH = 2**28, 8
 MASKED = -1e30
 
 # A running softmax: the largest score and the total weight `[B, N, G, T, 1]`, and the weighted sum
@@ -17,13 +21,34 @@ MASKED = -1e30
 Sums = tuple[Array, Array, Array]
 
 
-def attend(queries: Array, pages: Array, visible: Visibility, window: int | None) -> Array:
+def attend(
+    queries: Array, pages: Array, visible: Visibility, window: int | None, platform: str
+) -> Array:
     """See `paged_attention`. Pages may also be uint16, holding the bits of bfloat16."""
     if visible.page_tables.shape[1] * pages.shape[1] <= KEYS_OF_ONE_ROW:  # One step reads all.
         return together(queries, pages, visible, window)
     # An accelerator needs all rows at once to be busy. A CPU gains more by skipping keys.
-    cpu, other = (partial(x, window=window) for x in (row_by_row, together))
-    return lax.platform_dependent(queries, pages, visible, cpu=cpu, default=other)
+    form = {"cpu": row_by_row, "gpu": in_branches}.get(platform, together)
+    return form(queries, pages, visible, window)
+
+
+def in_branches(queries: Array, pages: Array, visible: Visibility, window: int | None) -> Array:
+    """Like `together`, but mostly in one step, whose size a branch chooses."""
+    rows, heads, group, count, dim = queries.shape
+    size = pages.shape[1]
+    first, end = _span(visible, size, window)
+    skipped = first // size * size
+    key_bytes = rows * heads * 4 * (dim * pages.dtype.itemsize + 2 * group * count)
+    scratch = max(SCRATCH_BYTES, pages.size * pages.dtype.itemsize // POOL_OVER_SCRATCH)
+    largest = round_up(max(1 << (scratch // key_bytes).bit_length() >> 1, KEYS_AT_ONCE), size)
+
+    def step(sums: Sums, start: Array | int, keys: int) -> Sums:
+        return _step(sums, queries, visible, pages, window, skipped[:, None] + start, keys)
+
+    sizes = (KEYS_AT_ONCE, largest, visible.most_pages(size, window) * size)
+    empty = partial(_empty, lax.collapse(queries, 2, 4))
+    sums = branches.cover(step, empty, (end - skipped).max(), sizes)
+    return _output(sums).reshape(queries.shape)
 
 
 def together(queries: Array, pages: Array, visible: Visibility, window: int | None) -> Array:
@@ -86,46 +111,70 @@ def _add(
     skipped: Array | int = 0,
 ) -> Sums:
     """Take in every key that some row sees, but for the first `skipped`."""
-    tables, lengths, positions, mask = visible
-    (rows, heads, _, count, dim), size, width = queries.shape, pages.shape[1], tables.shape[1]
-    step = min(max(keys_at_once // size, 1), width)  # in pages
-    vectors, keys_at_once = lax.collapse(queries, 2, 4).astype(value_type(pages)), step * size
+    size = pages.shape[1]
+    most = visible.page_tables.shape[1] * size
+    keys = min(max(keys_at_once // size, 1) * size, most)
 
     def add_keys(index: Array, sums: Sums) -> Sums:
-        top, total, mixed = sums
-        chosen = jnp.take(tables, index * step + jnp.arange(step), axis=1, mode="clip")
-        stored = pages.at[chosen].get(mode="promise_in_bounds").reshape(rows, -1, heads, 2, dim)
-        keys, values = lax.bitcast_convert_type(stored, vectors.dtype).transpose(3, 0, 2, 1, 4)
-        places = index * keys_at_once + jnp.arange(keys_at_once)
-        seen = _seen(visible, places, window) & (places < width * size)
-        scores = _product("bnqd,bnsd->bnqs", vectors, keys).reshape(*queries.shape[:-1], -1)
-        scores = lax.collapse(jnp.where(seen[:, None, None], scores, MASKED), 2, 4)
-        new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
-        weights, kept = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        total = kept * total + weights.sum(axis=-1, keepdims=True)
-        return new_top, total, kept * mixed + _product("bnqs,bnsd->bnqd", weights, values)
+        return _step(sums, queries, visible, pages, window, jnp.full((1, 1), index * keys), keys)
 
     flat = jax.tree.map(lambda x: lax.collapse(x, 2, 4), sums)
-    if step == width and isinstance(skipped, int):
+    if keys == most and isinstance(skipped, int):
         flat = add_keys(jnp.int32(0), flat)
     else:
-        busy, block = lengths >= 0, count if mask is None else mask.shape[2]
-        first = jnp.zeros_like(lengths)
-        if window is not None:
-            first = jnp.clip(positions.min(axis=1) - window + 1, 0, lengths)
-        start = jnp.maximum(jnp.where(busy, first, width * size).min(), skipped) // keys_at_once
-        end = jnp.where(busy, jnp.minimum(lengths + block, width * size), 0).max()
-        flat = lax.fori_loop(start, -(-end // keys_at_once), add_keys, flat)
+        first, end = _span(visible, size, window)
+        start = jnp.maximum(jnp.where(visible.context_lengths >= 0, first, most).min(), skipped)
+        flat = lax.fori_loop(start // keys, -(-end.max() // keys), add_keys, flat)
     return jax.tree.map(lambda new, old: new.reshape(old.shape), flat, sums)
 
 
+def _span(visible: Visibility, size: int, window: int | None) -> tuple[Array, Array]:
+    """Return the first key that each row sees, and the end of its keys. Both are 0 if it idles."""
+    tables, lengths, positions, _ = visible
+    first = jnp.zeros_like(lengths)
+    if window is not None:
+        first = jnp.maximum(jnp.minimum(positions.min(axis=1) - window + 1, lengths), 0)
+    end = jnp.minimum(lengths + visible.block, tables.shape[1] * size)
+    return first, jnp.where(lengths >= 0, end, 0)
+
+
+def _step(
+    sums: Sums,
+    queries: Array,
+    visible: Visibility,
+    pages: Array,
+    window: int | None,
+    first: Array,
+    count: int,
+) -> Sums:
+    """Take in `count` keys from `[B or 1, 1]`, where pages start. The sums join G and T."""
+    top, total, mixed = sums
+    rows, heads, *_, dim = queries.shape
+    tables = visible.page_tables
+    size = pages.shape[1]
+    vectors = lax.collapse(queries, 2, 4).astype(value_type(pages))
+    entries = first // size + jnp.arange(-(-count // size))
+    chosen = jnp.take_along_axis(tables, entries, axis=1, mode="clip")
+    stored = pages.at[chosen].get(mode="promise_in_bounds").reshape(rows, -1, heads, 2, dim)
+    keys, values = lax.bitcast_convert_type(stored, vectors.dtype).transpose(3, 0, 2, 1, 4)
+    places = first + jnp.arange(stored.shape[1])
+    seen = _seen(visible, places, window) & (places < tables.shape[1] * size)[:, None]
+    scores = _product("bnqd,bnsd->bnqs", vectors, keys).reshape(*queries.shape[:-1], -1)
+    scores = lax.collapse(jnp.where(seen[:, None, None], scores, MASKED), 2, 4)
+    new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
+    weights = jnp.exp(scores - new_top)
+    kept = jnp.exp(top - new_top)
+    total = kept * total + weights.sum(axis=-1, keepdims=True)
+    return new_top, total, kept * mixed + _product("bnqs,bnsd->bnqd", weights, values)
+
+
 def _seen(visible: Visibility, places: Array, window: int | None) -> Array:
-    """Return `[B, T, S]` for the keys at `[S]` places of every row."""
+    """Return `[B, T, S]` for the keys at `[B or 1, S]` places."""
     _, lengths, positions, mask = visible
     offsets = (places - lengths[:, None])[:, None]  # from the start of the block
     near = busy = (lengths >= 0)[:, None, None]
     if window is not None:
-        near = busy & (places > positions[..., None] - window)
+        near = busy & (places[:, None] > positions[..., None] - window)
     if mask is None:
         return near & (offsets <= jnp.arange(positions.shape[1])[:, None])
     if not mask.shape[2]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels import cards
 from pallas_kernels.cases import Case
 from pallas_kernels.products import grouped_product, matrix_product
 from pallas_kernels.products.operands import FP8, Rows, Weights, round_rows
@@ -31,6 +32,7 @@ BLOCK_FP8 = Storage("block-FP8 W8A8", FP8, 128, rows=FP8)
 BLOCK_FP8_WEIGHTS = Storage("block-FP8 W8A16", FP8, 128)
 FOUR_BITS = Storage("4-bit", jnp.uint8, 128, zeros=True)
 FOUR_BITS_FLOAT32 = Storage("4-bit by float32", jnp.uint8, 128, zeros=True, rows=jnp.float32)
+FOUR_BITS_FLOAT16 = Storage("4-bit by float16", jnp.uint8, 128, zeros=True, rows=jnp.float16)
 SMALL_GROUPS = Storage("4-bit in groups of 32", jnp.uint8, 32)
 INT8_GROUPS = Storage("int8 W8A16 in groups of 64", jnp.int8, 64, zeros=True)
 
@@ -78,14 +80,16 @@ def _case(label: str, storage: Storage, count: int, *shape: int) -> Case:
 def checked(kernels: str) -> list[Case]:
     """Return small cases that between them reach every branch of the kernels.
 
-    Only on a GPU does one multiply FP8 by FP8, which a TPU's compiler may refuse.
+    Only on a GPU that can does one multiply FP8 by FP8, which a TPU's compiler may refuse.
     """
+    fp8 = kernels == "gpu" and cards.current().has_fp8
     return [
         _case("experts", PLAIN, 20, 4, 128, 640),  # Its buffers are refilled.
         _case("experts", INT8, 20, 4, 128, 256),
-        _case("experts", BLOCK_FP8 if kernels == "gpu" else BLOCK_FP8_WEIGHTS, 20, 4, 128, 256),
+        _case("experts", BLOCK_FP8 if fp8 else BLOCK_FP8_WEIGHTS, 20, 4, 128, 256),
         _case("matrix", BLOCK_FP8_WEIGHTS, 130, 128, 384),  # It has two tiles of the full height.
         _case("matrix", FOUR_BITS, 3, 128, 1024),  # Two blocks share its inputs.
+        _case("matrix", FOUR_BITS_FLOAT16, 3, 64, 128),
         _case("matrix", SMALL_GROUPS, 3, 64, 256),
         _case("matrix", INT8_GROUPS, 3, 64, 256),
         _case("experts", FLOAT32, 4, 3, 128, 128),  # Only the TPU's kernels take float32.
@@ -98,9 +102,10 @@ def timed(tiny: bool) -> list[Case]:
     if tiny:
         return [_case("experts", PLAIN, 4, 3, 128, 128), _case("matrix", FOUR_BITS, 4, 128, 128)]
     cases = []
+    fp8 = BLOCK_FP8 if cards.current().has_fp8 else BLOCK_FP8_WEIGHTS
     for tokens in (4, 512):
-        for storage in (PLAIN, BLOCK_FP8):  # Each token makes a row for each of its 8 experts.
+        for storage in (PLAIN, fp8):  # Each token makes a row for each of its 8 experts.
             cases.append(_case("Qwen3-30B-A3B experts", storage, 8 * tokens, 128, 1536, 2048))
-        for storage in (BLOCK_FP8, FOUR_BITS):
+        for storage in (fp8, FOUR_BITS):
             cases.append(_case("Llama-3.1-8B MLP", storage, tokens, 28672, 4096))
     return cases

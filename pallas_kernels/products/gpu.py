@@ -1,126 +1,152 @@
-"""A grouped product for Hopper, in Mosaic GPU.
+"""A grouped product in Mosaic GPU.
 
 A block multiplies one tile of rows by 64 outputs of that tile's expert. The weights are the left
-operand of `wgmma`, as in vLLM's Machete: that side may come from registers, where codes are
-converted, and the other side may be as narrow as 8 tokens. Scales multiply each step's sums.
+operand, as in vLLM's Machete: that side may come from registers, where codes are converted, and
+the other side may be as narrow as 8 tokens. Scales multiply each step's sums.
 """
 
 import math
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.products.hopper import OUTPUTS, Hopper
+from pallas_kernels import cards, pipeline, tensor_cores
+from pallas_kernels.cards import Card
+from pallas_kernels.mosaic_gpu import launch
+from pallas_kernels.pipeline import Pipeline
 from pallas_kernels.products.operands import FP8, Rows, Weights, evens_first
-from pallas_kernels.products.tiles import Tiles, over_tiles, tile_height
+from pallas_kernels.products.tiles import TALLEST, Tiles, over_tiles, tile_height
+from pallas_kernels.tensor_cores import TensorCores
 
+OUTPUTS = tensor_cores.HEIGHT
 STEP = 128  # inputs in one step of a block's loop
 SMALLEST_GROUP = 32
-BUFFER_BYTES = 72 * 1024  # for the steps in flight, so that three blocks fit on an SM
+BLOCKS_ON_A_CORE = 3  # that share its memory
+BLOCKS_TO_FILL = 1.9  # a core, on average
 MOST_STAGES = 8
-BLOCKS_TO_FILL = 256
 FEWEST_STEPS = 4  # in a block that takes only a part of the inputs
-BITS_OF_128 = 0x4300  # as a bfloat16
+TALLEST_FOR_MMA = 64  # Its operands take registers too.
+# A number whose last bit is worth 1, and its bits.
+WHOLE_NUMBERS = {"bfloat16": (128, 0x4300), "float16": (1024, 0x6400)}
 
 
-def takes(rows: Rows, weights: Weights) -> bool:
-    """Tensor cores would round float32, and tiles must divide the matrix."""
-    dtype, inputs, group = rows.values.dtype, rows.values.shape[1], weights.group_size
+def refusal(rows: Rows, weights: Weights) -> str | None:
+    """Return why the kernel does not take these operands, if it does not."""
+    dtype = rows.values.dtype
+    inputs = rows.values.shape[1]
+    group = weights.group_size
     if weights.outputs % OUTPUTS or inputs % STEP:
-        return False
-    if rows.scales is not None:
-        return dtype in (jnp.int8, FP8) and group % STEP == 0
-    whole = group % STEP == 0 or (STEP % group == 0 and group >= SMALLEST_GROUP)
-    return dtype == jnp.bfloat16 and whole and weights.codes.dtype in (dtype, FP8, "int8", "uint8")
+        sizes = f"{weights.outputs} x {inputs}"
+        return f"the kernel takes multiples of {OUTPUTS} x {STEP} weights, not {sizes}"
+    if rows.scales is None and dtype.name not in WHOLE_NUMBERS:
+        return f"the kernel takes bfloat16 or float16, not {dtype}"
+    if dtype == FP8 and not cards.current().has_fp8:
+        return "this card does not multiply FP8 numbers"
+    if weights.codes.dtype not in (dtype, FP8, "int8", "uint8"):
+        return f"the kernel does not multiply {dtype} by {weights.codes.dtype}"
+    within_a_step = rows.scales is None and group >= SMALLEST_GROUP and STEP % group == 0
+    if group % STEP and not within_a_step:
+        return f"the kernel does not take groups of {group}"
+    return None
 
 
 def multiply(rows: Rows, weights: Weights, sizes: Array | None, *, interpret: bool) -> Array:
     """See `products.grouped_product`. Without `sizes`, the stack's only matrix takes every row."""
+    card = cards.current()
     height = tile_height(len(rows.values), len(weights.codes), least=8)
+    height = min(height, TALLEST if card.has_wgmma else TALLEST_FOR_MMA)
     if weights.packed:
         rows = Rows(evens_first(rows.values, STEP))
-    return over_tiles(partial(_launch, weights, height, Hopper(interpret)), rows, sizes, height)
+    return over_tiles(partial(_launch, weights, height, card, interpret), rows, sizes, height)
 
 
-def _parts(blocks: int, steps: int) -> int:
+def _parts(card: Card, blocks: int, steps: int) -> int:
     """Return how many blocks share the inputs (split-K), so that a few tokens fill the chip."""
     parts = 1
-    while blocks * parts < BLOCKS_TO_FILL and steps % (2 * parts) == 0:
+    while blocks * parts < BLOCKS_TO_FILL * card.cores and steps % (2 * parts) == 0:
         if steps // (2 * parts) < FEWEST_STEPS:
             break
         parts *= 2
     return parts
 
 
-def _launch(weights: Weights, height: int, chip: Hopper, rows: Rows, tiles: Tiles) -> Array:
-    x, codes = rows.values, weights.codes
+def _launch(
+    weights: Weights, height: int, card: Card, interpret: bool, rows: Rows, tiles: Tiles
+) -> Array:
+    x = rows.values
+    codes = weights.codes
     strips = weights.outputs // OUTPUTS
-    parts = _parts(len(tiles.experts) * strips, x.shape[1] // STEP)
+    parts = _parts(card, len(tiles.experts) * strips, x.shape[1] // STEP)
     steps = x.shape[1] // STEP // parts
     halves = 2 if weights.packed else 1
     width = STEP // halves
     stage_bytes = height * STEP * x.itemsize + OUTPUTS * width * codes.itemsize
-    stages = min(steps, MOST_STAGES, max(BUFFER_BYTES // stage_bytes, 2))
+    stages = min(steps, MOST_STAGES, max(card.shared_bytes // BLOCKS_ON_A_CORE // stage_bytes, 2))
+    ahead = Pipeline(card, interpret, stages, copies=1 + halves)
+    cores = tensor_cores.of(card, interpret)
+    # Before Hopper, only a matrix can be copied from. This view costs nothing.
+    flat = replace(weights, codes=lax.collapse(codes, 0, 2))
     # Each step reads the scales of one group, so those of a group are put side by side.
     rows = Rows(x, None if rows.scales is None else rows.scales.T)
-    operands, structure = jax.tree.flatten((tiles, rows, weights))
+    operands, structure = jax.tree.flatten((tiles, rows, flat))
 
-    def grouped_product_gpu(*refs: Any) -> None:
-        *inputs, out_ref, x_buffer, codes_buffer, arrived = refs
-        tiles, rows, weights = jax.tree.unflatten(structure, inputs)
-        block = lax.axis_index("block")
-        tile, strip = lax.div(block, parts * strips), lax.rem(block, strips)
-        part = lax.rem(lax.div(block, strips), parts)
+    def kernel(unit: Array, strip: Array, *refs: Any) -> None:
+        tiles, rows, stack = jax.tree.unflatten(structure, refs[: len(operands)])
+        out_ref, x_buffer, codes_buffer, *landed = refs[len(operands) :]
+        tile = lax.div(unit, parts)
+        part = lax.rem(unit, parts)
 
         @pl.when(tile < tiles.used[0])
         def _() -> None:
-            tokens, outputs = pl.ds(tile * height, height), pl.ds(strip * OUTPUTS, OUTPUTS)
+            tokens = pl.ds(tile * height, height)
+            outputs = pl.ds(strip * OUTPUTS, OUTPUTS)
             expert = tiles.experts[tile]
+            in_stack = pl.ds((expert * strips + strip) * OUTPUTS, OUTPUTS)
 
-            def fetch(step: Array, slot: Array) -> None:
-                at, done = part * steps + step, arrived.at[slot]
-                own = weights.codes.at[expert, outputs, pl.ds(at * width, width)]
-                plgpu.copy_gmem_to_smem(own, codes_buffer.at[slot], done)
+            def fetch(step: Array) -> None:
+                at = part * steps + step
+                slot = ahead.slot(step)
+                pairs = [
+                    (stack.codes.at[in_stack, pl.ds(at * width, width)], codes_buffer.at[slot])
+                ]
                 for half in range(halves):
                     own = rows.values.at[tokens, pl.ds((at * halves + half) * width, width)]
-                    plgpu.copy_gmem_to_smem(own, x_buffer.at[slot, half], done)
+                    pairs.append((own, x_buffer.at[slot, half]))
+                ahead.fetch(landed, step, pairs)
 
             def add_step(step: Array, total: Array) -> Array:
-                slot = lax.rem(step, stages)
-                factors = _Factors(
-                    chip, rows, weights, expert, outputs, tokens, part * steps + step
-                )
-                plgpu.barrier_wait(arrived.at[slot])
-                lefts = factors.convert(codes_buffer.at[slot], x.dtype)
-                sums = chip.multiply(lefts, [x_buffer.at[slot, half] for half in range(halves)])
+                slot = ahead.slot(step)
+                factors = _Factors(cores, rows, stack, expert, outputs, tokens, part * steps + step)
+                ahead.wait(landed, step, steps)
+                lefts = factors.convert(codes_buffer.at[slot], card)
+                sums = cores.times_rows(lefts, [x_buffer.at[slot, half] for half in range(halves)])
 
                 @pl.when(step + stages < steps)
                 def _() -> None:
-                    plgpu.commit_smem()  # Every warp must have read the slot before it is refilled.
-                    fetch(step + stages, slot)
+                    ahead.release()
+                    fetch(step + stages)
 
                 return total + factors.scale(sums.astype(jnp.float32))
 
-            lax.fori_loop(0, stages, lambda step, _: fetch(step, step), None)
-            total = lax.fori_loop(0, steps, add_step, chip.zeros(height))
-            chip.store_transposed(out_ref.at[part, tokens, outputs], total)
+            pl.loop(0, stages)(fetch)
+            zeros = cores.as_result(jnp.zeros((OUTPUTS, height), jnp.float32))
+            total = lax.fori_loop(0, steps, add_step, zeros)
+            cores.store_transposed(out_ref.at[part, tokens, outputs], total)
 
-    sums = chip.kernel(
-        grouped_product_gpu,
-        blocks=len(tiles.experts) * parts * strips,
-        out=(parts, len(x), weights.outputs),
-        scratch=[
-            chip.buffer((stages, halves, height, width), x.dtype),
-            chip.buffer((stages, OUTPUTS, width), codes.dtype),
-            plgpu.Barrier(num_arrivals=1 + halves, num_barriers=stages),
-        ],
-    )(*operands)
-    return sums.sum(0)
+    scratch = [
+        pipeline.buffer(card, (stages, halves, height, width), x.dtype),
+        pipeline.buffer(card, (stages, OUTPUTS, width), codes.dtype),
+        *ahead.barriers,
+    ]
+    grid = (len(tiles.experts) * parts, strips)
+    out = (parts, len(x), weights.outputs)
+    sums = launch(kernel, "grouped_product_gpu", grid, out, interpret, scratch)(*operands)
+    return reduce(jnp.add, jnp.unstack(sums))  # XLA fuses this into what follows, unlike a `sum`.
 
 
 class _Factors:
@@ -128,7 +154,7 @@ class _Factors:
 
     def __init__(
         self,
-        chip: Hopper,
+        cores: TensorCores,
         rows: Rows,
         weights: Weights,
         expert: Array,
@@ -137,32 +163,37 @@ class _Factors:
         step: Array,
     ):
         size = weights.group_size or STEP
-        first, count = lax.div(step * STEP, size), math.ceil(STEP / size)
+        first = lax.div(step * STEP, size)
+        count = math.ceil(STEP / size)
+        self.cores = cores
+        self.dtype = rows.values.dtype
+        left = cores.left_layout(self.dtype)
 
-        def read(ref: Any) -> list[Array]:
+        def read(ref: Any, *layout: Any) -> list[Array]:
             groups = range(0 if ref is None else count)
-            return [chip.load_column(ref.at[expert, outputs, first + i]) for i in groups]
+            return [cores.load_column(ref.at[expert, outputs, first + i], *layout) for i in groups]
 
-        self.chip = chip
-        self.scales, self.zeros = read(weights.scales), read(weights.zeros)
+        self.scales = read(weights.scales) if count == 1 else read(weights.scales, left)
+        self.zeros = read(weights.zeros, left)
         self.of_tokens = None
         if rows.scales is not None:
-            self.of_tokens = chip.load_row(rows.scales.at[first, tokens])
+            self.of_tokens = cores.load_row(rows.scales.at[first, tokens])
 
-    def convert(self, codes_ref: Any, dtype: jnp.dtype) -> list[Any]:
+    def convert(self, codes_ref: Any, card: Card) -> list[Any]:
         """Return the left operands: the codes where they lie, or else their values in registers."""
+        dtype = self.dtype
         if codes_ref.dtype == dtype:
             return [codes_ref]
-        codes = self.chip.load_tile(codes_ref)
-        # bfloat16 holds every code, and every difference of two integer codes, exactly.
+        codes = self.cores.load(codes_ref, self.cores.left_layout(dtype))
+        # Both 16-bit types hold every code, and every difference of two integer codes, exactly.
         offset = 0
         if codes.dtype == jnp.uint8:
-            # Four bits in the mantissa of 128 read as 128 plus the code, with no conversion.
-            wide, offset = codes.astype(jnp.uint16), 128
-            bits = [wide & 15 | BITS_OF_128, wide >> 4 | BITS_OF_128]
-            values = [lax.bitcast_convert_type(half, dtype) for half in bits]
-        elif codes.dtype == FP8:  # Hopper converts FP8 only to float16.
-            values = [codes.astype(jnp.float16).astype(jnp.float32).astype(dtype)]
+            # Four bits in the mantissa of `offset` read as that plus the code, with no conversion.
+            offset, bits = WHOLE_NUMBERS[dtype.name]
+            wide = codes.astype(jnp.uint16)
+            values = [lax.bitcast_convert_type(x | bits, dtype) for x in (wide & 15, wide >> 4)]
+        elif codes.dtype == FP8:
+            values = [_from_fp8(codes, card).astype(jnp.float32).astype(dtype)]
         else:
             values = [codes.astype(dtype)]
         if self.zeros:
@@ -190,3 +221,13 @@ class _Factors:
             later = lax.broadcasted_iota(jnp.int32, shape, 1) >= i * shape[1] // len(columns)
             tile = lax.select(later, other, tile)
         return tile
+
+
+def _from_fp8(codes: Array, card: Card) -> Array:
+    """Return float16, the only type that a card converts FP8 to. Ampere has no such instruction."""
+    if card.has_fp8:
+        return codes.astype(jnp.float16)
+    bits = lax.bitcast_convert_type(codes, jnp.uint8).astype(jnp.uint16)
+    size = bits & 0x7F
+    nan = (size + 1) & 0x80  # Only the largest code carries into the exponent's fifth bit.
+    return 256 * lax.bitcast_convert_type((bits & 0x80) << 8 | (size | nan) << 7, jnp.float16)

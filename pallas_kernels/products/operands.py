@@ -14,8 +14,15 @@ FP8 = jnp.float8_e4m3fn
 class Rows(NamedTuple):
     """Activations. The type of their values is the type in which the product is taken."""
 
-    values: Array  # [M, I]: bfloat16 or float32, or else codes of the same type as the weights'
+    values: Array  # [M, I]: floats, or else 8-bit codes of the same type as the weights'
     scales: Array | None = None  # float32 [M, G] for codes, with the same groups as the weights
+
+    def expand(self) -> Array:
+        """Return the float32 numbers that the rows stand for."""
+        values = self.values.astype(jnp.float32)
+        if self.scales is None:
+            return values
+        return values * jnp.repeat(self.scales, values.shape[1] // self.scales.shape[1], axis=1)
 
 
 @jax.tree_util.register_dataclass
@@ -41,6 +48,10 @@ class Weights:
         """Whether it takes more than a cast of the codes, and a scale for each output."""
         grouped = self.scales is not None and self.scales.shape[-1] > 1
         return grouped or self.packed or self.zeros is not None
+
+    def multiplies_as_stored(self, rows: Rows) -> bool:
+        """Return whether the product with these rows needs not even a cast of the codes."""
+        return not self.needs_expanding and self.codes.dtype == rows.values.dtype
 
     def expand(self, inputs: int) -> Array:
         """Return the float32 weights, whose last axis has the length `inputs`."""

@@ -25,6 +25,11 @@ def tile_height(rows: int, experts: int, least: int) -> int:
     return min(max(1 << (share - 1).bit_length(), least), TALLEST)
 
 
+def owners(ends: Array, count: int) -> Array:
+    """Return the run that each of `count` places lies in. The last also owns all that follows."""
+    return (ends[:-1] <= jnp.arange(count)[:, None]).sum(1, dtype=jnp.int32)
+
+
 def over_tiles(
     multiply: Callable[[Rows, Tiles], Array], rows: Rows, sizes: Array | None, height: int
 ) -> Array:
@@ -38,9 +43,6 @@ def over_tiles(
         padded = jax.tree.map(lambda x: jnp.pad(x, ((0, -total % height), (0, 0))), rows)
         tiles = Tiles(jnp.zeros(count, jnp.int32), jnp.full(1, count, jnp.int32))
         return multiply(padded, tiles)[:total]
-
-    def owners(ends: Array, count: int) -> Array:
-        return (ends[:-1] <= jnp.arange(count)[:, None]).sum(1, dtype=jnp.int32)
 
     room = (total + min(len(sizes), total) * (height - 1)) // height
     counts = -(-sizes // height)

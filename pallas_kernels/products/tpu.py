@@ -23,15 +23,21 @@ WEIGHT_BYTES = 2**21  # in one block, which the pipeline holds twice
 VMEM_MARGIN = 2**23  # for converted codes and sums
 
 
-def takes(rows: Rows, weights: Weights) -> bool:
-    """Tiles and groups must fill whole registers."""
-    dtype, inputs = rows.values.dtype, rows.values.shape[1]
-    if weights.outputs % LANES or inputs % LANES or weights.group_size % LANES:
-        return False
-    if weights.scales is None:
-        return dtype == weights.codes.dtype and dtype in (jnp.bfloat16, jnp.float32)
-    known = dtype in (jnp.bfloat16, jnp.float32, jnp.int8, FP8)
-    return known and weights.codes.dtype in (FP8, jnp.int8, jnp.uint8)
+def refusal(rows: Rows, weights: Weights) -> str | None:
+    """Return why the kernels do not take these operands, if they do not."""
+    dtype = rows.values.dtype
+    inputs = rows.values.shape[1]
+    if weights.outputs % LANES or inputs % LANES:
+        sizes = f"{weights.outputs} x {inputs}"
+        return f"the kernel takes multiples of {LANES} x {LANES} weights, not {sizes}"
+    if weights.group_size % LANES:
+        return f"the kernel does not take groups of {weights.group_size}"
+    if dtype not in (jnp.bfloat16, jnp.float32, jnp.int8, FP8):
+        return f"the kernel takes bfloat16 or float32, not {dtype}"
+    codes = (dtype,) if weights.scales is None else (FP8, jnp.int8, jnp.uint8)
+    if weights.codes.dtype not in codes:
+        return f"the kernel does not multiply {dtype} by {weights.codes.dtype}"
+    return None
 
 
 def multiply(rows: Rows, weights: Weights, sizes: Array | None, *, interpret: bool) -> Array:

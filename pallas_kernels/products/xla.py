@@ -22,7 +22,8 @@ def _einsum(spec: str, left: Array, right: Array) -> Array:
     return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=sums)
 
 
-def _at_once(rows: Rows, weights: Weights) -> Array:
+def at_once(rows: Rows, weights: Weights) -> Array:
+    """Multiply by one matrix, which this may expand whole."""
     x, codes, scales = rows.values, weights.codes, weights.scales
     if not weights.needs_expanding:
         sums = _einsum("mi,oi->mo", x, codes)
@@ -34,7 +35,7 @@ def _at_once(rows: Rows, weights: Weights) -> Array:
             Weights(half.astype(jnp.int8), scales, weights.zeros, weights.group_size // 2)
             for half in (codes & 15, codes >> 4)
         )
-        return _at_once(Rows(x[:, 0::2]), low) + _at_once(Rows(x[:, 1::2]), high)
+        return at_once(Rows(x[:, 0::2]), low) + at_once(Rows(x[:, 1::2]), high)
     if rows.scales is None:
         return _einsum("mi,oi->mo", x, weights.expand(x.shape[1]))
     assert scales is not None
@@ -52,7 +53,7 @@ def matrix_product(rows: Rows, weights: Weights, cpu: bool = False) -> Array:
     each = inputs if rows.scales is None else max(inputs, rows.scales.size // 4)
     size = max((VALUES_AT_ONCE_ON_CPU if cpu else VALUES_AT_ONCE) // each // 16, 1) * 16
     if size >= weights.outputs or not weights.needs_expanding:
-        return _at_once(rows, weights)
+        return at_once(rows, weights)
 
     def step(index: Array, out: Array) -> Array:
         start = jnp.minimum(index * size, weights.outputs - size)  # The last step overlaps.
@@ -60,7 +61,7 @@ def matrix_product(rows: Rows, weights: Weights, cpu: bool = False) -> Array:
         if cpu:  # Unless FP8 codes depend on the step, XLA converts all of them ahead of the loop.
             whole, start = lax.optimization_barrier((whole, start))
         part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), whole)
-        return lax.dynamic_update_slice_in_dim(out, _at_once(rows, part), start, axis=1)
+        return lax.dynamic_update_slice_in_dim(out, at_once(rows, part), start, axis=1)
 
     empty = jnp.zeros((count, weights.outputs), jnp.float32)
     return lax.fori_loop(0, -(-weights.outputs // size), step, empty)
@@ -74,7 +75,7 @@ def grouped_product(rows: Rows, weights: Weights, sizes: Array) -> Array:
         def step(tile: Array, out: Array) -> Array:
             own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, tile * height, height), padded)
             expert = jax.tree.map(lambda x: x[tiles.experts[tile]], weights)
-            return lax.dynamic_update_slice_in_dim(out, _at_once(own, expert), tile * height, 0)
+            return lax.dynamic_update_slice_in_dim(out, at_once(own, expert), tile * height, 0)
 
         empty = jnp.zeros((len(padded.values), weights.outputs), jnp.float32)
         return lax.fori_loop(0, tiles.used[0], step, empty)

@@ -15,7 +15,7 @@ def describe(tiny: bool, kernels: str = "auto") -> Json:
     if device.platform == "cpu" and not tiny:
         raise RuntimeError("JAX finds no accelerator here. To rehearse on the CPU, pass --tiny.")
     for group in verdicts.GROUPS:
-        native = backends.native_for(group)
+        native = backends.native_implementation(group)
         if "xla" not in (kernels, native) and not verdicts.file_of(native, group).exists():
             # Should the check end this process, later steps find this verdict, and take XLA.
             verdicts.store(native, "the check crashed, or was stopped", group)

@@ -32,7 +32,7 @@ def measure_model_ops(group: str, tiny: bool) -> Results:
 
 def _group(group: str, checks: Callable[[str, bool], Iterator[Check]], tiny: bool) -> Results:
     yield device.describe(tiny)
-    native = backends.native_for(group)
+    native = backends.native_implementation(group)
     if native != "xla":
         problem = verdicts.problem(native, group)
         yield {"self_check": {"error": problem} if problem else "passed"}

@@ -21,6 +21,7 @@ from pallas_kernels.mosaic_gpu import load_as
 HEIGHT = 64  # of a left operand, and of a result
 
 _RESULT: Any = plgpu.Layout.WGMMA
+_NEWER: Any = plgpu  # for the names that jax 0.10 lacks
 
 
 @dataclass(frozen=True)
@@ -93,38 +94,43 @@ class Wgmma(TensorCores):
 
 
 class Mma(TensorCores):
-    """Both operands are first read into registers."""
+    """Both operands are first read into registers.
+
+    Every warp holds all of the right one, so a product goes in parts, lest registers spill.
+    """
 
     def times_rows(self, lefts: Sequence[Any], rights: Sequence[Any]) -> Array:
-        shape = (HEIGHT, rights[0].shape[0])
-        sums = self.as_result(jnp.zeros(shape, _sum_type(rights[0].dtype)))
+        dtype = rights[0].dtype
+        sums = self.as_result(jnp.zeros((HEIGHT, rights[0].shape[0]), _sum_type(dtype)))
         for left, right in zip(lefts, rights, strict=True):
-            sums = self._add(sums, left, right, transposed=True)
+            for part in _parts(right.shape[1], 128 // dtype.itemsize):  # A ref is cut at its tiles.
+                own = left[:, part] if isinstance(left, Array) else self._left(left.at[:, part])
+                sums = self._add(sums, own, right.at[:, part], transposed=True)
         return sums
 
     def add_product(self, start: Array, left: Array, right_ref: Any, spare_ref: Any) -> Array:
         spare_ref[...] = left  # Mosaic cannot turn a result into a left operand in registers.
-        return self._add(start, spare_ref, right_ref, transposed=False)
+        left = self._left(spare_ref)
+        for part in _parts(left.shape[1], 16):
+            start = self._add(start, left[:, part], right_ref.at[part], transposed=False)
+        return start
 
     def left_layout(self, dtype: DTypeLike) -> Any:
-        return _RESULT if self.plain else _mma_layout("MMA_LHS", dtype)
+        return _RESULT if self.plain else _NEWER.Layout.MMA_LHS(jnp.dtype(dtype))
 
-    def _add(self, sums: Array, left: Any, right_ref: Any, transposed: bool) -> Array:
+    def _left(self, ref: Any) -> Array:
+        return self.load(ref, self.left_layout(ref.dtype), optimized=True)
+
+    def _add(self, sums: Array, left: Array, right_ref: Any, transposed: bool) -> Array:
         if self.plain:
-            return sums + _dot(left[...], right_ref[...].T if transposed else right_ref[...])
-        dtype = right_ref.dtype
-        if not isinstance(left, Array):
-            left = self.load(left, self.left_layout(dtype), optimized=True)
+            return sums + _dot(left, right_ref[...].T if transposed else right_ref[...])
+        layout = _NEWER.Layout.MMA_RHS(right_ref.dtype)
         right_ref = right_ref.transpose((1, 0)) if transposed else right_ref
-        right = self.load(right_ref, _mma_layout("MMA_RHS", dtype), optimized=True)
-        return _NEWER.mma(sums, left, right)
+        return _NEWER.mma(sums, left, self.load(right_ref, layout, optimized=True))
 
 
-_NEWER: Any = plgpu  # for the names that jax 0.10 lacks
-
-
-def _mma_layout(name: str, dtype: DTypeLike) -> Any:
-    return _NEWER.Layout[name](jnp.dtype(dtype))
+def _parts(length: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
 def _sum_type(operands: DTypeLike) -> jnp.dtype:

@@ -194,6 +194,8 @@ class _Factors:
             values = [lax.bitcast_convert_type(x | bits, dtype) for x in (wide & 15, wide >> 4)]
         elif codes.dtype == FP8:
             values = [_from_fp8(codes, card).astype(jnp.float32).astype(dtype)]
+        elif card.capability < cards.HOPPER:  # Mosaic's direct conversion needs Hopper.
+            values = [_from_int8(codes).astype(jnp.float32).astype(dtype)]
         else:
             values = [codes.astype(dtype)]
         if self.zeros:
@@ -231,3 +233,10 @@ def _from_fp8(codes: Array, card: Card) -> Array:
     size = bits & 0x7F
     nan = (size + 1) & 0x80  # Only the largest code carries into the exponent's fifth bit.
     return 256 * lax.bitcast_convert_type((bits & 0x80) << 8 | (size | nan) << 7, jnp.float16)
+
+
+def _from_int8(codes: Array) -> Array:
+    """Return float16, by putting the code plus 128 in the mantissa of a larger number."""
+    offset, bits = WHOLE_NUMBERS["float16"]
+    raised = lax.bitcast_convert_type(codes, jnp.uint8).astype(jnp.uint16) ^ (bits | 128)
+    return lax.bitcast_convert_type(raised, jnp.float16) - (offset + 128)

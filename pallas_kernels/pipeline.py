@@ -17,10 +17,18 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.cards import Card
 
+TILE_BYTES = 128  # the widest swizzle
+
 _NEWER: Any = plgpu  # for the names that jax 0.10 lacks
 
 
-def buffer(card: Card, shape: tuple[int, ...], dtype: DTypeLike, rows: int = 0) -> Any:
+def buffer(
+    card: Card,
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    rows: int = 0,
+    tile_bytes: int = TILE_BYTES,
+) -> Any:
     """Return shared memory that is swizzled against bank conflicts, in tiles of 8 rows.
 
     One copy fills `rows` rows of it, or by default all.
@@ -29,7 +37,7 @@ def buffer(card: Card, shape: tuple[int, ...], dtype: DTypeLike, rows: int = 0) 
     width = shape[-1] * size
     if not card.has_tma:  # Each of the four warps must get the same number of whole tiles.
         width = width * math.gcd((rows or shape[-2]) // 8, 4) // 4
-    swizzle = min(width, 128)
+    swizzle = min(width, tile_bytes)
     tiling = plgpu.TilingTransform((8, swizzle // size))
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
 

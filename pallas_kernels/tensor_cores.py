@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.cards import Card
 from pallas_kernels.mosaic_gpu import load_as
+from pallas_kernels.pipeline import TILE_BYTES
 
 HEIGHT = 64  # of a left operand, and of a result
 
@@ -27,6 +28,7 @@ _NEWER: Any = plgpu  # for the names that jax 0.10 lacks
 @dataclass(frozen=True)
 class TensorCores(ABC):
     plain: bool  # whether arrays and `jnp.dot` stand in for the layouts and the instruction
+    tile_bytes: int  # the width of the tiles of its operands' buffers, at most
 
     @abstractmethod
     def times_rows(self, lefts: Sequence[Any], rights: Sequence[Any]) -> Array:
@@ -103,7 +105,7 @@ class Mma(TensorCores):
         dtype = rights[0].dtype
         sums = self.as_result(jnp.zeros((HEIGHT, rights[0].shape[0]), _sum_type(dtype)))
         for left, right in zip(lefts, rights, strict=True):
-            for part in _parts(right.shape[1], 128 // dtype.itemsize):  # A ref is cut at its tiles.
+            for part in _parts(right.shape[1], self.tile_bytes // dtype.itemsize):
                 own = left[:, part] if isinstance(left, Array) else self._left(left.at[:, part])
                 sums = self._add(sums, own, right.at[:, part], transposed=True)
         return sums
@@ -142,8 +144,8 @@ def _dot(left: Array, right: Array) -> Array:
     return left.astype(dtype) @ right.astype(dtype)
 
 
-def of(card: Card, interpret: bool) -> TensorCores:
+def of(card: Card, interpret: bool, tile_bytes: int = TILE_BYTES) -> TensorCores:
     """The interpreter has no `mma`, and before jax 0.12 no layouts and too little of `wgmma`."""
     if card.has_wgmma:
-        return Wgmma(plain=interpret and jax.__version_info__ < (0, 12))
-    return Mma(plain=interpret)
+        return Wgmma(plain=interpret and jax.__version_info__ < (0, 12), tile_bytes=tile_bytes)
+    return Mma(plain=interpret, tile_bytes=tile_bytes)

@@ -91,7 +91,9 @@ class Chip(NamedTuple):
 
     def calls_in_round(self, plan: Plan) -> int:
         """Every kernel runs once for each sampled draft, and once more for the verifier."""
-        return (self.calls_to_settle + 2) * (1 if plan.verification == "coupled" else plan.shape.nodes + 1)
+        return (self.calls_to_settle + 2) * (
+            1 if plan.verification == "coupled" else plan.shape.nodes + 1
+        )
 
     @contextmanager
     def as_default_device(self) -> Iterator[None]:

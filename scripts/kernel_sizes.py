@@ -26,6 +26,7 @@ ATTENTION = [
     case("tree level, 7 heads of 64", Heads(2, 7, 64), [4096] * 8, 8, tree=40),
     case("prefill of 65, 3 heads, window", Heads(8, 3, 128), [16_384] * 32, 65, window=4096),
     case("tree of 48, heads of 256, window", Heads(4, 2, 256), [16_384], 48, tree=48, window=1024),
+    case("tree of 32, heads of 256", Heads(4, 2, 256), [16_384], 32, tree=32),
 ]
 
 

@@ -197,7 +197,9 @@ def _kernel(
     """Attend for one chunk of one row's key head, over one split of the keys."""
     size, dim, count, block = sizes
     both = pages_ref.shape[1] // dim
-    cores = tensor_cores.of(card, interpret)
+    # `mma` takes a tile's width at a time, and wide heads leave registers for only half of one.
+    tile_bytes = pipeline.TILE_BYTES // (1 if card.has_wgmma or dim <= 128 else 2)
+    cores = tensor_cores.of(card, interpret, tile_bytes)
     pair, chunk = lax.div(unit, tiling.chunks), lax.rem(unit, tiling.chunks)
     row, head = lax.div(pair, both // 2), lax.rem(pair, both // 2)
     per_tile, band = KEYS // size, pl.ds(0, tiling.height)
@@ -287,12 +289,12 @@ def _kernel(
         return lax.fori_loop(0, steps, add_tile, tuple(map(cores.as_result, sums)))
 
     def attend_split() -> None:
-        dtype = pages_ref.dtype
+        buffer = partial(pipeline.buffer, card, dtype=pages_ref.dtype, tile_bytes=tile_bytes)
         top, total, mixed = pl.run_scoped(
             read,
-            pipeline.buffer(card, (QUERIES, dim), dtype, tiling.height),
-            pipeline.buffer(card, (tiles.stages, KEYS, dim), dtype, size),
-            pipeline.buffer(card, (tiles.stages, KEYS, dim), dtype, size),
+            buffer((QUERIES, dim), rows=tiling.height),
+            buffer((tiles.stages, KEYS, dim), rows=size),
+            buffer((tiles.stages, KEYS, dim), rows=size),
             opening.barriers,
             tiles.barriers,
         )

@@ -19,7 +19,7 @@ Step = Callable[[Value, Array | int, int], Value]
 
 
 def cover(
-    step: Step[Value], empty: Callable[[], Value], needed: Array, sizes: tuple[int, int, int]
+    units: str, step: Step[Value], empty: Callable[[], Value], needed: Array, sizes: tuple[int, int, int]
 ) -> Value:
     """Take steps over at least the first `needed` units. If they fit, that is a single step.
 
@@ -33,8 +33,7 @@ def cover(
         singles.insert(0, max(-(-singles[0] // GROWTH), smallest))
 
     def single(size: int) -> Value:
-        with jax.named_scope(f"up_to_{size}"):
-            return step(empty(), 0, size)
+        return step(empty(), 0, size)
 
     def several() -> Value:
         if most > MOST_STEPS * largest:
@@ -42,12 +41,15 @@ def cover(
             return lax.fori_loop(0, count, lambda i, x: step(x, i * largest, largest), empty())
         done = step(empty(), 0, largest)
         for start in range(largest, most, largest):
-            done = lax.cond(needed > start, partial(_at, step, start, largest), lambda x: x, done)
+            with jax.named_scope(f"{units}_past_{start}"):
+                done = lax.cond(needed > start, partial(_at, step, start, largest), lambda x: x, done)
         return done
 
     options: list[Callable[[], Value]] = [partial(single, size) for size in singles]
     options += [several] if most > largest else []
-    return lax.switch(sum(needed > size for size in singles), options)
+    # Profiles show these names, and `scripts/gpu_budget.py` chooses its branch by them.
+    with jax.named_scope("_".join([units, "up_to", *map(str, singles)])):
+        return lax.switch(sum(needed > size for size in singles), options)
 
 
 def _at(step: Step[Value], start: int, size: int, done: Value) -> Value:

@@ -37,25 +37,42 @@ DRAFT_VOCAB, BLOCK_LAYERS = 32000, 5
 
 class Deployment(NamedTuple):
     config: dict[str, Any]  # as in transformers' config.json
-    codes: Any = None  # the type of the quantized weights
+    codes: Any = None  # the type of the quantized weights; uint8 holds two of 4 bits
     head: HeadLayout = HeadLayout.EAGLE3
     quarot: bool = False  # whether the head undoes a rotation
+    dtype: Any = jnp.bfloat16
+    group_size: int | None = None  # of quantized weights; by default a whole row
 
 
-class ByRow(Scheme):
-    """Quantizes the projections, with a scale for each row."""
+class Quantizing(Scheme):
+    """Quantizes the projections. Codes of 4 bits have zero points, as AWQ's do."""
 
-    def __init__(self, codes: Any):
-        self.codes = codes
+    def __init__(self, case: Deployment):
+        self.case = case
 
     def read(
         self, tensors: Tensors, name: str, outputs: int, inputs: int, dtype: jnp.dtype
     ) -> Weight:
-        if self.codes is None or not name.endswith("_proj"):
+        if self.case.codes is None or not name.endswith("_proj"):
             return super().read(tensors, name, outputs, inputs, dtype)
-        codes, scales = np.zeros((outputs, inputs), self.codes), np.ones((outputs, 1), np.float32)
-        matrix = arrays.quantized(codes, scales, None, None, inputs, inputs, dtype)
-        return replace(matrix, int8_inputs=self.codes == np.int8)
+        size = self.case.group_size or inputs
+        packed = self.case.codes == np.uint8
+        codes = np.zeros((outputs, inputs // (1 + packed)), self.case.codes)
+        scales = np.ones((outputs, inputs // size), np.float32)
+        zeros = scales.astype(np.int8) if packed else None
+        matrix = arrays.quantized(codes, scales, zeros, None, inputs, size, dtype)
+        return replace(matrix, int8_inputs=self.case.codes == np.int8)
+
+
+class Abstract(Shards):
+    """Gives shapes in the place of arrays on one device."""
+
+    def place(self, tree: Any, axis: int | None = None, rank: int = 2) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+    def stack(self, size: int, read: Callable[[range], Any]) -> Any:
+        one = self.place(read(range(1)))
+        return jax.tree.map(lambda x: x.update(shape=(size, *x.shape[1:])), one)
 
 
 def build(
@@ -63,15 +80,17 @@ def build(
     kernels: Kernels,
     mesh: Mesh | None = None,
     layers: int | None = None,
+    abstract: bool = False,
     fill: Callable[[Any], Any] = lambda module: module,
 ) -> Models:
     """Return the model with a head. `fill` may give each module weights of its own."""
-    whole, shards = model_config(case.config), Shards(mesh)
+    whole = model_config(case.config)
+    shards = (Abstract if abstract else Shards)(mesh)
     few: dict[str, Any] = {"num_hidden_layers": 1}
     if whole.recurrent:
         few = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     one = model_config(case.config | few)
-    verifier = fill(build_decoder(one, Builder(Zeros(), jnp.bfloat16, ByRow(case.codes), shards)))
+    verifier = fill(build_decoder(one, Builder(Zeros(), case.dtype, Quantizing(case), shards)))
     depth, (first, last) = layers or whole.num_layers, (verifier.layers[i] for i in (0, -1))
     own = tuple(i for i in whole.recurrent.layers if i < depth) if whole.recurrent else ()
     recurrent = verifier.config.recurrent and replace(verifier.config.recurrent, layers=own)
@@ -82,7 +101,7 @@ def build(
     verifier.layers = nnx.List(
         [*(fill(first if i in own else last) for i in range(depth - 1)), last]
     )
-    builder = Builder(Zeros(), jnp.bfloat16, None, shards)
+    builder = Builder(Zeros(), case.dtype, None, shards)
     if case.head is HeadLayout.MTP:
         built_in = build_mtp(mtp_config(replace(whole, num_layers=depth)), builder, verifier)
         built_in.head = fill(built_in.head)
@@ -100,7 +119,8 @@ def build(
         raw |= {"block_size": 7, "mask_token_id": 0, "markov_rank": 256}
         raw |= {"enable_confidence_head": True, "confidence_head_with_markov": True}
     config, _ = head_config(raw, case.head, verifier.config)
-    drafter = build_drafter(config, builder, verifier, False)
+    make = partial(build_drafter, config, builder, unrotate=False)
+    drafter = jax.eval_shape(make, verifier) if abstract else make(verifier)
     drafter.head = fill(drafter.head)
     if case.quarot:
         drafter.rotation = jnp.eye(whole.hidden_size)

@@ -10,6 +10,8 @@ GPU_OPTIONS = {
     "xla_disable_hlo_passes": "rematerialization",
     # This tuner compiles each write to the pool alone, with room for two pools.
     "xla_gpu_experimental_enable_fusion_autotuner": False,
+    # Such a fusion keeps a branch of XLA's attention out of CUDA graphs, so the host would take it.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
 }
 
 

@@ -47,7 +47,7 @@ def in_branches(queries: Array, pages: Array, visible: Visibility, window: int |
 
     sizes = (KEYS_AT_ONCE, largest, visible.most_pages(size, window) * size)
     empty = partial(_empty, lax.collapse(queries, 2, 4))
-    sums = branches.cover(step, empty, (end - skipped).max(), sizes)
+    sums = branches.cover("keys", step, empty, (end - skipped).max(), sizes)
     return _output(sums).reshape(queries.shape)
 
 

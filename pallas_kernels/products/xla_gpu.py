@@ -64,7 +64,7 @@ def grouped_product(rows: Rows, weights: Weights, sizes: Array, most: int) -> Ar
     largest = max(inputs * weights.outputs // (inputs + 2 * weights.outputs), smallest)
     largest = math.ceil(most / math.ceil(most / largest))
     empty = partial(jnp.zeros, (count, weights.outputs), jnp.float32)
-    return branches.cover(step, empty, sizes.max(), (smallest, largest, most))
+    return branches.cover("rows", step, empty, sizes.max(), (smallest, largest, most))
 
 
 def _terms(x: Array, weights: Weights) -> Array:

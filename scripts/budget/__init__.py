@@ -1,0 +1,1 @@
+"""The parts of `gpu_budget.py`."""

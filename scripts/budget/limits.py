@@ -1,0 +1,35 @@
+"""What a row of the budget must keep to."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+MOST_HOST_READS = 10
+# How much a figure may grow from the stored one. Releases of XLA differ a little.
+SLACK = {
+    "launches_per_layer": 1.0,
+    "host_reads": 1.0,
+    "launches": 1.05,
+    "bytes_over_floor": 1.05,
+    "bytes_copied": 1.05,
+}
+
+
+def targets(row: Mapping[str, Any]) -> dict[str, int]:
+    """A T4 runs no kernels, so XLA copies the keys that it attends to, and some weights."""
+    if row["card"] == "t4":
+        return {"host_reads": MOST_HOST_READS}
+    plain = 14 if row["card"] == "h100" else 20
+    launches = plain if row["weights"] == "bfloat16" else 30
+    return {"launches_per_layer": launches, "host_reads": MOST_HOST_READS, "bytes_copied": 0}
+
+
+def problems(row: Mapping[str, Any], stored: Mapping[str, Any] | None) -> Iterator[str]:
+    for name, target in targets(row).items():
+        if row[name] > target:
+            yield f"{name} is {row[name]:,}, over the target of {target}"
+    if stored is None:
+        yield "no row is stored; pass --write"
+        return
+    for name, slack in SLACK.items():
+        if row[name] > slack * stored[name]:
+            yield f"{name} grew from {stored[name]:,} to {row[name]:,}"

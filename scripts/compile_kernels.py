@@ -19,8 +19,9 @@ import typer
 from compiler_reports import folder_of_reports, take_reports
 from kernel_sizes import BATCHES, VOCABS, Sizes
 
-from pallas_kernels import attention, products
+from pallas_kernels import attention, cards, products
 from pallas_kernels.attention import cases as attention_cases
+from pallas_kernels.attention import gpu
 from pallas_kernels.products import cases as product_cases
 
 
@@ -50,7 +51,8 @@ def attending(chip: chips.Chip, full_size: bool) -> Iterator[Program]:
         queries, pages, visible = placed = chip.place(kernel_sizes.with_a_whole_pool(case))
         if not attention.refusal("gpu", pages, visible, None):
             run = kernel_sizes.in_a_round(case, "gpu", pages.sharding.mesh)
-            scratch = 2**24 + 16 * queries.size  # the splits' outputs, and copies of the queries
+            splits = gpu.BLOCKS_ON_A_CORE * cards.current().cores * gpu.QUERIES * queries.shape[-1]
+            scratch = 4 * splits + 16 * queries.size  # their outputs, and copies of the queries
             yield Program(case.name, jax.jit(run, donate_argnums=1), placed, 1, scratch)
 
 

@@ -181,6 +181,10 @@ class KVCache:
     ) -> "KVCache":
         page, offset = _locate(tables, indices)
         bits = lax.bitcast_convert_type(entries, self.pages.dtype)
+        if page.size == 1 and kernels.current().platform == "gpu":
+            # XLA takes a launch more to write one entry than to write two.
+            page = jnp.append(page, jnp.full_like(page, NULL_PAGE), axis=1)
+            offset = jnp.tile(offset, 2)
         places = self.pages.at[self._of_layer(page, layer), offset]
         return replace(self, pages=places.set(bits, mode="promise_in_bounds"))
 
@@ -205,6 +209,8 @@ def _safe_to_mask(
     to the key instead, whose score the mask replaces. An additive mask would let that through too,
     so there the entry gets a huge finite value, which `attend` turns back into NaN.
     """
-    sound = (jnp.isfinite(k) & jnp.isfinite(v)).all(axis=-1, keepdims=True)
+    sound = jnp.isfinite(k) & jnp.isfinite(v)
+    if additive_mask:  # Else one NaN channel spoils the score, and a GPU saves a launch.
+        sound = sound.all(axis=-1, keepdims=True)
     key, value = (0, BROKEN_VALUE) if additive_mask else (jnp.nan, 0)
     return jnp.where(sound, k, key), jnp.where(sound, v, value)

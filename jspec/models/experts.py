@@ -17,6 +17,7 @@ from jspec.models.parallel import summed
 from jspec.models.products import lookup, on_cpu
 
 TILE = 32  # the most tokens in one product of the CPU's loop
+MOST_COMPARED = 8192  # choices that are sorted by comparing all pairs, which takes fewer launches
 
 
 class SharedExpert(nnx.Module):
@@ -81,12 +82,11 @@ class Experts(nnx.Module):
         own, choices = self._own(), chosen.ravel()
         groups = Groups((choices == own[:, None]).sum(1), most=len(tokens))
         # Choices of other shards' experts are sorted to the end, where the products are zero.
-        order = jnp.argsort((choices - own[0]) % self.config.count)
+        order, places = _sorted((choices - own[0]) % self.config.count)
         rows = tokens[order // self.config.active]
         inner = swiglu(_project_groups(self.experts.gate_up, rows, groups))
         outputs = _project_groups(self.experts.down, inner, groups)
         # A gather sums in the same order on every run, which a scatter on GPU does not.
-        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
         return (outputs[places.reshape(chosen.shape)] * weights[..., None]).sum(1)
 
     def _mix_in_a_loop(
@@ -111,6 +111,17 @@ class Experts(nnx.Module):
             return total.at[rows].add(outputs, mode="drop")
 
         return lax.fori_loop(0, ends[-1], add_tile, jnp.zeros_like(tokens))
+
+
+def _sorted(keys: Int[Array, " M"]) -> tuple[Int[Array, " M"], Int[Array, " M"]]:
+    """Return the stable order of the keys, and the place that each has in it."""
+    indices = jnp.arange(len(keys))
+    if on_cpu() or len(keys) > MOST_COMPARED:
+        order = jnp.argsort(keys)
+        return order, jnp.zeros_like(order).at[order].set(indices, unique_indices=True)
+    distinct = keys * len(keys) + indices
+    places = (distinct < distinct[:, None]).sum(1)
+    return ((places == indices[:, None]) * indices).sum(1), places
 
 
 def _project_groups(stack: Linear, rows: Float[Array, "M I"], groups: Groups) -> Array:

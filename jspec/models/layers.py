@@ -72,6 +72,9 @@ class RMSNorm(nnx.Module):
         if kernels.current().native:
             return transform(x, self.transform)
         x = x.astype(jnp.float32)
+        if x.size == x.shape[-1] and kernels.current().platform == "gpu":
+            # XLA takes two launches to norm one row, and one for more rows.
+            return self(jnp.pad(x.reshape(1, -1), ((0, 1), (0, 0))))[0].reshape(x.shape)
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * self.scale[...]
 
 

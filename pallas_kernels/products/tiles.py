@@ -25,6 +25,11 @@ def tile_height(rows: int, experts: int, least: int) -> int:
     return min(max(1 << (share - 1).bit_length(), least), TALLEST)
 
 
+def running_sum(x: Array) -> Array:
+    """On a GPU this takes one launch, where `jnp.cumsum` takes three."""
+    return jnp.where(jnp.tri(len(x), dtype=bool), x, 0).sum(1)
+
+
 def owners(ends: Array, count: int) -> Array:
     """Return the run that each of `count` places lies in. The last also owns all that follows."""
     return (ends[:-1] <= jnp.arange(count)[:, None]).sum(1, dtype=jnp.int32)
@@ -46,7 +51,7 @@ def over_tiles(
 
     room = (total + min(len(sizes), total) * (height - 1)) // height
     counts = -(-sizes // height)
-    row_ends, tile_ends = jnp.cumsum(sizes), jnp.cumsum(counts)
+    row_ends, tile_ends = running_sum(sizes), running_sum(counts)
     shifts = (tile_ends - counts) * height - (row_ends - sizes)  # the padding before each expert
     experts = owners(tile_ends, room)
     # The padding repeats other rows, whose products are never read.

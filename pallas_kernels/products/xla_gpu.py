@@ -12,7 +12,7 @@ from jax import Array, lax
 from pallas_kernels import branches
 from pallas_kernels.products import xla
 from pallas_kernels.products.operands import Rows, Weights
-from pallas_kernels.products.tiles import owners, tile_height
+from pallas_kernels.products.tiles import owners, running_sum, tile_height
 
 FEW_ROWS = 16  # that one fused reduction multiplies, with no expanded weights in memory
 FEW_ROWS_AN_EXPERT = 2  # on average, up to which each row reads its own expert
@@ -35,7 +35,7 @@ def matrix_product(rows: Rows, weights: Weights) -> Array:
 def grouped_product(rows: Rows, weights: Weights, sizes: Array, most: int) -> Array:
     """See `products.grouped_product`."""
     count, inputs = rows.values.shape
-    ends = jnp.cumsum(sizes)
+    ends = running_sum(sizes)
     starts = ends - sizes
     experts = owners(ends, count)
     owned = jnp.arange(count) < ends[-1]

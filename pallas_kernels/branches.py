@@ -19,7 +19,11 @@ Step = Callable[[Value, Array | int, int], Value]
 
 
 def cover(
-    units: str, step: Step[Value], empty: Callable[[], Value], needed: Array, sizes: tuple[int, int, int]
+    units: str,
+    step: Step[Value],
+    empty: Callable[[], Value],
+    needed: Array,
+    sizes: tuple[int, int, int],
 ) -> Value:
     """Take steps over at least the first `needed` units. If they fit, that is a single step.
 
@@ -38,11 +42,14 @@ def cover(
     def several() -> Value:
         if most > MOST_STEPS * largest:
             count = -(-needed // largest)
-            return lax.fori_loop(0, count, lambda i, x: step(x, i * largest, largest), empty())
+            with jax.named_scope(f"{units}_by_{largest}"):
+                return lax.fori_loop(0, count, lambda i, x: step(x, i * largest, largest), empty())
         done = step(empty(), 0, largest)
         for start in range(largest, most, largest):
             with jax.named_scope(f"{units}_past_{start}"):
-                done = lax.cond(needed > start, partial(_at, step, start, largest), lambda x: x, done)
+                done = lax.cond(
+                    needed > start, partial(_at, step, start, largest), lambda x: x, done
+                )
         return done
 
     options: list[Callable[[], Value]] = [partial(single, size) for size in singles]

@@ -24,7 +24,9 @@ FILE = Path(__file__).with_suffix(".json")
 def main(
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(help="CARD-WEIGHTS-PROGRAM-BATCH, such as 'a100-*-plain-1'; all by default."),
+        typer.Argument(
+            help="CARD-WEIGHTS-PROGRAM-BATCH, such as 'a100-*-plain-1'; all by default."
+        ),
     ] = None,
     write: Annotated[bool, typer.Option(help="Store these rows, even if they grew.")] = False,
     fallback: Annotated[bool, typer.Option(help='Only print, for kernels="xla".')] = False,

@@ -66,8 +66,8 @@ def doctor(
     if compiled := context.params["kernels"] != "xla" and start_kernels("auto"):
         cpu_problem = cpu.start().result()
     works = compiled and not cpu_problem
-    if interpret:
-        print(f"Back end  {f'cpu, {thread_count()} thread(s)' if works else 'xla'}", flush=True)
+    if works:
+        print(f"Back end  cpu, {thread_count()} thread(s)", flush=True)
     elif not loading:  # A load names the back ends that its own model takes.
         for group in verdicts.GROUPS:
             path = op_paths.on_device(group, backends.resolve("auto", group))

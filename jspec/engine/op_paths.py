@@ -25,11 +25,9 @@ def on_device(group: str, backend: str) -> Path:
     """Return the path of a group of ops for which "auto" has chosen `backend`."""
     if backend != "xla":
         return Path(backend)
-    if jax.devices()[0].platform == "cpu":
-        return Path(backend, "the CPU kernels are unavailable")
-    if reason := backends.device_refusal(group):
-        return Path(backend, reason)
-    return Path(backend, "the kernels failed their self-check")
+    if backends.native_implementation(group) != "xla":
+        return Path(backend, "the kernels failed their self-check")
+    return Path(backend, backends.device_refusal(group) or "the CPU kernels are unavailable")
 
 
 def describe(asked: str, sampling: str, verifier: Decoder, context: int) -> str:

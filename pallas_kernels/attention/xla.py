@@ -38,9 +38,12 @@ def in_branches(queries: Array, pages: Array, visible: Visibility, window: int |
     size = pages.shape[1]
     first, end = _span(visible, size, window)
     skipped = first // size * size
-    key_bytes = rows * heads * 4 * (dim * pages.dtype.itemsize + 2 * group * count)
+    # A step gathers each key and its value, and holds scores in float32 and in the pages' type.
+    key_bytes = (
+        rows * heads * (pages.dtype.itemsize * (2 * dim + group * count) + 4 * group * count)
+    )
     scratch = max(SCRATCH_BYTES, pages.size * pages.dtype.itemsize // POOL_OVER_SCRATCH)
-    largest = round_up(max(1 << (scratch // key_bytes).bit_length() >> 1, KEYS_AT_ONCE), size)
+    largest = round_up(max(scratch // key_bytes // KEYS_AT_ONCE, 1) * KEYS_AT_ONCE, size)
 
     def step(sums: Sums, start: Array | int, keys: int) -> Sums:
         return _step(sums, queries, visible, pages, window, skipped[:, None] + start, keys)

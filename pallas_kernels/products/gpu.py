@@ -95,13 +95,17 @@ def _launch(
     rows = Rows(x, None if rows.scales is None else rows.scales.T)
     operands, structure = jax.tree.flatten((tiles, rows, flat))
 
-    def kernel(unit: Array, strip: Array, *refs: Any) -> None:
+    # Blocks that read the same weights must start together, and so share them in the L2 cache.
+    by_strip = len(codes) == 1
+
+    def kernel(major: Array, minor: Array, *refs: Any) -> None:
+        unit, strip = (minor, major) if by_strip else (major, minor)
         tiles, rows, stack = jax.tree.unflatten(structure, refs[: len(operands)])
         out_ref, x_buffer, codes_buffer, *landed = refs[len(operands) :]
         tile = lax.div(unit, parts)
         part = lax.rem(unit, parts)
 
-        @pl.when(tile < tiles.used[0])
+        @pl.when(tile < tiles.used)
         def _() -> None:
             tokens = pl.ds(tile * height, height)
             outputs = pl.ds(strip * OUTPUTS, OUTPUTS)
@@ -143,7 +147,8 @@ def _launch(
         pipeline.buffer(card, (stages, OUTPUTS, width), codes.dtype),
         *ahead.barriers,
     ]
-    grid = (len(tiles.experts) * parts, strips)
+    units = len(tiles.experts) * parts
+    grid = (strips, units) if by_strip else (units, strips)
     out = (parts, len(x), weights.outputs)
     sums = launch(kernel, "grouped_product_gpu", grid, out, interpret, scratch)(*operands)
     return reduce(jnp.add, jnp.unstack(sums))  # XLA fuses this into what follows, unlike a `sum`.

@@ -16,7 +16,11 @@ class Tiles(NamedTuple):
     """There is room for the worst routing. Only the first `used` tiles are multiplied."""
 
     experts: Array  # int32 [N]: the expert of each tile
-    used: Array  # int32 [1]
+    ends: Array  # int32 [E]: the tile after each expert's last
+
+    @property
+    def used(self) -> Array:
+        return self.ends[self.ends.shape[0] - 1]
 
 
 def tile_height(rows: int, experts: int, least: int) -> int:
@@ -57,7 +61,7 @@ def over_tiles(
     # The padding repeats other rows, whose products are never read.
     sources = jnp.arange(room * height) - jnp.repeat(shifts[experts], height)
     padded = jax.tree.map(lambda x: jnp.take(x, sources, axis=0, mode="clip"), rows)
-    products = multiply(padded, Tiles(experts, tile_ends[-1:].astype(jnp.int32)))
+    products = multiply(padded, Tiles(experts, tile_ends.astype(jnp.int32)))
     places = jnp.arange(total) + shifts[owners(row_ends, total)]
     owned = jnp.arange(total) < row_ends[-1]
     return jnp.where(owned[:, None], jnp.take(products, places, axis=0, mode="clip"), 0)

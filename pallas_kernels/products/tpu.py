@@ -121,7 +121,7 @@ def _quantized(weights: Weights, height: int, interpret: bool, rows: Rows, tiles
         out_shape=jax.ShapeDtypeStruct((len(rows.values), weights.outputs), jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(jnp.maximum(tiles.used[0], 1), weights.outputs // width),
+            grid=(jnp.maximum(tiles.used, 1), weights.outputs // width),
             in_specs=[row_specs, Weights(codes_spec, scales_spec, zeros_spec, weights.group_size)],
             out_specs=pl.BlockSpec((height, width), lambda tile, strip, _: (tile, strip)),
         ),

@@ -78,6 +78,6 @@ def grouped_product(rows: Rows, weights: Weights, sizes: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(out, at_once(own, expert), tile * height, 0)
 
         empty = jnp.zeros((len(padded.values), weights.outputs), jnp.float32)
-        return lax.fori_loop(0, tiles.used[0], step, empty)
+        return lax.fori_loop(0, tiles.used, step, empty)
 
     return over_tiles(multiply, rows, sizes, height)

@@ -72,7 +72,7 @@ def lower(chip: chips.Chip, case: Case, kernels: str) -> Lowered:
     model, weights = programs.ModelDef.of(models)
     pages = sizes.pages * depth // LAYERS
     state = programs.empty.eval_shape(model, weights, slots, sizes.max_model_len, pages)
-    tables = np.zeros((1, case.batch, pages_for(sizes.max_model_len)), np.int32)
+    tables: Any = np.zeros((1, case.batch, pages_for(sizes.max_model_len)), np.int32)
     inputs = (weights, state, programs.Batch(tables[..., 0], tables))
     if case.program == "prefill":
         (chunk,) = (x for x in sizes.chunks if x.segments == case.batch)

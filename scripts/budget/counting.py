@@ -47,6 +47,9 @@ def _row(
     read_again = max(per_layer["weights"] - size_in_bytes(large), 0)
     whole = _totals(events, lowered, module)
     whole.update({name: x * (lowered.depth - LAYERS) for name, x in per_layer.items()})
+    for launched, _ in events * verbose:
+        if launched and _totals([Event(launched, 1)], lowered, module)["copied"]:
+            print(f"    {launched.name} copies weights or pages to {launched.shape}")
     for launched, _ in layer * verbose:
         print(f"    {launched.name:44}{launched.shape[:50]}" if launched else "    a branch")
     return case._asdict() | {
@@ -96,11 +99,12 @@ def _totals(events: list[Event], lowered: Lowered, module: Module) -> Counter[st
             continue
         written = module.written(launched)
         own = Counter(launches=1, activations=written.bytes)
-        for array, touched in module.reads(launched):
-            if array not in weights and array.elements not in pools:
+        for array, touched, computed in module.reads(launched):
+            weight = array in weights and not computed
+            if not weight and array.elements not in pools:
                 own["activations"] += touched
                 continue
-            own["weights"] += touched * (array in weights)
+            own["weights"] += touched * weight
             if LARGE <= array.elements * touched // array.bytes <= written.elements:
                 own["copied"] = written.bytes
         totals.update({name: x * times for name, x in own.items()})

@@ -20,8 +20,12 @@ class Instruction(NamedTuple):
     name: str
     shape: str
     kind: str
-    operands: list[str]
+    arguments: str
     attributes: str
+
+    @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", self.arguments)
 
     @property
     def size(self) -> Size:
@@ -41,6 +45,7 @@ class Instruction(NamedTuple):
 class Read(NamedTuple):
     array: Size
     bytes: int  # that are touched
+    computed: bool  # whether an instruction made the array, or else it is an argument
 
 
 class Module:
@@ -50,9 +55,8 @@ class Module:
         self._tables: dict[str, dict[str, str]] = {}  # of source locations
         for line in text.splitlines():
             if found := INSTRUCTION.match(line):
-                name, shape, kind, operands, attributes = found.groups()
-                new = Instruction(name, shape, kind, re.findall(r"%([\w.-]+)", operands), attributes)
-                self.instructions[name] = new
+                new = Instruction(*found.groups())
+                self.instructions[new.name] = new
                 next(reversed(self._bodies.values())).append(new)
             elif found := re.match(r"(?:ENTRY )?%(\S+) ", line):
                 self._bodies[found[1]] = []
@@ -72,9 +76,8 @@ class Module:
     def reads(self, instruction: Instruction) -> list[Read]:
         """A slice, a gather or an update counts only what it touches. A custom call counts all."""
         body = self._fused(instruction)
-        if not body:
-            sizes = [self.instructions[name].size for name in instruction.operands]
-            return [Read(size, size.bytes) for size in sizes]
+        operands = [self.instructions[name] for name in instruction.operands]
+        inside = {int(x.arguments): x for x in body if x.kind == "parameter"}
 
         def touched(array: Instruction) -> int:
             total = 0
@@ -87,7 +90,15 @@ class Module:
                     total += user.size.bytes
             return min(total, array.size.bytes)
 
-        return [Read(x.size, touched(x)) for x in body if x.kind == "parameter"]
+        return [
+            Read(x.size, touched(inside[index]) if body else x.size.bytes, self._computed(x))
+            for index, x in enumerate(operands)
+        ]
+
+    def _computed(self, array: Instruction) -> bool:
+        while array.kind in ("bitcast", "get-tuple-element", "while"):
+            array = self.instructions[array.operands[0]]
+        return array.kind not in ("parameter", "tuple")
 
     def written(self, instruction: Instruction) -> Size:
         elements, size = instruction.size

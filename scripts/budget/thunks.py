@@ -62,7 +62,7 @@ def events(
         if thunk.kind == "While":
             loop = module.instructions[thunk.name]
             known = loop.find(r'known_trip_count":{"n":"(\d+)')
-            turns = int(known) if known else _turns(module.source(loop), assumed)
+            turns = int(known) if known else _turns(loop, module.source(loop), assumed)
             test, body = thunk.parts
             if not known:
                 yield Event(None, 0 if graph else times * (turns + 1))
@@ -80,7 +80,13 @@ def events(
             yield Event(module.instructions[thunk.name], times)
 
 
-def _turns(source: str, assumed: Assumptions) -> int:
+def _scope(instruction: Instruction) -> str:
+    return instruction.find(r'op_name="[^"]*/(\w+)/(?:cond|while)"') or ""
+
+
+def _turns(loop: Instruction, source: str, assumed: Assumptions) -> int:
+    if found := re.fullmatch(r"(\w+)_by_(\d+)", _scope(loop)):
+        return -(-assumed.needed[found[1]] // int(found[2]))
     for file, turns in assumed.turns.items():
         if source.endswith(file):
             return turns
@@ -89,7 +95,7 @@ def _turns(source: str, assumed: Assumptions) -> int:
 
 def _branch(thunk: Thunk, conditional: Instruction, assumed: Assumptions) -> list[Thunk]:
     """Apart from those of `cover`, take the cheapest: no request filters, or wants logprobs."""
-    scope = conditional.find(r'op_name="[^"]*/(\w+)/cond"') or ""
+    scope = _scope(conditional)
     if found := re.fullmatch(r"(\w+)_up_to_([\d_]+)", scope):
         return thunk.parts[sum(assumed.needed[found[1]] > int(x) for x in found[2].split("_"))]
     found = re.fullmatch(r"(\w+)_past_(\d+)", scope)

@@ -16,6 +16,7 @@ from jspec.engine.native_check import (
 from jspec.models.attention import Heads, Rotary
 from jspec.models.cache import KVCache, Placement
 from jspec.models.config import HeadShape
+from jspec.models.matrices import Groups
 from pallas_kernels.cases import Case
 
 STORAGES = {
@@ -49,7 +50,12 @@ def experts_case(storage, shuffled):
             stack = replace(stack, order=normal(len(sizes), inputs).argsort().astype(np.int32))
         return stack, normal(17, inputs), sizes
 
-    return Case("experts", lambda w, *x: w.project_groups(*x), arguments, TOLERANCES[storage.dtype])
+    return Case(
+        "experts",
+        lambda w, x, sizes: w.project_groups(x, Groups(sizes, len(x))),
+        arguments,
+        TOLERANCES[storage.dtype],
+    )
 
 
 def lookup_case(storage):

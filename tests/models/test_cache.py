@@ -8,9 +8,10 @@ import pytest
 from jspec.drafters.tree import lineage
 from jspec.models.buffers import stored_type
 from jspec.models.cache import PAGE_SIZE, KVCache, Placement, consecutive_pages
+from jspec.models.config import HeadShape
 from jspec.models.kernels import Kernels
 from pallas_kernels.attention import xla
-from tests.helpers import scratch_bytes
+from tests.helpers import scratch_bytes, tiered
 
 PARENTS = [-1, 0, 0, 2, 1, 3]
 STARTS = [253, 532]
@@ -57,9 +58,9 @@ def test_a_tree_sees_the_text_and_its_ancestors(window):
 def test_a_nan_reaches_only_the_tokens_that_see_it(monkeypatch, attention, broken):
     """The TPU's kernel adds its mask, so its cache encodes a NaN in another way."""
     monkeypatch.setattr(
-        "jspec.models.cache.paged_attention", lambda *x, window, **_: xla.attend(*x, window)
+        "jspec.models.cache.paged_attention", lambda *x, window, **_: xla.attend(*x, window, "cpu")
     )
-    cache, q = KVCache(jnp.zeros((2, PAGE_SIZE, 2, 8)), layers=1), jnp.ones((1, 1, 1, 6, 8))
+    q = jnp.ones((1, 1, 1, 6, 8))
     k, v = (q[0].at[:, :, 2, 0].set(jnp.nan if x == broken else 1) for x in ("keys", "values"))
     tables, one = jnp.array([[1]]), q[..., :1, :]
 
@@ -71,10 +72,42 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(monkeypatch, attention, broke
         return mixed, *cache.attend(0, after, None, one, one[0], one[0])
 
     with Kernels("cpu", attention).in_use():
-        mixed, later, cache = run(cache)
+        mixed, later, cache = run(KVCache.empty(HeadShape(1, 1, 8), 1, 2, jnp.float32))
     assert np.isfinite(later).all()
     assert np.isnan(mixed).any(-1).ravel().tolist() == [False, False, True, True, False, True]
     assert np.isfinite(cache.pages).all() == (attention == "tpu")
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "dtype", "stored"),
+    tiered(
+        cases := [
+            (3, 64, "bfloat16", (4, 128)),
+            (3, 96, "float32", (8, 128)),
+            (8, 64, "bfloat16", (8, 128)),
+            (10, 128, "bfloat16", (32, 128)),
+            (2, 256, "bfloat16", (4, 256)),
+        ],
+        quick=cases[:1],
+        slow=cases[1:2],
+    ),
+)
+def test_heads_are_folded_into_what_the_tpus_kernel_takes(heads, dim, dtype, stored):
+    rng = np.random.default_rng(0)
+    q = rng.standard_normal((1, heads, 3, 5, dim), np.float32) * dim**-0.5
+    k, v = rng.standard_normal((2, 1, heads, 5, dim), np.float32)
+
+    def attend():
+        cache = KVCache.empty(HeadShape(3 * heads, heads, dim), 1, 2, dtype)
+        return cache.attend(0, Placement.chain(jnp.array([[1]]), jnp.array([0]), 5), None, q, k, v)
+
+    with Kernels("tpu", "tpu", interpret=True).in_use():
+        assert "pure_callback" in str(jax.make_jaxpr(attend)())  # It stands for the kernel.
+        mixed, cache = jax.jit(attend)()
+    weights = np.exp(np.einsum("bngtd,bnsd->bngts", q, k)) * np.tri(5)
+    right = np.einsum("bngts,bnsd->bngtd", weights / weights.sum(-1, keepdims=True), v)
+    np.testing.assert_allclose(mixed, right, atol=1e-5 if dtype == "float32" else 4e-2)
+    assert cache.pages.shape[2:] == stored
 
 
 def test_an_idle_row_and_tokens_past_a_rows_pages_write_only_the_null_page():

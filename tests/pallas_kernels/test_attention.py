@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh
 
+from pallas_kernels import branches, cards
 from pallas_kernels.attention import Visibility, cases, gpu, paged_attention, tpu, xla
 from tests.helpers import tiered
 
@@ -50,9 +51,12 @@ SCENES = {
     "small pages": Scene((150, 7), 3, page=8, window=70),
     "large pages": Scene((150, 7), 3, page=64, width=3),
     "float32": Scene((300, 4, -1), 4, dtype="float32", window=50),
+    "float16": Scene((130, 4, -1), 4, dtype="float16"),
     "odd heads": Scene((300, 4), 4, dim=24, heads=3),
 }
-CAUSAL = [name for name, scene in SCENES.items() if scene.mask is None and name != "odd heads"]
+CAUSAL = [
+    x for x, scene in SCENES.items() if scene.mask is None and x not in ("odd heads", "float16")
+]
 
 
 def block_of(scene, rng):
@@ -130,7 +134,7 @@ def run(program, arguments):
     return program.lower().compile()(*arguments)
 
 
-@pytest.mark.parametrize("form", [xla.together, xla.row_by_row])
+@pytest.mark.parametrize("form", [xla.together, xla.row_by_row, xla.in_branches])
 @pytest.mark.parametrize(
     "name",
     tiered(
@@ -143,6 +147,30 @@ def test_xla(name, form):
     scene = SCENES[name]
     arguments, expected = make(scene)
     assert_matches(scene, jax.jit(partial(form, window=scene.window))(*arguments), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "most_steps"),
+    tiered(
+        [(name, steps) for name in SCENES for steps in (16, 2)],
+        quick=[("chain", 16), ("tree level in a window", 2)],
+        slow=[("step", 2), ("block past the table", 16), ("one page", 16)],
+    ),
+)
+def test_xla_on_a_gpu_takes_several_steps_and_loops_only_past_the_last(
+    name, most_steps, monkeypatch
+):
+    monkeypatch.setattr(xla, "KEYS_AT_ONCE", 48)
+    monkeypatch.setattr(xla, "SCRATCH_BYTES", 0)
+    monkeypatch.setattr(xla, "POOL_OVER_SCRATCH", 2**20)
+    monkeypatch.setattr(branches, "MOST_STEPS", most_steps)
+    scene = SCENES[name]
+    arguments, expected = make(scene)
+    program = jax.jit(partial(xla.in_branches, window=scene.window)).trace(*arguments)
+    step = -(-48 // scene.page)
+    loops = arguments[2].most_pages(scene.page, scene.window) > most_steps * step
+    assert ("while" in str(program.jaxpr)) == loops
+    assert_matches(scene, run(program, arguments), expected)
 
 
 def test_xla_hides_every_key_from_an_idle_row():
@@ -158,12 +186,13 @@ def test_xla_takes_the_bits_of_bfloat16():
     assert_matches(scene, out, expected)
 
 
-def check_gpu(name, monkeypatch):
+def check_gpu(name, monkeypatch, capability=cards.HOPPER):
     """Dead pages hold NaN values too, which would spoil the output if the kernel read them."""
     scene = SCENES[name]
     chunks = -(-scene.group * scene.count // gpu.QUERIES)
     blocks = len(scene.lengths) * scene.heads * chunks * scene.splits
-    monkeypatch.setattr(gpu, "BLOCKS_TO_FILL", blocks)
+    monkeypatch.setattr(gpu, "BLOCKS_ON_A_CORE", 1)
+    monkeypatch.setattr(cards, "current", lambda: cards.Card(capability, cores=blocks))
     taken = name not in ("float32", "odd heads")
     arguments, expected = make(scene, nan_in_dead_pages=taken)
     program = traced(scene, arguments, "gpu")
@@ -172,8 +201,15 @@ def check_gpu(name, monkeypatch):
 
 
 @pytest.mark.wheel
-def test_gpu_with_a_mask_a_window_and_splits(monkeypatch):
-    check_gpu("tree level in a window", monkeypatch)
+@pytest.mark.parametrize("major", tiered([8, 9], quick=[8], slow=[9]))
+def test_gpu_with_a_mask_a_window_and_splits(monkeypatch, major):
+    check_gpu("tree level in a window", monkeypatch, (major, 0))
+
+
+@pytest.mark.parametrize("name", tiered(SCENES, slow=["wide heads", "many splits", "float16"]))
+def test_gpu_without_hoppers_instructions(name, monkeypatch):
+    """With wide heads, this card's shared memory holds a single tile."""
+    check_gpu(name, monkeypatch, cards.ADA)
 
 
 @pytest.mark.parametrize(
@@ -191,16 +227,8 @@ def test_gpu(name, monkeypatch):
     ("rows", "context", "blocks"), [(1, 16_384, 264), (1, 200, 32), (64, 16_384, 512)]
 )
 def test_gpu_splits_keys_until_the_chip_is_full(rows, context, blocks):
-    tiling = gpu._tiling(rows * 8, 4, context)
+    tiling = gpu._tiling(cards.H100, rows * 8, 4, context)
     assert rows * 8 * tiling.chunks * tiling.splits == blocks
-
-
-def test_gpu_leaves_blackwell_to_xla(monkeypatch):
-    pages = jax.ShapeDtypeStruct((9, 16, 2, 128), jnp.bfloat16)
-    for capability, taken in [("9.0", True), ("10.0", False)]:
-        device = type("Device", (), {"compute_capability": capability})
-        monkeypatch.setattr(jax, "devices", lambda device=device: [device])
-        assert gpu.takes(pages) == taken
 
 
 @pytest.mark.parametrize(
@@ -265,11 +293,20 @@ def test_nan_key_of_the_last_query(implementation, spoiled, request):
     assert np.isnan(out).any(axis=(0, 1, 2, 4)).tolist() == [i >= 3 - spoiled for i in range(3)]
 
 
-def test_tpu_leaves_a_large_table_to_xla_unless_a_window_narrows_it():
-    example = cases.case("", cases.Heads(1, 1, 128), [131_000] * 64, 1)
-    arguments = jax.eval_shape(example.arguments)
-    assert not tpu.takes(*arguments, None)
-    assert tpu.takes(*arguments, 4096)
+def test_tpu_leaves_a_huge_table_to_xla_unless_a_window_narrows_it():
+    example = cases.case("", cases.Heads(1, 1, 128), [300_000], 1)
+    _, pages, visible = jax.eval_shape(example.arguments)
+    assert "too long" in tpu.refusal(pages, visible, None)
+    assert tpu.refusal(pages, visible, 4096) is None
+
+
+def test_tpu_takes_rows_in_groups_whose_tables_fit(monkeypatch):
+    monkeypatch.setattr(tpu, "TABLE_BYTES", 4 * 8 * 128)
+    scene = Scene((*range(0, 40, 4), -1), 2, width=3)
+    arguments, expected = make(scene, nan_before_window=False)
+    program = traced(scene, arguments, "tpu")
+    assert "i32[8,3]" in str(program.jaxpr)
+    assert_matches(scene, run(program, arguments), expected)
 
 
 @pytest.mark.slow

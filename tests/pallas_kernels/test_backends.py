@@ -79,29 +79,33 @@ def test_the_row_is_read_again_only_for_a_cut_below_the_candidates(monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    ("platform", "capability", "chosen", "warned"),
+    ("platform", "capability", "release", "sampling", "attention", "reason"),
     [
-        ("gpu", "8.0", "xla", 1),
-        ("gpu", "8.9", "xla", 1),
-        ("gpu", "gfx942", "xla", 1),
-        ("gpu", "9.0", "gpu", 0),
-        ("gpu", "10.0", "gpu", 0),
-        ("tpu", "", "tpu", 0),
-        ("cpu", "", "xla", 0),
+        ("gpu", "7.5", (0, 12, 1), "xla", "xla", "capability 8.0 or later"),
+        ("gpu", "gfx942", (0, 12, 1), "xla", "xla", "an NVIDIA card"),
+        ("gpu", "8.0", (0, 11, 2), "gpu", "gpu", None),
+        ("gpu", "8.9", (0, 10, 2), "xla", "xla", "jax 0.11.2 or later"),
+        ("gpu", "9.0", (0, 10, 2), "gpu", "gpu", None),
+        ("gpu", "10.0", (0, 10, 2), "gpu", "xla", "jax 0.11.2 or later"),
+        ("gpu", "12.0", (0, 12, 1), "gpu", "gpu", None),
+        ("tpu", "", (0, 10, 2), "tpu", "tpu", None),
+        ("cpu", "", (0, 10, 2), "xla", "xla", None),
     ],
 )
 def test_auto_follows_the_device_and_warns_once_of_a_fallback(
-    monkeypatch, platform, capability, chosen, warned
+    monkeypatch, platform, capability, release, sampling, attention, reason
 ):
     kind = f"Mock {capability}"
     device = SimpleNamespace(platform=platform, compute_capability=capability, device_kind=kind)
     monkeypatch.setattr(jax, "devices", lambda: [device])
+    monkeypatch.setattr(jax, "__version_info__", release)
     monkeypatch.setattr(verdicts, "problem", lambda *_: None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [backends.resolve("auto") for _ in range(3)] == [chosen] * 3
-    assert backends.native_for("attention") == ("xla" if capability == "10.0" else chosen)
-    assert [kind in str(warning.message) for warning in caught] == [True] * warned
+        assert [backends.resolve("auto") for _ in range(3)] == [sampling] * 3
+        assert backends.resolve("auto", "attention") == attention
+    messages = [str(warning.message) for warning in caught]
+    assert [kind in x and reason in x for x in messages] == [True] * bool(reason)
 
 
 def test_64_bit_mode_changes_no_type_and_reaches_no_kernel():

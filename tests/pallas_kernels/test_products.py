@@ -1,5 +1,6 @@
 """Grouped and quantized products against NumPy in float64. The kernels are interpreted."""
 
+import re
 from functools import partial
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels import cards
 from pallas_kernels.products import (
     FP8,
     Rows,
@@ -16,6 +18,7 @@ from pallas_kernels.products import (
     matrix_product,
     round_rows,
     xla,
+    xla_gpu,
 )
 from tests.helpers import tiered
 
@@ -33,9 +36,13 @@ KINDS = {
     "4 bits": (np.uint8, 128, True, BF16),
     "4 bits in 256": (np.uint8, 256, False, BF16),
     "4 bits in 32": (np.uint8, 32, True, BF16),
+    "4 bits by float16": (np.uint8, 128, True, np.float16),
     "4 bits by float32": (np.uint8, 128, True, np.float32),
 }
-NO_KERNEL = {"gpu": {"float32", "4 bits by float32"}, "tpu": {"int8 groups", "4 bits in 32"}}
+NO_KERNEL = {
+    "gpu": {"float32", "4 bits by float32"},
+    "tpu": {"int8 groups", "4 bits in 32", "4 bits by float16"},
+}
 IMPLEMENTATIONS = ["xla", "gpu", "tpu"]
 
 
@@ -77,7 +84,7 @@ def run(op, implementation, *arguments):
 
 
 def assert_close(got, expected, rows, weights):
-    rounds_weights = weights.needs_expanding and rows.values.dtype == BF16
+    rounds_weights = weights.needs_expanding and rows.values.itemsize == 2
     tolerance = (5e-3 if rounds_weights else 1e-5) * np.nanmax(np.abs(expected))
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance)
 
@@ -124,6 +131,59 @@ def test_a_shard_may_get_no_tile_or_one_for_each_row(implementation, kind, sizes
     rows, weights, x, w = operands(kind, 4, 4, 128, 128)
     got, _ = run(grouped_product, implementation, rows, weights, np.array(sizes, np.int32))
     assert_close(got, by_expert(x, w, sizes), rows, weights)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    tiered(
+        [kind for kind, (*_, rows) in KINDS.items() if rows not in (FP8, np.float32)],
+        slow=["4 bits in 32", "4 bits by float16", "w8a16"],
+    ),
+)
+def test_the_kernel_for_ampere(monkeypatch, kind):
+    monkeypatch.setattr(cards, "current", lambda: cards.Card(cards.AMPERE, 108))
+    rows, weights, x, w = operands(kind, 70, 2, 64, 256)
+    got, in_kernel = run(grouped_product, "gpu", rows, weights, np.array([66, 3]))
+    assert in_kernel
+    assert_close(got, by_expert(x, w, [66, 3]), rows, weights)
+
+
+@pytest.mark.parametrize("codes", [FP8, np.int8])
+def test_ampere_converts_every_8_bit_code(monkeypatch, codes):
+    monkeypatch.setattr(cards, "current", lambda: cards.Card(cards.AMPERE, 108))
+    every = np.arange(256, dtype=np.uint8).view(codes)
+    weights = Weights(
+        np.pad(every[:, None], ((0, 0), (0, 127))), np.ones((256, 1), "f4"), None, 128
+    )
+    got, in_kernel = run(matrix_product, "gpu", Rows(np.ones((1, 128), BF16)), weights)
+    assert in_kernel
+    np.testing.assert_array_equal(got[0], every.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    tiered(
+        [(kind, sizes) for kind in KINDS for sizes in ((0, 2, 1), (9, 0, 8), (100, 0, 3))],
+        quick=[("4 bits", (0, 2, 1)), ("block fp8", (100, 0, 3))],
+        slow=[("bfloat16", (100, 0, 3)), ("w8a8", (9, 0, 8)), ("fp8", (0, 2, 1))],
+    ),
+)
+def test_xla_on_a_gpu_needs_no_loop(monkeypatch, kind, sizes):
+    """Few rows take a reduction. More take padded products, and skewed ones take several."""
+    monkeypatch.setattr(xla_gpu, "VALUES_AT_ONCE", 2**13)
+    rows, weights, x, w = operands(kind, sum(sizes) + 2, len(sizes), 41, 256)
+    (rows.values if rows.scales is None else rows.scales)[[1, -1], 0] = x[[1, -1], 0] = np.nan
+    first = jax.tree.map(lambda x: x[0], weights)
+    for op, arguments, expected in [
+        (grouped_product, (rows, weights, np.array(sizes)), by_expert(x, w, sizes)),
+        (matrix_product, (rows, first), x @ w[0].T),
+    ]:
+        traced = jax.jit(partial(op, platform="gpu")).trace(*arguments)
+        assert not re.search(r"\b(while|scan)\b", str(traced.jaxpr))
+        # Expanded weights, and rows of 8 bits beside them, are rounded to 16 bits.
+        exact = rows.values.itemsize == 4 or weights.multiplies_as_stored(rows)
+        tolerance = (1e-5 if exact else 5e-3) * np.nanmax(np.abs(expected))
+        np.testing.assert_allclose(traced.lower().compile()(*arguments), expected, 0, tolerance)
 
 
 @pytest.mark.wheel

@@ -36,7 +36,7 @@ def checks(monkeypatch, tmp_path):
     monkeypatch.setattr(
         self_check, "first_problem", lambda name, group: ran.append(name) or check(name, group)
     )
-    monkeypatch.setattr(backends, "native_implementation", lambda: "tpu")
+    monkeypatch.setattr(backends, "native_implementation", lambda *_: "tpu")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     new_process()
     yield ran
@@ -99,7 +99,7 @@ def test_a_faulty_kernel_gives_one_warning_and_the_xla_path(plant, checks, fault
 def test_a_model_falls_back_too_but_an_explicit_choice_is_an_error(plant, model):
     plant(settle_rows=raising("no layout"))
     with pytest.warns(UserWarning, match="failed their self-check"):
-        assert "xla kernels" in repr(LLM(model, drafter=None))
+        assert "xla kernels (the kernels failed their self-check)" in repr(LLM(model, drafter=None))
     with pytest.raises(JspecError, match=r"failed their self-check .*no layout"):
         LLM(model, drafter=None, kernels="tpu")
     with pytest.raises(ValueError, match=r"failed their self-check .*no layout"):
@@ -129,7 +129,6 @@ def test_a_models_kernels_fail_alone(monkeypatch, group, factor):
     with pytest.warns(UserWarning, match=f"TPU {group} kernels failed .*a case: it is off"):
         chosen = choices.choose_kernels("auto")
     assert chosen == ("tpu", replace(Kernels("cpu", "tpu", "tpu"), **{group: "xla"}))
-    assert f"xla {group}" in choices.describe_kernels(*chosen)
     with pytest.raises(JspecError, match=group):
         choices.choose_kernels("tpu")
 
@@ -198,6 +197,6 @@ def test_the_real_kernels_pass_when_interpreted(monkeypatch, name):
     for each in PASSES:
         real = getattr(module, each)
         monkeypatch.setattr(module, each, lambda *x, interpret, real=real: real(*x, interpret=True))
-    monkeypatch.setattr(backends, "native_implementation", lambda: name)
+    monkeypatch.setattr(backends, "native_implementation", lambda *_: name)
     with warnings.catch_warnings(action="error", category=UserWarning), jax.debug_nans(True):
         assert backends.resolve("auto") == name

@@ -28,6 +28,7 @@ from jspec.checkpoints.shards import (
 from jspec.checkpoints.tensors import Tensors
 from jspec.models.attention import Attention, HeadNorms, WholeNorms
 from jspec.models.config import DecoderConfig
+from jspec.models.float16 import cast_weight
 from jspec.models.layers import FeedForward, Linear, Mlp, RMSNorm
 from jspec.models.matrices import ROTATION_BLOCK, Dense, Matrix, Quantized, Weight
 from jspec.models.parallel import RowSharded
@@ -215,9 +216,12 @@ class Builder:
         """
         scheme, dtype = self.scheme if unit else Scheme(), self.dtype
         matrix = self.scheme.read(self.tensors, name, outputs, inputs, dtype)
+        if isinstance(matrix, Quantized):
+            matrix.check_range(name)
 
         def arrange(array: Array) -> Weight:
-            return cut(scheme.quantize(Dense(array.astype(dtype)), unit or inputs))
+            plain = Dense(cast_weight(array, dtype, f"{name}.weight"))
+            return cut(scheme.quantize(plain, unit or inputs))
 
         location = Location((outputs, inputs), arrange if isinstance(matrix, Dense) else None, None)
         return cut(scheme.finish(matrix, unit or inputs)), location

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
+from jax import Array
 from jax.sharding import Mesh
 
 from jspec.checkpoints.adapter import Adapter, locate_with_adapter, model_tensors
@@ -25,9 +27,9 @@ from jspec.checkpoints.vision import build_tower, vision_config
 from jspec.checkpoints.weight_files import list_adapter, list_tensors
 from jspec.errors import check_choice, located
 from jspec.models.config import DecoderConfig, VisionConfig
-from jspec.models.decoder import Decoder
+from jspec.models.decoder import Decoder, digest
 
-DTYPES = ("auto", "bfloat16", "float32")
+DTYPES = ("auto", "bfloat16", "float16", "float32")
 DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
@@ -41,6 +43,7 @@ class Checkpoint:
     scheme: Scheme
     named_dtype: str | None  # by the caller, or else by the config
     adapter: Adapter | None = None
+    half: str = "bfloat16"  # the type in which a model of 16 bits runs
 
     @classmethod
     def open(
@@ -62,7 +65,8 @@ class Checkpoint:
         named = next((x for x in (dtype, *written) if x in FLOAT_TYPES), None)
         scheme = choose_scheme(source, quantization)
         config = adapter.fitted(config, max_model_len) if adapter else config
-        return cls(source, config, vision, scheme, named, adapter)
+        half = "float16" if dtype == "float16" else "bfloat16"
+        return cls(source, config, vision, scheme, named, adapter, half)
 
     @property
     def sources(self) -> list[Source]:
@@ -87,7 +91,7 @@ class Checkpoint:
     def dtype(self) -> str:
         """The type of products. Where nothing names one, this downloads the weights to see."""
         stored = self.named_dtype or Tensors.of(self.source).main_float_type()
-        return "bfloat16" if stored in ("bfloat16", "float16") else "float32"
+        return self.half if stored in ("bfloat16", "float16") else "float32"
 
     def files(self) -> list[Path]:
         """Return every file that the model's answers depend on. This downloads the weights."""
@@ -98,6 +102,22 @@ class Checkpoint:
     def tensors(self) -> Tensors:
         """Return the tensors in the files, with common names and with any adapter merged."""
         return model_tensors(self.source, self.adapter, self.config)
+
+    def weights_digest(self) -> str:
+        """Hash a few rows of attention, to tell apart fine-tunes that did not train the norms.
+
+        They come from the files, since a model in float16 has rounded its smallest weights.
+        """
+        config = self.config
+        recurrent = config.recurrent.layers if config.recurrent else ()
+        attending = [index for index in range(config.num_layers) if index not in recurrent]
+
+        def first_rows(index: int) -> list[Array]:
+            builder = Builder(self.tensors(), jnp.bfloat16, self.scheme)
+            own = builder.attention(f"model.layers.{index}", config, config.hidden_size)
+            return [x.matrices[0].rows(jnp.zeros(1, int)) for x in (own.qkv, own.out)]
+
+        return digest([*first_rows(attending[0]), *first_rows(attending[-1])])
 
     def load(self, mesh: Mesh | None = None, tensors: Tensors | None = None) -> Decoder:
         """Read the files, or else `tensors` that have common names."""

@@ -8,6 +8,7 @@ from jspec.checkpoints.locations import Location
 from jspec.checkpoints.rope import DEFAULT_THETA, rope_settings
 from jspec.errors import JspecError, check_choice, check_int, check_number, check_object, located
 from jspec.models.config import DecoderConfig, VisionConfig
+from jspec.models.float16 import cast_weight
 from jspec.models.layers import FeedForward, Linear, Mlp
 from jspec.models.matrices import Dense
 from jspec.models.vision import PatchMerger, VisionBlock, VisionTower
@@ -83,7 +84,7 @@ def build_tower(config: VisionConfig, width: int, builder: Builder) -> VisionTow
     )
 
     def flat(kernel: Any) -> Any:
-        return kernel.reshape(hidden, -1).astype(dtype)
+        return cast_weight(kernel.reshape(hidden, -1), dtype, name)
 
     embed = builder.shards.place(flat(builder.tensors.read(name, *shape)))
     builder.locations[name] = Location(shape, flat, embed)

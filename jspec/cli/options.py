@@ -22,7 +22,7 @@ FILTERS = "Sampling; by default, as the model's generation_config.json says"
 SAMPLING = "Length, stopping and bias"
 
 Model = Annotated[str, Option(help="Hub id or folder of the model.")]
-Dtype = Annotated[str, Option(help="auto, bfloat16 or float32.")]
+Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
 Drafter = Annotated[
     str, Option(help="auto, bundled, mtp, ngram, none, or a head's or a model's hub id or folder.")
 ]

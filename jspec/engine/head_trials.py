@@ -136,7 +136,8 @@ def every_state(models: Models, ids: Int[Array, "B T"]) -> Float[Array, "B T L H
     at = Placement.chain(tables, jnp.zeros(rows, jnp.int32), length)
     taps = range(verifier.config.num_layers + 1)
     output = verifier(verifier.embed(ids), at, verifier.empty_cache(pages), taps)
-    return jnp.stack(output.features, axis=2).astype(verifier.dtype)
+    wide = verifier.dtype == jnp.float32  # float16 might not hold a residual stream.
+    return jnp.stack(output.features, axis=2).astype(jnp.float32 if wide else jnp.bfloat16)
 
 
 def _examples(verifier: Decoder, texts: Sequence[Text]) -> Examples:

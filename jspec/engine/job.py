@@ -22,11 +22,12 @@ from jspec.text.guide import Guide
 from jspec.text.stream import TextStream
 from jspec.text.tokenizer import Tokenizer
 
+ABOUT_NAN = 'check its weights, or try dtype="float32" (float16 can overflow)'
 NO_TOKEN = (
-    "The model's logits held a NaN or no finite value, so no token could be drawn; check its "
-    'weights, or try dtype="float32". logit_bias, min_tokens and a grammar must leave a token.'
+    f"The model's logits held a NaN or no finite value, so no token could be drawn; {ABOUT_NAN}. "
+    "logit_bias, min_tokens and a grammar must leave a token."
 )
-NAN_SCORES = "The model's logits for the prompt held a NaN; check its weights."
+NAN_SCORES = f"The model's logits for the prompt held a NaN; {ABOUT_NAN}."
 
 
 class Owner(NamedTuple):

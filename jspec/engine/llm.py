@@ -41,7 +41,8 @@ class LLM:
             1.7B siblings.
         num_draft_tokens: The length of a chain that is proposed in each round. "auto" chooses among
             sizes of tree, and no draft at all, from acceptance and the cost of a round.
-        dtype: "bfloat16", "float32", or "auto" to follow the checkpoint's width.
+        dtype: "bfloat16", "float16", "float32", or "auto" to follow the checkpoint's width. For 16
+            bits that means bfloat16, and float16 on GPUs before Ampere.
         max_model_len: The limit on prompt plus output; by default, the longest that the model
             allows and the cache holds.
         max_num_seqs: How many prompts run together. The others wait for a slot.

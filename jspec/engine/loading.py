@@ -11,6 +11,7 @@ from jspec.decoding.state import Models
 from jspec.engine import choices
 from jspec.engine.compilation import use_persistent_cache
 from jspec.engine.drafter_choice import DrafterChoice, no_drafter, with_revision
+from jspec.engine.dtypes import for_this_device
 from jspec.engine.engine import Engine, Setup
 from jspec.engine.limits import DEFAULT_SLOTS, MAX_SLOTS, choose_limits
 from jspec.engine.requests import default_params
@@ -51,6 +52,7 @@ def load_engine(
         check_int("max_model_len", max_model_len, 2, checkpoint.config.max_positions)
     default_params(checkpoint)
     use_persistent_cache()
+    checkpoint, kernels = for_this_device(checkpoint, dtype, kernels)
     if not choices.start_kernels(kernels) or kernels == "cpu":  # Else they compile meanwhile.
         choices.choose_kernels(kernels, mesh)
     reader = PromptReader(checkpoint)

@@ -14,6 +14,7 @@ from jspec.cpu import ops
 from jspec.models import buffers, kernels
 from jspec.models.attention import Heads, Positions
 from jspec.models.config import HeadShape
+from jspec.models.float16 import cast_activation, nan_if_too_large
 from pallas_kernels.attention import Visibility, paged_attention
 from pallas_kernels.attention.layout import value_type
 
@@ -136,12 +137,12 @@ class KVCache:
         """
         chosen, dtype = kernels.current(), value_type(self.pages)
         additive_mask = chosen.attention == "tpu"
-        entries = _safe_to_mask(k.astype(dtype), v.astype(dtype), additive_mask)
+        entries = _safe_to_mask(cast_activation(k, dtype), cast_activation(v, dtype), additive_mask)
         new = lax.collapse(jnp.stack(entries, axis=2), 1, 3).swapaxes(1, 2)
         cache = self.written(layer, at.visible.page_tables, at.cache_indices, new)
         visible = at.within(window)
         mixed = paged_attention(
-            q,
+            nan_if_too_large(q, dtype),
             cache.pages,
             visible._replace(page_tables=self._of_layer(visible.page_tables, layer)),
             window=window,
@@ -195,6 +196,7 @@ def _safe_to_mask(
     to the key instead, whose score the mask replaces. An additive mask would let that through too,
     so there the entry gets a huge finite value, which `attend` turns back into NaN.
     """
+    assert not additive_mask or v.dtype != jnp.float16, "It cannot hold BROKEN_VALUE."
     sound = (jnp.isfinite(k) & jnp.isfinite(v)).all(axis=-1, keepdims=True)
     key, value = (0, BROKEN_VALUE) if additive_mask else (jnp.nan, 0)
     return jnp.where(sound, k, key), jnp.where(sound, v, value)

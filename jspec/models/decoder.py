@@ -102,12 +102,6 @@ class Decoder(nnx.Module):
     def digest(self) -> str:
         return model_digest(self.norm)
 
-    def weights_digest(self) -> str:
-        """Hash a few rows of attention, to tell apart fine-tunes that did not train the norms."""
-        ends = [self._attending[index].attention for index in (0, -1)]
-        linears = [x for attention in ends for x in (attention.qkv, attention.out)]
-        return digest(linear.matrices[0].rows(jnp.zeros(1, int)) for linear in linears)
-
     def empty_cache(self, pages: int) -> KVCache:
         return KVCache.empty(self.config.heads, len(self._attending), pages, self.dtype)
 

@@ -29,6 +29,10 @@ class _OneOf:
     options: Sequence[Any]
     index: Int[Array, ""]
 
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.options[0].dtype
+
     def project(self, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
         branches = [partial(_multiply, matrix) for matrix in self.options]
         return as_batch(lax.switch(self.index, branches, self.options[0].prepare(x)), x)

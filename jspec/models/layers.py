@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from jspec.cpu.ops import Transform, transform
 from jspec.models import kernels
+from jspec.models.float16 import in_range
 from jspec.models.matrices import Matrix
 from jspec.models.packed import Packed
 from jspec.models.parallel import summed
@@ -45,11 +46,13 @@ class Linear(nnx.Module):
             y = first.project(x, how)
         else:
             x = swiglu(x) if gated else x
-            x = x if norm is None else norm(x)
-            y = jnp.concatenate([matrix.project(x) for matrix in self.matrices], axis=-1)
+            y = in_range(self._project, x, first.dtype) if norm is None else self._project(norm(x))
         y = summed(y, self.summed)
         y = y if self.bias is None else y + self.bias[...]
         return y if residual is None else residual + y
+
+    def _project(self, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
+        return jnp.concatenate([matrix.project(x) for matrix in self.matrices], axis=-1)
 
 
 def swiglu(x: Float[Array, "*batch 2*I"]) -> Float[Array, "*batch I"]:

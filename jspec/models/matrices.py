@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int, Int8, Shaped
 
 from jspec.models import kernels
+from jspec.models.float16 import LARGEST, cast_activation, in_range, too_large
 from jspec.models.products import as_batch, as_rows, lookup, on_cpu, product, project, two_or_more
 from pallas_kernels.products import (
     FP8,
@@ -51,7 +52,12 @@ class Dense:
 
     def project_groups(self, x: Float[Array, "M I"], sizes: Int[Array, " E"]) -> Array:
         """Multiply by a stack of E matrices, each of which takes the next `sizes[e]` rows."""
-        return grouped_product(Rows(x.astype(self.dtype)), Weights(self.weight), sizes, **_chosen())
+
+        def multiply(x: Float[Array, "M I"]) -> Float[Array, "M O"]:
+            rows = Rows(x.astype(self.dtype))
+            return grouped_product(rows, Weights(self.weight), sizes, **_chosen())
+
+        return in_range(multiply, x, self.dtype)
 
     def rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch I"]:
         return lookup(self.weight, ids).astype(jnp.float32)
@@ -100,8 +106,22 @@ class Quantized:
 
     def project_groups(self, x: Float[Array, "M I"], sizes: Int[Array, " E"]) -> Array:
         """Multiply by a stack of E matrices, each of which takes the next `sizes[e]` rows."""
-        x = self.shuffled(x, sizes)
-        return grouped_product(self._rounded(x), self._weights, sizes, **_chosen())
+
+        def multiply(x: Float[Array, "M I"]) -> Float[Array, "M O"]:
+            return grouped_product(self._rounded(x), self._weights, sizes, **_chosen())
+
+        return in_range(multiply, self.shuffled(x, sizes), self.dtype)
+
+    def check_range(self, name: str) -> None:
+        """Raise if the weights could overflow when a product expands them to `dtype`."""
+        if self.dtype != jnp.float16:
+            return
+        if jnp.issubdtype(self.codes.dtype, jnp.floating):
+            code = float(jnp.finfo(self.codes.dtype).max)
+        else:  # The furthest that a code can lie from its zero
+            code = 15 if self._weights.packed else 255
+        if code * float(abs(self.scales).max()) > LARGEST:
+            raise too_large(f"The scales of {name} allow a weight")
 
     def shuffled(self, x: Float[Array, "*batch I"], sizes: Int[Array, " E"] | None = None) -> Array:
         """Put the inputs in the order of the columns. In a stack, each matrix has its own."""
@@ -117,7 +137,7 @@ class Quantized:
     @property
     def _rounds_rows(self) -> bool:
         # Rounded inputs would magnify the differences between a pass over several tokens and a pass
-        # over one. bfloat16 has those anyway, and float32 promises not to.
+        # over one. 16 bits have those anyway, and float32 promises not to.
         return self.dtype != jnp.float32 and self.zeros is None
 
     def rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch I"]:
@@ -141,7 +161,7 @@ class Quantized:
         even = groups == 1 or groups * self.group_size == self.inputs
         if self._rounds_rows and self.codes.dtype == FP8 and kernels.current().fp8 and even:
             return round_rows(x, FP8, groups)
-        return Rows(x.astype(self.dtype))
+        return Rows(cast_activation(x, self.dtype))
 
 
 Weight = Dense | Quantized  # as a checkpoint holds it
@@ -229,9 +249,13 @@ def rotate(x: Float[Array, "*batch I"], size: int) -> Float[Array, "*batch I"]:
 def to_int8(matrix: Dense, unit: int) -> Quantized:
     """Rotate each row within runs of `unit`, and round it to int8 with a scale of its own."""
     block = math.gcd(unit, ROTATION_BLOCK)
-    codes, scales = lax.map(
-        lambda row: round_rows(rotate(row, block), jnp.int8), matrix.weight, batch_size=ROWS_AT_ONCE
-    )
+
+    def rounded(row: Float[Array, " I"]) -> Rows:
+        # A block of 1 keeps the row's type, and float16 would lose the scale.
+        row = row.astype(jnp.float32) if row.dtype == jnp.float16 else row
+        return round_rows(rotate(row, block), jnp.int8)
+
+    codes, scales = lax.map(rounded, matrix.weight, batch_size=ROWS_AT_ONCE)
     inputs = codes.shape[1]
     return Quantized(
         codes, scales, None, None, inputs, inputs, matrix.dtype, int8_inputs=True, block=block

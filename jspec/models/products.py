@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int, Shaped
 
 from jspec.models import kernels
+from jspec.models.float16 import cast_activation
 
 
 def on_cpu() -> bool:
@@ -18,7 +19,7 @@ def on_cpu() -> bool:
 def product(spec: str, left: Array, right: Array) -> Array:
     """An einsum in the type of `right`, summed in float32. Float32 is exact on TPU and GPU too."""
     precision = lax.Precision.HIGHEST if right.dtype == jnp.float32 else None
-    left = left.astype(right.dtype)
+    left = cast_activation(left, right.dtype)
     return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
@@ -29,7 +30,7 @@ def two_or_more(rows: Shaped[Array, "M I"]) -> Shaped[Array, "N I"]:
 
 def as_rows(x: Float[Array, "*batch I"], dtype: jnp.dtype) -> Float[Array, "N I"]:
     """Return the left operand of a product in `dtype`. It may end in a row of padding."""
-    return two_or_more(x.reshape(-1, x.shape[-1])).astype(dtype)
+    return cast_activation(two_or_more(x.reshape(-1, x.shape[-1])), dtype)
 
 
 def as_batch(products: Float[Array, "N O"], x: Float[Array, "*batch I"]) -> Array:

@@ -19,6 +19,7 @@ from jaxtyping import Bool, Float, Int
 from jspec.models import kernels
 from jspec.models.attention import Rotary
 from jspec.models.config import VisionConfig
+from jspec.models.float16 import cast_activation
 from jspec.models.layers import FeedForward, Linear, RMSNorm
 from jspec.models.products import product
 
@@ -117,8 +118,9 @@ class VisionBlock(nnx.Module):
         q, k, v = jnp.split(
             self.qkv(self.norm(x)).reshape(*real.shape, -1, dim).swapaxes(1, 2), 3, 1
         )
-        q, k, v = rotary.apply(q) * dim**-0.5, rotary.apply(k).astype(dtype), v.astype(dtype)
-        return _Heads(q, k, v, real), _Sums.empty(q)
+        q = rotary.apply(q) * dim**-0.5
+        k = cast_activation(rotary.apply(k), dtype)
+        return _Heads(q, k, cast_activation(v, dtype), real), _Sums.empty(q)
 
     @jax.jit
     def _finish(self, x: Float[Array, "W P H"], sums: _Sums) -> Float[Array, "W P H"]:

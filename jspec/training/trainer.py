@@ -23,6 +23,7 @@ from jspec.drafters.unrolled import unroll
 from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.engine.choices import choose_kernels, start_kernels
 from jspec.engine.compilation import announcing_compilation
+from jspec.engine.dtypes import for_this_device
 from jspec.errors import JspecError, check_int
 from jspec.models.decoder import digest, with_kernels
 from jspec.models.matrices import Dense
@@ -61,6 +62,7 @@ def train(
     """Train a head into `out`, or resume the run there. Return its validation acceptance length."""
     checkpoint = Checkpoint.open(model, dtype, revision=revision)
     vocab = checkpoint.config.vocab_size
+    checkpoint, kernels = for_this_device(checkpoint, dtype, kernels)
     start_kernels(kernels)
     check_int("max_length", recipe.max_length, 1, checkpoint.config.max_positions)
     reader = PromptReader(checkpoint)
@@ -86,7 +88,7 @@ def train(
     identity = {
         "init_digest": start and digest(first_weights.values()),
         "method": recipe.method,
-        "model_digest": verifier.weights_digest(),
+        "model_digest": checkpoint.weights_digest(),
         "prompts_digest": training_prompts.digest(encoded),
         "max_length": recipe.max_length,
         "draft_vocab_size": draft_vocab,
@@ -117,7 +119,9 @@ def train(
         training = {n: length for n, length in store.lengths.items() if n not in held_out}
         token_ids = batches.draft_vocabulary(store, training, draft_vocab, vocab)
         ids = jnp.asarray(token_ids)
-        lm_head = Dense(verifier.lm_head.rows(ids).astype(verifier.dtype))
+        # The head learns in this type. Most gradients are too small for float16.
+        learning = jnp.float32 if verifier.dtype == jnp.float16 else verifier.dtype
+        lm_head = Dense(verifier.lm_head.rows(ids).astype(learning))
         features = store.read(min(training), "features")[:, : len(config.taps)].astype(np.float32)
         usual = jnp.asarray(np.median(np.sqrt(np.mean(features**2, axis=2)), axis=0))
         borrowed = Borrowed(verifier.embedding, verifier.norm, lm_head, ids, usual)

@@ -140,6 +140,6 @@ class _Traced(Builder):
 
 
 def as_head(config: HeadConfig, weights: Weights, borrowed: Borrowed) -> Head | BlockHead:
-    """Return the head with its matmuls in the verifier's dtype. Updates stay in float32."""
-    builder = _Traced(as_saved(config, weights, borrowed), borrowed.embedding.dtype)
+    """Return the head with its matmuls in the type of `lm_head`. Updates stay in float32."""
+    builder = _Traced(as_saved(config, weights, borrowed), borrowed.lm_head.dtype)
     return build_head(config, builder, borrowed.norm)

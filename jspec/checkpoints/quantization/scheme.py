@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.errors import JspecError
+from jspec.models.float16 import cast_weight
 from jspec.models.matrices import Dense, Weight, to_int8
 
 # Static scales for activations and the KV cache, which jspec never uses.
@@ -47,8 +48,8 @@ class Scheme:
                 f"{tensors.describe(weight)} is {tensors.dtype(weight)}, so it needs a scale "
                 "tensor, and a quantization_config that describes it."
             )
-        on_host: Any = tensors.read(weight, outputs, inputs).astype(dtype, copy=False)
-        return Dense(on_host)
+        described = tensors.describe(weight)
+        return Dense(cast_weight(tensors.read(weight, outputs, inputs), dtype, described))
 
     def quantize(self, matrix: Any, unit: int) -> Any:
         """Quantize at load, if asked. The columns can still be sharded at multiples of `unit`."""

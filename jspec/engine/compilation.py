@@ -22,7 +22,8 @@ compile_logger = logging.getLogger("jspec.compilation")
 COMPILE_EVENTS = "/jax/core/compile/"
 NOTICEABLE_SECONDS = 0.5
 
-_announcing = ContextVar("announcing", default=False)
+# The timers of the `announcing_compilation` that speaks for this code, in whichever thread it runs
+_announcing = ContextVar[list[threading.Timer] | None]("announcing", default=None)
 
 
 def use_persistent_cache() -> None:
@@ -80,13 +81,14 @@ def announce(message: str, log: logging.Logger = logger) -> None:
 @contextmanager
 def announcing_compilation(what: str) -> Iterator[None]:
     """Say so if the code inside keeps the user waiting while JAX traces and compiles."""
-    if _announcing.get():  # An outer call speaks for this one.
+    if _announcing.get() is not None:  # An outer call speaks for this one.
         yield
         return
-    thread, timers, token = threading.get_ident(), list[threading.Timer](), _announcing.set(True)
+    timers: list[threading.Timer] = []
+    token = _announcing.set(timers)
 
     def note(event: str, value: float, **_: str | int) -> None:
-        if event.startswith(COMPILE_EVENTS) and threading.get_ident() == thread and not timers:
+        if event.startswith(COMPILE_EVENTS) and _announcing.get() is timers and not timers:
             message = f"Compiling {what}; this happens once for each shape."
             timers.append(threading.Timer(NOTICEABLE_SECONDS, announce, (message, compile_logger)))
             timers[0].start()

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from jspec.drafters.tree import Tree
 from jspec.engine import packing
 from jspec.engine.compilation import Stopwatch, announcing_compilation
 from jspec.engine.guidance import Guidance
+from jspec.engine.launcher import Launcher
 from jspec.engine.limits import ChunkShape, Limits
 from jspec.engine.work import Decoded, Prefilled, Rounds, Row, Span, Work
 from jspec.models.meshes import broadcast, use_mesh
@@ -47,7 +49,9 @@ class Runner:
 
     def __init__(self, models: Models, limits: Limits):
         self._limits = limits
-        self._state: State | None = None
+        self._launcher = Launcher(models.verifier.kernels.platform)
+        self._state: State | None = None  # Only the launcher's calls touch it.
+        self.allocated = False
         self._pending: list[Callable[[], Prefilled | Decoded]] = []
         # It notes when each call ends, which the engine's thread may be too busy to see.
         self._fetcher, self._idle_since = ThreadPoolExecutor(1, "jspec-fetch"), 0.0
@@ -61,25 +65,35 @@ class Runner:
 
     @property
     def busy(self) -> bool:
-        return bool(self._pending)
-
-    @property
-    def allocated(self) -> bool:
-        return self._state is not None
+        return bool(self._pending) or self._launcher.busy
 
     @property
     def state(self) -> State:
+        """As the calls so far leave it."""
+        self._launcher.wait()
         assert self._state is not None
         return self._state
 
     def free(self) -> None:
         """Give up the cache, and any results that are on their way."""
-        self._state, self._pending = None, []
+
+        def drop_state() -> None:
+            self._state = None
+
+        self.allocated = False
+        self._pending = []
+        self._launcher.abandon(drop_state)
 
     def allocate(self, pages: int) -> State:
         sizes = (self._limits.slots, self._limits.max_model_len, pages)
-        with self._on_device():
-            self._state = jax.block_until_ready(programs.empty(self._model, self._weights, *sizes))
+
+        def make() -> None:
+            with self._on_device():
+                empty = programs.empty(self._model, self._weights, *sizes)
+                self._state = jax.block_until_ready(empty)
+
+        self._launcher.run(make)
+        self.allocated = True
         return self.state
 
     def encode_images(self, span: Span) -> None:
@@ -101,8 +115,10 @@ class Runner:
             self.prefill(work.spans, packing.chunk_shape(work.spans, self._limits))
         if work.rounds:
             self.decode(work.rounds)
+        self._launcher.give_way()
 
     def wait(self) -> list[Prefilled | Decoded]:
+        self._launcher.wait()
         results = [read() for read in self._pending]
         self._pending = []
         return results
@@ -124,8 +140,12 @@ class Runner:
             fields["settings"] = fields["settings"]._replace(seed=seed)
         slot = np.full((limits.shards, 1), limits.slots, np.int32)
         slot[row.shard] = row.slot
-        with self._on_device():
-            self._state = programs.admit(self._model, self._weights, self.state, slot, fields)
+
+        def write() -> None:
+            with self._on_device():
+                self._state = programs.admit(self._model, self._weights, self._state, slot, fields)
+
+        self._launcher.submit(write)
 
     def prefill(self, spans: list[Span], shape: ChunkShape) -> None:
         scored = any(span.row.scores_prompt for span in spans)
@@ -143,9 +163,9 @@ class Runner:
             for chunk, call in calls:
                 for place, (row, start, end) in packing.places(chunk):
                     if row.scores_prompt:
-                        own = _own(call.result().value, place, end - start)
+                        own = _own(call().value, place, end - start)
                         scores.setdefault(row, []).append(own)
-            return Prefilled(spans, scores, sum(call.result().seconds for _, call in calls))
+            return Prefilled(spans, scores, sum(call().seconds for _, call in calls))
 
         self._pending.append(read)
 
@@ -159,7 +179,7 @@ class Runner:
             emitted = emitted if scored else emitted._replace(scores=None)
             return progress._replace(emitted=emitted), done
 
-        def launch(own: Rounds, checked: Checked | None = None) -> Future[_Fetched]:
+        def launch(own: Rounds, checked: Checked | None = None) -> Callable[[], _Fetched]:
             call = self._rounds_call(own, checked)
             return self._start(f"a round of {own.plan.shape.nodes} drafts", call, wanted)
 
@@ -169,7 +189,7 @@ class Runner:
         call = launch(rounds, checked)
 
         def read() -> Decoded:
-            (progress, done), seconds = call.result()
+            (progress, done), seconds = call()
             by_row = {
                 row: jax.tree.map(itemgetter(place), progress)._replace(
                     emitted=_own(progress.emitted, place, progress.added[place])
@@ -197,7 +217,7 @@ class Runner:
         tree, seconds = None, 0.0
         if opening is not None:
             call = _Call(programs.draft, (self._batch(rounds), opening, rounds.plan))
-            tree, seconds = self._start("drafting under a grammar", call, wanted).result()
+            tree, seconds = self._start("drafting under a grammar", call, wanted)()
         with on_host.running():
             checked = guidance.checked(tree, probs)
         return checked, seconds + on_host.seconds
@@ -217,6 +237,10 @@ class Runner:
                 self._prefill_call(x, shape) for x in packing.chunks([span], shape, self._limits)
             ]
 
+        def lower(call: _Call) -> jax.stages.Lowered:
+            with self._on_device():
+                return call.program.lower(*self._arguments(call))
+
         def finish(lowered: jax.stages.Lowered) -> None:
             with self._on_device():
                 lowered.compile()
@@ -224,8 +248,7 @@ class Runner:
         # The processes of one mesh must compile in the same order.
         pool = ThreadPoolExecutor(COMPILERS if jax.process_count() == 1 else 1)
         try:
-            with self._on_device():
-                begun = [pool.submit(finish, x.program.lower(*self._arguments(x))) for x in calls]
+            begun = [pool.submit(finish, self._launcher.run(partial(lower, x))) for x in calls]
             for future in tqdm(begun, "Compiling", **BAR):
                 future.result()
         finally:
@@ -261,10 +284,17 @@ class Runner:
         return _Call(programs.prefill, (*inputs, shape.size))
 
     def _arguments(self, call: _Call) -> tuple[Any, ...]:
-        return self._model, self._weights, self.state, *call.inputs
+        return self._model, self._weights, self._state, *call.inputs
 
-    def _start(self, what: str, call: _Call, wanted: Callable[[Any], Any]) -> Future[_Fetched]:
-        """Start a program, and have the `wanted` results copied to the host once it is done."""
+    def _start(
+        self, what: str, call: _Call, wanted: Callable[[Any], Any]
+    ) -> Callable[[], _Fetched]:
+        """Start a program. Return a function that waits for its `wanted` results."""
+        launched = self._launcher.submit(partial(self._dispatch, what, call, wanted))
+        return lambda: launched.result().result()
+
+    def _dispatch(self, what: str, call: _Call, wanted: Callable[[Any], Any]) -> Future[_Fetched]:
+        """Call a program, and have the `wanted` results copied to the host once it is done."""
         with (watch := Stopwatch()).running(), self._on_device(), announcing_compilation(what):
             self._state, results = call.program(*self._arguments(call))
         arrays = wanted(results)

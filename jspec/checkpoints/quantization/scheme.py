@@ -48,8 +48,8 @@ class Scheme:
                 f"{tensors.describe(weight)} is {tensors.dtype(weight)}, so it needs a scale "
                 "tensor, and a quantization_config that describes it."
             )
-        described = tensors.describe(weight)
-        return Dense(cast_weight(tensors.read(weight, outputs, inputs), dtype, described))
+        on_host = tensors.read(weight, outputs, inputs)
+        return Dense(cast_weight(on_host, dtype, f"{weight} in {tensors.where}"))
 
     def quantize(self, matrix: Any, unit: int) -> Any:
         """Quantize at load, if asked. The columns can still be sharded at multiples of `unit`."""

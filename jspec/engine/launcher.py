@@ -71,7 +71,7 @@ class Launcher:
                 raise error
 
     def abandon(self, clean_up: Callable[[], None]) -> None:
-        """Drop the calls that have not begun. `clean_up` runs once no call does, before the next."""
+        """Drop the calls that have not begun. `clean_up` follows any that is running."""
         begun = [future for future in reversed(self._calls) if not future.cancel()]
         self._calls = []
         if begun:

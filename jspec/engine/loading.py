@@ -16,6 +16,7 @@ from jspec.engine.engine import Engine, Setup
 from jspec.engine.limits import DEFAULT_SLOTS, MAX_SLOTS, choose_limits
 from jspec.engine.requests import default_params
 from jspec.engine.suggestions import faster_drafter
+from jspec.engine.unused_accelerator import warn_of_unused_accelerator
 from jspec.errors import check_flag, check_int
 from jspec.models.cache import PAGE_SIZE
 from jspec.models.decoder import with_kernels
@@ -52,6 +53,7 @@ def load_engine(
         check_int("max_model_len", max_model_len, 2, checkpoint.config.max_positions)
     default_params(checkpoint)
     use_persistent_cache()
+    warn_of_unused_accelerator()
     checkpoint, kernels = for_this_device(checkpoint, dtype, kernels)
     if not choices.start_kernels(kernels) or kernels == "cpu":  # Else they compile meanwhile.
         choices.choose_kernels(kernels, mesh)

@@ -24,6 +24,7 @@ from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.engine.choices import choose_kernels, start_kernels
 from jspec.engine.compilation import announcing_compilation
 from jspec.engine.dtypes import for_this_device
+from jspec.engine.unused_accelerator import warn_of_unused_accelerator
 from jspec.errors import JspecError, check_int
 from jspec.models.decoder import digest, with_kernels
 from jspec.models.matrices import Dense
@@ -62,6 +63,7 @@ def train(
     """Train a head into `out`, or resume the run there. Return its validation acceptance length."""
     checkpoint = Checkpoint.open(model, dtype, revision=revision)
     vocab = checkpoint.config.vocab_size
+    warn_of_unused_accelerator()
     checkpoint, kernels = for_this_device(checkpoint, dtype, kernels)
     start_kernels(kernels)
     check_int("max_length", recipe.max_length, 1, checkpoint.config.max_positions)

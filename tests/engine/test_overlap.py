@@ -1,4 +1,4 @@
-"""The engine where a program blocks its caller, as a loop does on a GPU. Events order the threads."""
+"""The engine where a program blocks its caller, as a loop does on a GPU. Nothing is timed."""
 
 import gc
 import signal

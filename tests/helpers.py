@@ -1,6 +1,5 @@
 """What several test files share."""
 
-import collections
 import contextlib
 import functools
 from dataclasses import replace
@@ -9,17 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from oracles.reference import transformers_model
+from oracles.variants import variant, with_tree  # noqa: F401
 
-from jspec.decoding.keys import request_seed
 from jspec.decoding.prefill import prefill_chunk
 from jspec.decoding.programs import Batch
-from jspec.decoding.round import ACCEPTED, run_round
-from jspec.decoding.state import Plan, empty_state, put_rows, take_rows
+from jspec.decoding.state import empty_state
 from jspec.drafters.base import Drafter
-from jspec.drafters.tree import Shape
 from jspec.engine.drafter_choice import Chosen
-from jspec.engine.llm import engine_of, llm_over
+from jspec.engine.llm import engine_of
 from jspec.engine.work import Rounds, Row, Span, Work
 from jspec.models.cache import PAGE_SIZE, Placement, consecutive_pages
 
@@ -44,12 +41,6 @@ def train_arguments(model, prompts, out, kind=("--draft-vocab-size", "250")):
         *("--max-length", "48", *kind, "--epochs", "40"),
         *("--max-num-seqs", "16"),
     ]
-
-
-def transformers_model(name, dtype="float32"):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).requires_grad_(False)
 
 
 def assert_bfloat16_logits(name, ids, ours):
@@ -130,18 +121,6 @@ class _Blind(Drafter):
         return self.other.observe(state, block._replace(features=zeroed))
 
 
-def with_tree(llm, nodes=6, depth=4, width=3):
-    """Return `llm` with one shape of tree, where "auto" would choose by the clock."""
-    return variant(
-        llm, plans=[Plan(Shape(nodes, depth, width), engine_of(llm).plan.kernels, "coupled")]
-    )
-
-
-def variant(llm, **changes):
-    """Return an `LLM` on the same weights, with other fields of the engine's setup."""
-    return llm_over(engine_of(llm).variant(**changes))
-
-
 def small_pool(llm, tokens, **changes):
     """Return `llm` with a cache, and a context, of so many tokens."""
     pages = 1 + tokens // PAGE_SIZE
@@ -189,110 +168,3 @@ def compilations():
 def blinded(llm):
     """Return `llm` with a head that gets zeros for its features."""
     return variant(llm, chosen=Chosen(_Blind(engine_of(llm).models.drafter), "blind"))
-
-
-def processors(prompt, params, end_tokens=()):
-    """Return transformers' logits processors for `params`. It lacks two of the penalties."""
-    import torch
-    import transformers as hf
-
-    def count_penalties(ids, scores):
-        counts = torch.zeros_like(scores)
-        counts.scatter_add_(1, ids[:, len(prompt) :], torch.ones(ids.shape))
-        return scores - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
-
-    steps = []
-    if params.logit_bias:
-        biases = {(token,): bias for token, bias in params.logit_bias.items()}
-        steps.append(hf.SequenceBiasLogitsProcessor(biases))
-    steps += [hf.RepetitionPenaltyLogitsProcessor(params.repetition_penalty), count_penalties]
-    if params.min_tokens:
-        stops = [*params.stop_token_ids, *end_tokens]
-        steps.append(hf.MinNewTokensLengthLogitsProcessor(len(prompt), params.min_tokens, stops))
-    if params.temperature:
-        steps.append(hf.TemperatureLogitsWarper(params.temperature))
-    if params.min_p:
-        steps.append(hf.MinPLogitsWarper(params.min_p))
-    if params.top_k:
-        steps.append(hf.TopKLogitsWarper(params.top_k))
-    if params.top_p < 1:
-        steps.append(hf.TopPLogitsWarper(params.top_p))
-    return hf.LogitsProcessorList(steps)
-
-
-def exact_law(reference, prompt, params, allowed=None):
-    """Return the probability of every possible output, from transformers and its processors.
-
-    `allowed(output)` has a flag for each token that may come next.
-    """
-    import torch
-
-    process, going, ended = processors(prompt, params), {(): 1.0}, {}
-    for _ in range(params.max_tokens):
-        ids = torch.tensor([[*prompt, *start] for start in going])
-        logits = reference(ids).logits[:, -1]
-        if allowed:
-            logits = logits.where(torch.tensor(list(map(allowed, going))), -torch.inf)
-        scores = process(ids, logits)
-        law = {
-            (*start, token): going[start] * float(probs[token])
-            for start, probs in zip(going, scores.double().softmax(-1), strict=True)
-            for token in probs.nonzero()[:, 0].tolist()
-        }
-        ended |= {output: p for output, p in law.items() if output[-1] in params.stop_token_ids}
-        going = {output: p for output, p in law.items() if output not in ended}
-    return going | ended
-
-
-def sample_outputs(llm, prompt, params, rows, batches=1, spare=0):
-    """Run one prompt under many seeds. Return counts of the outputs, and of accepted drafts."""
-    request, models = engine_of(llm).requests.build(prompt, params), engine_of(llm).models
-    capacity, shared = request.limit + spare, (len(prompt) - 2) // PAGE_SIZE
-    shared *= not models.verifier.config.recurrent  # Its states are not in the pages.
-
-    @jax.jit  # A new function each time, so that it sees any fault that a test has injected.
-    def run(models, seeds):
-        state = empty_state(models, rows, capacity)
-        settings = jax.tree.map(lambda x: jnp.repeat(x, rows, axis=0), request.settings)
-        state = state._replace(
-            settings=settings._replace(seed=seeds),
-            tokens=state.tokens.at[:, : len(prompt)].set(jnp.array(prompt)),
-            length=state.length * len(prompt),
-            page_tables=state.page_tables.at[:, :shared].set(state.page_tables[0, :shared]),
-        )
-        if shared > 0:  # As in the engine, the rows reuse the full pages of the prompt.
-            first = take_rows(state, jnp.array([0]))
-            first, _ = prefill_chunk(models, first, jnp.array([0]), None, shared * PAGE_SIZE)
-            state = put_rows(state, jnp.array([0]), first)
-        start = max(shared, 0) * PAGE_SIZE
-        size = max(len(prompt) - 1 - start, 1)
-        state, _ = prefill_chunk(models, state, jnp.full(rows, start), None, size)
-
-        def step(loop):
-            after, emitted = run_round(models, loop[0], engine_of(llm).plan)
-            new = jnp.arange(emitted.tokens.shape[1]) < (after.length - loop[0].length)[:, None]
-            return after, loop[1] + (new & (emitted.origins == ACCEPTED)).sum()
-
-        state, kept = jax.lax.while_loop(lambda loop: loop[0].active.any(), step, (state, 0))
-        return state.tokens, state.length, kept
-
-    counts, accepted = collections.Counter(), 0
-    for first in range(0, rows * batches, rows):
-        seeds = np.array([request_seed(first + row) for row in range(rows)])
-        tokens, lengths, kept = jax.device_get(run(models, seeds))
-        outputs = zip(tokens.tolist(), lengths, strict=True)
-        counts.update(tuple(row[len(prompt) : length]) for row, length in outputs)
-        accepted += int(kept)
-    return counts, accepted
-
-
-def chi_square_p(counts, law):
-    """Return the p-value of `counts` under `law`, with rare outcomes pooled."""
-    if not counts.keys() <= law.keys():
-        return 0.0
-    observed = np.array([counts[outcome] for outcome in law])
-    expected = np.array(list(law.values())) * observed.sum() / sum(law.values())
-    rare = expected < 5
-    if rare.any():
-        observed, expected = (np.append(x[~rare], x[rare].sum()) for x in (observed, expected))
-    return stats.chisquare(observed, expected).pvalue

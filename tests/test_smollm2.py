@@ -9,6 +9,8 @@ import sys
 
 import numpy as np
 import pytest
+from oracles.reference import exact_law
+from oracles.sampling import chi_square_p, sample_outputs
 
 from jspec import LLM, SamplingParams
 from jspec.checkpoints.verifier import Checkpoint
@@ -22,10 +24,7 @@ from tests.helpers import (
     SMOLLM2,
     assert_bfloat16_logits,
     blinded,
-    chi_square_p,
-    exact_law,
     model_logits,
-    sample_outputs,
     tiered,
     transformers_model,
 )

@@ -1,28 +1,31 @@
-"""The round on this device against transformers on the CPU, with the tests' tiny random models."""
+"""The round on this device against transformers on the CPU, with tiny random models."""
 
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import jax
 import numpy as np
 import torch
+from oracles import checkpoints
+from oracles.joint_law import PASSES, JointLaw
+from oracles.reference import transformers_model
+from oracles.variants import with_tree
 
 from jspec import LLM, SamplingParams
 from jspec.engine.llm import engine_of
 from report import device
 from report.runner import Json, Results, attempt
-from tests import tiny as checkpoints
-from tests.decoding.joint_law import PASSES, JointLaw
-from tests.helpers import transformers_model, with_tree
 
-# The error in a logprob. In bfloat16 this is about five times what a CPU gives.
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.06}
+# The error in a logprob. In 16 bits this is about five times what a CPU gives.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.06, "float16": 0.008}
 
 
 def greedy(tiny: bool, kernels: str) -> Results:
     yield device.describe(tiny, kernels)
     cases = [("float32", "tree"), ("bfloat16", "chain")]
     cases += [] if tiny else [("float32", "plain"), ("float32", "chain"), ("bfloat16", "tree")]
+    cases += [("float16", "chain")] if jax.default_backend() != "tpu" else []
     with TemporaryDirectory() as folder:
         model = checkpoints.write_model(Path(folder))
         for dtype, draft in cases:

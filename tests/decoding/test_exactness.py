@@ -5,11 +5,12 @@ import itertools
 
 import numpy as np
 import pytest
+from oracles.reference import processors
 
 from jspec import SamplingParams
 from jspec.engine.llm import engine_of
 from tests import tiny
-from tests.helpers import processors, tiered, transformers_model, variant, with_tree
+from tests.helpers import tiered, transformers_model, variant, with_tree
 
 EVERY_SETTING = {
     "logit_bias": {3: 2.0, 40: -1.5, 72: float("-inf"), 100: 4.0},

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import pytest
 import regex
+from oracles.joint_law import FAILS, PARAMS, PASSES, PROMPT, JointLaw
+from oracles.reference import exact_law
+from oracles.sampling import chi_square_p
 
 from jspec import SamplingParams
 from jspec.engine.guidance import Guidance
 from tests import tiny
-from tests.decoding.joint_law import FAILS, PARAMS, PASSES, PROMPT, JointLaw
-from tests.helpers import chi_square_p, exact_law, tiered, transformers_model
+from tests.helpers import tiered, transformers_model
 
 pytestmark = [pytest.mark.optimised, pytest.mark.oracle]
 

@@ -5,12 +5,12 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from oracles.joint_law import FAILS, PASSES, JointLaw
 
 from jspec.decoding import keys
 from jspec.drafters.eagle import EagleDrafter
 from tests import tiny_hybrid
 from tests.decoding import faults
-from tests.decoding.joint_law import FAILS, PASSES, JointLaw
 from tests.helpers import (
     tiered,
 )

@@ -1,17 +1,16 @@
-"""A model of 5 tokens, whose whole law can be listed. `scripts/chip_report.py` uses it too."""
+"""A model of 5 tokens, whose whole law can be listed."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from jspec import LLM, SamplingParams
 from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.engine.llm import engine_of
-from tests import tiny
-from tests.helpers import (
-    chi_square_p,
-    exact_law,
-    sample_outputs,
-    transformers_model,
-    variant,
-    with_tree,
-)
+from oracles import checkpoints
+from oracles.reference import exact_law, transformers_model
+from oracles.sampling import chi_square_p, sample_outputs
+from oracles.variants import variant, with_tree
 
 # Every pair of the 5 tokens occurs, so the n-gram drafter always has a match.
 PROMPT = [0, 0, 1, 0, 2, 0, 3, 0, 4, 1, 1, 2, 1, 3, 1, 4, 2, 2, 3, 2, 4, 3, 3, 4, 4, 0]
@@ -33,19 +32,19 @@ PASSES, FAILS = 1e-3, 1e-6
 
 
 class JointLaw:
-    def __init__(self, folder, write_model=tiny.write_model):
+    def __init__(self, folder: Path, write_model: Callable[..., Path] = checkpoints.write_model):
         self.model = write_model(folder / "model", vocab=5)
-        head = tiny.write_head(folder / "head", [0, 2, 3, 4], vocab=5)  # It lacks one token.
-        self.drafters = {
+        head = checkpoints.write_head(folder / "head", [0, 2, 3, 4], vocab=5)  # It lacks one token.
+        self.drafters: dict[str | None, Path] = {
             "eagle3": head,
             "copy first": head,
-            "eagle1": tiny.write_eagle1(folder / "eagle1", vocab=5),
-            "dspark": tiny.write_dspark(folder / "dspark", [0, 2, 3, 4], vocab=5),
-            "model": tiny.write_model(folder / "smaller", vocab=5, seed=1),
+            "eagle1": checkpoints.write_eagle1(folder / "eagle1", vocab=5),
+            "dspark": checkpoints.write_dspark(folder / "dspark", [0, 2, 3, 4], vocab=5),
+            "model": checkpoints.write_model(folder / "smaller", vocab=5, seed=1),
         }
         self.law = exact_law(transformers_model(self.model), PROMPT, PARAMS)
 
-    def load(self, drafter, rule, **options):
+    def load(self, drafter: str | None, rule: str, **options: Any) -> LLM:
         llm = LLM(
             self.model,
             drafter=self.drafters.get(drafter, drafter),
@@ -59,7 +58,7 @@ class JointLaw:
             llm = variant(llm, chosen=chosen._replace(drafter=CopyFirstDrafter(chosen.drafter)))
         return llm
 
-    def p_value(self, drafter, rule, kernels="auto"):
+    def p_value(self, drafter: str | None, rule: str, kernels: str = "auto") -> float:
         """Return the p-value of the round's outputs under transformers' law."""
         llm = self.load(drafter, rule, kernels=kernels)
         counts, accepted = sample_outputs(llm, PROMPT, PARAMS, ROWS, spare=2)

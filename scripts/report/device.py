@@ -22,3 +22,7 @@ def describe(tiny: bool, kernels: str = "auto") -> Json:
             verdicts.check_again(native, group)
     sampling, model = choose_kernels(kernels)
     return {"device": device.device_kind, "kernels": sampling, "model_kernels": asdict(model)}
+
+
+def peak_bytes() -> int | None:
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")

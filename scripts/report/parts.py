@@ -6,6 +6,7 @@ from model_shapes import LLAMA_3_1_8B, QWEN3_5_9B, QWEN3_30B_A3B
 
 from report.runner import Json, Step
 
+OWN_MODEL = "model"
 SAMPLER_SIZES = [(1, 128_256), (64, 128_256), (8, 151_936)]  # rows and vocabulary
 BATCHES_AND_CONTEXTS = [(1, 1024), (64, 1024), (8, 16_384), (8, 1024), (1, 16_384), (64, 16_384)]
 TINY_SIZES = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
@@ -19,7 +20,10 @@ ALONE = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95", "JAX_ENABLE_COMPILATION_CACHE
 ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}  # for a step in which only torch uses the chip
 
 
-def parts(tiny: bool, kernels: str = "auto") -> dict[str, list[Step]]:
+def parts(
+    tiny: bool, kernels: str = "auto", own: str | None = None, options: Json | None = None
+) -> dict[str, list[Step]]:
+    """`own` is the user's model, and `options` are `LLM`'s for it."""
     llama, qwen, hybrid = LLAMA_3_1_8B, QWEN3_30B_A3B, QWEN3_5_9B
     if tiny:
         llama, qwen = llama | TINY_SIZES, qwen | TINY_SIZES | TINY_EXPERTS
@@ -70,7 +74,9 @@ def parts(tiny: bool, kernels: str = "auto") -> dict[str, list[Step]]:
         Step(name, f"report.exactness:{name}", {"tiny": tiny, "kernels": kernels}, BESIDE_TORCH)
         for name in ("greedy", "joint_law")
     ]
+    loading = {"model": own, "options": (options or {}) | {"kernels": kernels}}
     return {
+        OWN_MODEL: [Step("batch 1", "report.own_model:measure", loading)],
         "kernels": samplers,
         "model-kernels": model_ops,
         "exactness": exactness,

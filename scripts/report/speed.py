@@ -84,15 +84,11 @@ def measure(
             results[name] |= {"bytes_read": read, "bandwidth_share": read / own / bandwidth}
         elif PLAIN in times:
             results[name]["plain_steps"] = own / results[PLAIN]["seconds"]
-        yield {"programs": results, "peak_bytes": _peak_bytes()}
+        yield {"programs": results, "peak_bytes": device.peak_bytes()}
     if PREFILL in calls:
         bench.prefill(calls[PREFILL], 1)
         results[PREFILL]["tokens_per_second"] = context / bench.prefill(calls[PREFILL], context)
-        yield {"programs": results, "peak_bytes": _peak_bytes()}
-
-
-def _peak_bytes() -> int | None:
-    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+        yield {"programs": results, "peak_bytes": device.peak_bytes()}
 
 
 def _plans(kernels: str, length: int = ACCELERATOR_DRAFTS) -> dict[str, Plan]:

@@ -17,7 +17,11 @@ def warn_of_unused_accelerator() -> None:
         return
     advice = "The card or its driver is too old for JAX's CUDA 12."
     if found.extra:
-        advice = f'To use it, install jspec\'s {found.extra} extra: pip install ".[{found.extra}]".'
+        platform = "tpu" if found.extra == "tpu" else "cuda"
+        advice = (
+            f'To use it, install jspec\'s extra: pip install ".[{found.extra}]". If you have, '
+            f"JAX_PLATFORMS={platform} shows why JAX cannot start it."
+        )
     warnings.warn(
         f"JAX runs on the CPU, though this machine has an accelerator ({found.name}). {advice} "
         "To stay on the CPU without this warning, set JAX_PLATFORMS=cpu.",

@@ -88,6 +88,7 @@ class Runner:
         sizes = (self._limits.slots, self._limits.max_model_len, pages)
 
         def make() -> None:
+            self._state = None  # Ctrl-C may have left a call running that `free` never saw.
             with self._on_device():
                 empty = programs.empty(self._model, self._weights, *sizes)
                 self._state = jax.block_until_ready(empty)

@@ -44,20 +44,19 @@ def cover(
             count = -(-needed // largest)
             with jax.named_scope(f"{units}_by_{largest}"):
                 return lax.fori_loop(0, count, lambda i, x: step(x, i * largest, largest), empty())
-        done = step(empty(), 0, largest)
-        for start in range(largest, most, largest):
-            with jax.named_scope(f"{units}_past_{start}"):
-                done = lax.cond(
-                    needed > start, partial(_at, step, start, largest), lambda x: x, done
-                )
-        return done
+        return steps_from(0, empty())
+
+    def steps_from(start: int, done: Value) -> Value:
+        """Each branch holds the next, since one that is passed over still copies its value."""
+        done = step(done, start, largest)
+        end = start + largest
+        if end >= most:
+            return done
+        with jax.named_scope(f"{units}_past_{end}"):
+            return lax.cond(needed > end, partial(steps_from, end), lambda x: x, done)
 
     options: list[Callable[[], Value]] = [partial(single, size) for size in singles]
     options += [several] if most > largest else []
     # Profiles show these names, and `scripts/gpu_budget.py` chooses its branch by them.
     with jax.named_scope("_".join([units, "up_to", *map(str, singles)])):
         return lax.switch(sum(needed > size for size in singles), options)
-
-
-def _at(step: Step[Value], start: int, size: int, done: Value) -> Value:
-    return step(done, start, size)

@@ -14,6 +14,7 @@ from jspec.cpu import ops
 from jspec.models import buffers, kernels
 from jspec.models.attention import Heads, Positions
 from jspec.models.config import HeadShape
+from jspec.models.float16 import cast_activation, nan_if_too_large
 from pallas_kernels.attention import Visibility, paged_attention
 from pallas_kernels.attention.folding import Folding
 from pallas_kernels.attention.layout import value_type
@@ -140,7 +141,9 @@ class KVCache:
         """
         chosen, dtype = kernels.current(), value_type(self.pages)
         on_tpu = chosen.attention == "tpu"
-        entries = _safe_to_mask(k.astype(dtype), v.astype(dtype), additive_mask=on_tpu)
+        entries = _safe_to_mask(
+            cast_activation(k, dtype), cast_activation(v, dtype), additive_mask=on_tpu
+        )
         if on_tpu:
             folding = Folding.of(k.shape[1], k.shape[3], dtype)
             entries = jax.tree.map(folding.entries, entries)
@@ -149,7 +152,7 @@ class KVCache:
         cache = self.written(layer, at.visible.page_tables, at.cache_indices, new)
         visible = at.within(window)
         mixed = paged_attention(
-            q,
+            nan_if_too_large(q, dtype),
             cache.pages,
             visible._replace(page_tables=self._of_layer(visible.page_tables, layer)),
             window=window,
@@ -209,6 +212,7 @@ def _safe_to_mask(
     to the key instead, whose score the mask replaces. An additive mask would let that through too,
     so there the entry gets a huge finite value, which `attend` turns back into NaN.
     """
+    assert not additive_mask or v.dtype != jnp.float16, "It cannot hold BROKEN_VALUE."
     sound = jnp.isfinite(k) & jnp.isfinite(v)
     if additive_mask:  # Else one NaN channel spoils the score, and a GPU saves a launch.
         sound = sound.all(axis=-1, keepdims=True)

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int, Shaped
 
 from jspec.models import kernels
+from jspec.models.float16 import cast_activation
 
 
 def on_cpu() -> bool:
@@ -18,18 +19,22 @@ def on_cpu() -> bool:
 def product(spec: str, left: Array, right: Array) -> Array:
     """An einsum in the type of `right`, summed in float32. Float32 is exact on TPU and GPU too."""
     precision = lax.Precision.HIGHEST if right.dtype == jnp.float32 else None
-    left = left.astype(right.dtype)
+    left = cast_activation(left, right.dtype)
     return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
-def two_or_more(rows: Shaped[Array, "M I"]) -> Shaped[Array, "N I"]:
-    """On CPU one bfloat16 or int8 row takes a path over ten times slower than two rows do."""
-    return jnp.pad(rows, ((0, 1), (0, 0))) if len(rows) == 1 and on_cpu() else rows
+def two_or_more(rows: Shaped[Array, "M I"], dtype: jnp.dtype | None = None) -> Shaped[Array, "N I"]:
+    """On CPU one bfloat16 or int8 row takes a path over ten times slower than two rows do.
+
+    On a T4, XLA converts a whole matrix of the `dtype` float16 to multiply one row by it.
+    """
+    slow = len(rows) == 1 and (on_cpu() or dtype == jnp.float16)
+    return jnp.pad(rows, ((0, 1), (0, 0))) if slow else rows
 
 
 def as_rows(x: Float[Array, "*batch I"], dtype: jnp.dtype) -> Float[Array, "N I"]:
     """Return the left operand of a product in `dtype`. It may end in a row of padding."""
-    return two_or_more(x.reshape(-1, x.shape[-1])).astype(dtype)
+    return cast_activation(two_or_more(x.reshape(-1, x.shape[-1]), dtype), dtype)
 
 
 def as_batch(products: Float[Array, "N O"], x: Float[Array, "*batch I"]) -> Array:

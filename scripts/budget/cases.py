@@ -16,11 +16,10 @@ from model_shapes import LLAMA_3_1_8B, QWEN3_30B_A3B
 from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.copy_first import CopyFirstDrafter
-from jspec.engine import choices, costs, limits
+from jspec.engine import choices, costs, dtypes, limits
 from jspec.engine.pacer import Pacer
 from jspec.models.buffers import size_in_bytes
 from jspec.models.cache import pages_for
-from pallas_kernels import cards
 
 CARDS = ("t4", "a100", "l4", "h100", "b200")
 WEIGHTS = {
@@ -102,7 +101,7 @@ def _depth(chip: chips.Chip, weights: str, kernels: str) -> int:
 def _models(chip: chips.Chip, weights: str, kernels: str, layers: int) -> Models:
     with chip.as_default_device():
         _, chosen = choices.choose_kernels(kernels)
-    dtype: Any = jnp.bfloat16 if chip.gpu.card.capability >= cards.AMPERE else jnp.float16
+        dtype = jnp.float16 if dtypes.lacks_bfloat16() else jnp.bfloat16
     case = WEIGHTS[weights]._replace(dtype=dtype)
     verifier, head = build(case, chosen, layers=layers, abstract=True)
     return Models(verifier, CopyFirstDrafter(head))

@@ -20,6 +20,7 @@ from jspec.models.buffers import size_in_bytes
 
 Row = dict[str, Any]
 LARGE = 2**21  # elements. Smaller weights count as activations.
+MOST_PIECES = 32  # in which a product reads a weight
 
 
 def measure_all(chip: chips.Chip, chosen: list[Case], kernels: str, verbose: bool) -> list[Row]:
@@ -100,7 +101,8 @@ def _totals(events: list[Event], lowered: Lowered, module: Module) -> Counter[st
         written = module.written(launched)
         own = Counter(launches=1, activations=written.bytes)
         for array, touched, computed in module.reads(launched):
-            weight = array in weights and not computed
+            # Looking up embeddings reads a small part of a table, and so is no copy of it.
+            weight = array in weights and not computed and touched * MOST_PIECES >= array.bytes
             if not weight and array.elements not in pools:
                 own["activations"] += touched
                 continue

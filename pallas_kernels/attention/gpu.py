@@ -180,6 +180,14 @@ def _stages(card: Card, dim: int) -> int:
     return min(STAGES, (card.shared_bytes // (2 * dim) - QUERIES) // (2 * KEYS))
 
 
+def _tile_bytes(card: Card, dim: int, sight: Sight) -> int:
+    """`mma` holds a tile's width of keys in registers. These are the widest that spill none."""
+    if card.has_wgmma or dim <= 128:
+        return pipeline.TILE_BYTES
+    crowded = card.has_tma and sight.bits is not None and sight.earliest is not None
+    return pipeline.TILE_BYTES // (4 if crowded else 2)
+
+
 def _kernel(
     unit: Array,
     split: Array,
@@ -197,8 +205,7 @@ def _kernel(
     """Attend for one chunk of one row's key head, over one split of the keys."""
     size, dim, count, block = sizes
     both = pages_ref.shape[1] // dim
-    # `mma` takes a tile's width at a time, and wide heads leave registers for only half of one.
-    tile_bytes = pipeline.TILE_BYTES // (1 if card.has_wgmma or dim <= 128 else 2)
+    tile_bytes = _tile_bytes(card, dim, sight)
     cores = tensor_cores.of(card, interpret, tile_bytes)
     pair, chunk = lax.div(unit, tiling.chunks), lax.rem(unit, tiling.chunks)
     row, head = lax.div(pair, both // 2), lax.rem(pair, both // 2)

@@ -54,7 +54,7 @@ CASES = {
 
 
 def compile_case(case: Case, rows: int, capacity: int, layers: int | None) -> str:
-    (chip,) = chips.chosen([case.chip])
+    chip = chips.BY_NAME[case.chip]
     simulated, real = (
         Mesh(np.array(devices[: case.devices])[None], (DATA, MODEL))
         for devices in (jax.devices(), chip.devices(case.devices))

@@ -108,9 +108,13 @@ class StepwiseDrafter(Drafter):
             return growth.Guesses(ids, logits, rank(logits, ids, level))
 
         def expand(cache: Any, outputs: Array, ids: Array, lineage: Array, first: Array) -> Any:
-            at = Placement.tree(context.page_tables, context.length - self.lag, lineage)
-            at = at.part(first, shape.width).shifted(state.shift)
-            ahead = self.step(state._replace(cache=cache, output=outputs), ids, at)
+            start = context.length - self.lag
+            if shape.branches:
+                at = Placement.tree(context.page_tables, start, lineage).part(first, shape.width)
+            else:  # With no mask, a TPU's kernel takes it.
+                at = Placement.chain(context.page_tables, start + first, 1)
+            before = state._replace(cache=cache, output=outputs)
+            ahead = self.step(before, ids, at.shifted(state.shift))
             return ahead.output, ahead.cache
 
         first = guess(state.output, jnp.int32(0))

@@ -26,13 +26,14 @@ from unittest import mock
 
 import jax
 import typer
+from deployments import Deployment
 from jax.experimental import topologies
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jspec.checkpoints.config import model_config
 from jspec.decoding.state import Plan
 from jspec.engine import choices
-from jspec.models.decoder import Decoder
 from jspec.models.kernels import Kernels
 from pallas_kernels import cards, verdicts
 from pallas_kernels.cards import Card
@@ -113,16 +114,18 @@ class Chip(NamedTuple):
         with self.as_default_device():
             return choices.choose_kernels("auto")[1]
 
-    def check_round(self, name: str, text: str, plan: Plan, verifier: Decoder) -> None:
+    def check_round(self, name: str, text: str, plan: Plan, deployment: Deployment) -> None:
         """Exit unless the text of a round calls every kernel that it should."""
         calls = [line for line in text.splitlines() if self.call in line and "custom" in line]
         found = {
             x: sum(bool(re.search(pattern, y)) for y in calls) for x, pattern in KERNELS.items()
         }
+        # Experts, and weights with a scale for each group, need a kernel for their products.
+        products = model_config(deployment.config).experts or deployment.group_size
         if (
             found["sampling"] != self.calls_in_round(plan)
             or not found["attention"]
-            or (verifier.config.experts and len(calls) == sum(found.values()))
+            or (products and len(calls) == sum(found.values()))
         ):
             raise SystemExit(
                 f"{name}: the round has {len(calls)} kernel calls, among them {found}."

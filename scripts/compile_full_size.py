@@ -68,7 +68,7 @@ def compile_case(case: Case, rows: int, capacity: int, layers: int | None) -> st
     compiled = programs.rounds.lower(model, weights, state, *inputs, plan).compile()
     seconds = time.perf_counter() - started
 
-    chip.check_round(case.name, str(compiled.as_text()), plan, models.verifier)
+    chip.check_round(case.name, str(compiled.as_text()), plan, case.model)
     memory: Any = compiled.memory_analysis()
     check_memory(case.name, memory, model.structure.unflatten(weights).verifier, state, plan)
     sizes = (memory.argument_size_in_bytes, cache_size(state), memory.temp_size_in_bytes)

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import kernel_sizes
 import typer
 from compiler_reports import folder_of_reports, take_reports
 from kernel_sizes import BATCHES, VOCABS, Sizes
 
-from pallas_kernels import attention, cards, products
+from pallas_kernels import cards, products
 from pallas_kernels.attention import cases as attention_cases
 from pallas_kernels.attention import gpu
 from pallas_kernels.products import cases as product_cases
@@ -48,8 +49,8 @@ def sampling(chip: chips.Chip, vocabs: list[int], rows: list[int], dtype: str) -
 
 def attending(chip: chips.Chip, full_size: bool) -> Iterator[Program]:
     for case in [*kernel_sizes.ATTENTION * full_size, *attention_cases.checked("gpu")]:
-        queries, pages, visible = placed = chip.place(kernel_sizes.with_a_whole_pool(case))
-        if not attention.refusal("gpu", pages, visible, None):
+        queries, pages, _ = placed = chip.place(kernel_sizes.with_a_whole_pool(case))
+        if pages.dtype != jnp.float32:  # Only a TPU's kernels take that.
             run = kernel_sizes.in_a_round(case, "gpu", pages.sharding.mesh)
             splits = gpu.BLOCKS_ON_A_CORE * cards.current().cores * gpu.QUERIES * queries.shape[-1]
             scratch = 4 * splits + 16 * queries.size  # their outputs, and copies of the queries
@@ -59,7 +60,7 @@ def attending(chip: chips.Chip, full_size: bool) -> Iterator[Program]:
 def multiplying(chip: chips.Chip, full_size: bool) -> Iterator[Program]:
     for case in [*product_cases.timed(tiny=False) * full_size, *product_cases.checked("gpu")]:
         rows, weights, *_ = placed = chip.place(jax.eval_shape(case.arguments))
-        if not products.refusal("gpu", rows, weights):
+        if rows.values.dtype != jnp.float32:
             run = jax.jit(partial(case.op, implementation="gpu"))
             fp8 = ".f32.e4m3.e4m3" if rows.values.dtype == products.FP8 else ""
             yield Program(case.name, run, placed, 1, 2**20 + weights.codes.size, fp8)

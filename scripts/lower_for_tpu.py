@@ -49,7 +49,7 @@ def check_rounds(name: str, deployment: Deployment) -> None:
     for plan in plans:
         label = f"{name}, {plan.shape.nodes} drafts"
         text = lowered(programs.rounds, *arguments, plan)
-        TPU.check_round(label, text, plan, verifier)
+        TPU.check_round(label, text, plan, deployment)
         if not any(TPU.call in line and pool in line for line in text.splitlines()):
             raise SystemExit(f"{label}: no kernel reads the verifier's pages.")
         print(f"{label}: the round lowered for TPU, and verifies with JAX's kernel", flush=True)

@@ -65,24 +65,27 @@ def doctor(
     cpu_problem = None
     if compiled := context.params["kernels"] != "xla" and start_kernels("auto"):
         cpu_problem = cpu.start().result()
-    works = compiled and not cpu_problem
-    if works:
-        print(f"Back end  cpu, {thread_count()} thread(s)", flush=True)
-    elif not loading:  # A load names the back ends that its own model takes.
-        for group in verdicts.GROUPS:
-            path = op_paths.on_device(group, backends.resolve("auto", group))
-            print(f"Back end  {path.describe(group)}", flush=True)
-    if loading:
+    if loading:  # A load names the back ends that its own model takes.
         # A chain, since the engine would stop asking a head that is miswired.
         if num_draft_tokens is None and (drafter or "").lower() != "none":
             context.params["num_draft_tokens"] = str(CPU_DRAFTS)
         diagnose(options.load(context, slots=len(BUILT_IN_PROMPTS)))
     else:
+        _print_back_ends(cpu_works=compiled and not cpu_problem)
         failed = compiled and _check_cpu_kernels(cpu_problem)
         if _check_kernels(native, interpret, rows, vocab) or failed:
             raise JspecError(
                 'A kernel failed here; kernels="xla" or --kernels xla avoids them all.'
             )
+
+
+def _print_back_ends(cpu_works: bool) -> None:
+    if cpu_works:
+        print(f"Back end  cpu, {thread_count()} thread(s)", flush=True)
+        return
+    for group in verdicts.GROUPS:
+        path = op_paths.on_device(group, backends.resolve("auto", group))
+        print(f"Back end  {path.describe(group)}", flush=True)
 
 
 def _check_cpu_kernels(problem: str | None) -> bool:

@@ -69,7 +69,8 @@ def checked(_kernels: str) -> list[Case]:
         case("step", LLAMA_8B, unsplit, 1),
         case("prefill in a window", Heads(2, 3, 128), [333, 0, -1], 65, window=100),
         case("tree in a window", Heads(2, 7, 64), [250, 3, -1], 6, tree=40, window=90),
-        case("tree with wide heads", Heads(1, 2, 256), [126], 5, tree=5),
+        case("tree with wide heads in a window", Heads(1, 2, 256), [126], 5, tree=5, window=100),
+        case("chain with one wide head", Heads(1, 2, 256), [600, *[-1] * 63], 2),  # several steps
         case("chain in float16", Heads(2, 4, 64), [200, 20], 4, dtype="float16"),
         case("chain in float32", Heads(2, 4, 128), [600, 20], 4, dtype="float32"),
     ]

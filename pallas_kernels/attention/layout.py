@@ -11,6 +11,7 @@ class Visibility(NamedTuple):
 
     Without a mask the block is the queries' own T tokens, and is causal. With a mask it has M
     tokens, and the mask alone decides inside it: a window then hides only keys of the context.
+    No query's position may lie inside the context.
     """
 
     page_tables: Array  # [B, W] int32: key `i` of a row lies in page `page_tables[row, i // S]`

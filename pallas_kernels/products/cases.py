@@ -89,8 +89,8 @@ def checked(kernels: str) -> list[Case]:
         _case("experts", BLOCK_FP8 if fp8 else BLOCK_FP8_WEIGHTS, 20, 4, 128, 256),
         _case("matrix", BLOCK_FP8_WEIGHTS, 130, 128, 384),  # It has two tiles of the full height.
         _case("matrix", FOUR_BITS, 3, 128, 1024),  # Two blocks share its inputs.
-        _case("matrix", FOUR_BITS_FLOAT16, 3, 64, 128),
-        _case("matrix", SMALL_GROUPS, 3, 64, 256),
+        _case("matrix", FOUR_BITS_FLOAT16, 16, 64, 128),
+        _case("matrix", SMALL_GROUPS, 30, 64, 256),  # The tile's height decides its swizzle.
         _case("matrix", INT8_GROUPS, 3, 64, 256),
         _case("experts", FLOAT32, 4, 3, 128, 128),  # Only the TPU's kernels take float32.
         _case("matrix", FOUR_BITS_FLOAT32, 3, 128, 128),

@@ -24,7 +24,7 @@ def matrix_product(rows: Rows, weights: Weights) -> Array:
     if weights.multiplies_as_stored(rows):
         return xla.at_once(rows, weights)
     if not 0 < len(rows.values) <= FEW_ROWS:
-        return _in_pieces(lambda rows, _, piece: _expanded(rows, piece), rows, weights, axis=1)
+        return _in_pieces(lambda rows, _, piece: _at_once(rows, piece), rows, weights, axis=1)
     terms = tuple(_terms(row, weights) for row in jnp.unstack(rows.expand()))
     # One reduction with a result for each row reads the weights once.
     zeros = (jnp.float32(0),) * len(terms)
@@ -44,8 +44,7 @@ def grouped_product(rows: Rows, weights: Weights, sizes: Array, most: int) -> Ar
         return jnp.where(owned[:, None], _terms(rows.expand()[:, None], own).sum(-1), 0)
 
     def multiply(padded: Rows, part: slice, piece: Weights) -> Array:
-        product = xla.at_once if piece.multiplies_as_stored(padded) else _expanded
-        return jax.vmap(product)(jax.tree.map(lambda x: x[part], padded), piece)
+        return jax.vmap(_at_once)(jax.tree.map(lambda x: x[part], padded), piece)
 
     def step(out: Array, first: Array | int, height: int) -> Array:
         """Give every expert `height` rows, of which the products of its own are kept."""
@@ -71,7 +70,9 @@ def _terms(x: Array, weights: Weights) -> Array:
     return x * weights.expand(x.shape[-1])
 
 
-def _expanded(rows: Rows, weights: Weights) -> Array:
+def _at_once(rows: Rows, weights: Weights) -> Array:
+    if not weights.needs_expanding:  # Scaling the sums avoids rounding the weights.
+        return xla.at_once(rows, weights)
     x = rows.values if rows.scales is None else rows.expand().astype(jnp.bfloat16)
     return xla.at_once(Rows(x), Weights(weights.expand(x.shape[1])))
 

@@ -10,17 +10,22 @@ SLACK = {
     "host_reads": 1.0,
     "launches": 1.05,
     "bytes_over_floor": 1.05,
-    "bytes_copied": 1.05,
+    "weight_bytes_copied": 1.05,
+    "page_bytes_copied": 1.05,
 }
 
 
 def targets(row: Mapping[str, Any]) -> dict[str, int]:
-    """A T4 runs no kernels, so its figures only must not grow."""
+    """A T4 runs no kernels, so XLA gathers its keys and may expand its quantized weights."""
     if row["card"] == "t4":
-        return {}
+        return {"weight_bytes_copied": 0} if row["weights"] == "bfloat16" else {}
     plain = 14 if row["card"] == "h100" else 20
-    launches = plain if row["weights"] == "bfloat16" else 30
-    return {"launches_per_layer": launches, "host_reads": MOST_HOST_READS, "bytes_copied": 0}
+    return {
+        "launches_per_layer": plain if row["weights"] == "bfloat16" else 30,
+        "host_reads": MOST_HOST_READS,
+        "weight_bytes_copied": 0,
+        "page_bytes_copied": 0,
+    }
 
 
 def problems(row: Mapping[str, Any], stored: Mapping[str, Any] | None) -> Iterator[str]:

@@ -165,7 +165,12 @@ def test_ampere_converts_every_8_bit_code(monkeypatch, codes):
     tiered(
         [(kind, sizes) for kind in KINDS for sizes in ((0, 2, 1), (9, 0, 8), (100, 0, 3))],
         quick=[("4 bits", (0, 2, 1)), ("block fp8", (100, 0, 3))],
-        slow=[("bfloat16", (100, 0, 3)), ("w8a8", (9, 0, 8)), ("fp8", (0, 2, 1))],
+        slow=[
+            ("bfloat16", (100, 0, 3)),
+            ("w8a8", (9, 0, 8)),
+            ("w8a16", (9, 0, 8)),
+            ("fp8", (0, 2, 1)),
+        ],
     ),
 )
 def test_xla_on_a_gpu_needs_no_loop(monkeypatch, kind, sizes):
@@ -181,7 +186,7 @@ def test_xla_on_a_gpu_needs_no_loop(monkeypatch, kind, sizes):
         traced = jax.jit(partial(op, platform="gpu")).trace(*arguments)
         assert not re.search(r"\b(while|scan)\b", str(traced.jaxpr))
         # Expanded weights, and rows of 8 bits beside them, are rounded to 16 bits.
-        exact = rows.values.itemsize == 4 or weights.multiplies_as_stored(rows)
+        exact = rows.values.itemsize == 4 or not weights.needs_expanding
         tolerance = (1e-5 if exact else 5e-3) * np.nanmax(np.abs(expected))
         np.testing.assert_allclose(traced.lower().compile()(*arguments), expected, 0, tolerance)
 

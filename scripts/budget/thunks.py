@@ -31,7 +31,8 @@ def read_thunks(folder: Path) -> list[Thunk]:
     names = {int(number): name for name, number in pairs}
     root = Thunk("", "", [])
     enclosing = [(-1, root)]
-    for line in sequence.read_text().splitlines():
+    # XLA does not end the line of an empty sequence.
+    for line in sequence.read_text().replace("No thunks.", "\n").splitlines():
         text = line.strip()
         if not text:
             continue

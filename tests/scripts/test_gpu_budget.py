@@ -44,6 +44,10 @@ condition:
       branch_1:
         005: kCustomKernel [source | sink]
         005: kCustomKernel [source | sink]
+001: kWhile [source | sink]
+condition:
+    No thunks.  body:
+    005: kCustomKernel [source | sink]
 """
 
 
@@ -55,9 +59,10 @@ def test_a_round_is_followed_through_loops_and_branches(tmp_path):
     module, thunks = Module(HLO), read_thunks(tmp_path)
 
     def follow(keys, turns):
-        found = events(thunks, module, Assumptions(turns, {"keys": keys}))
+        found = events(thunks[:1], module, Assumptions(turns, {"keys": keys}))
         return [(x and x.name, times) for x, times in found]
 
+    assert [len(part) for part in thunks[1].parts] == [0, 1]
     start = [(None, 4), ("small", 4), ("write", 3), (None, 3)]
     assert follow(256, {"growth.py": 3}) == [*start, ("small", 3)]
     assert follow(257, {"growth.py": 3}) == [*start, ("large", 3), ("large", 3)]

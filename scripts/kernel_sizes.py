@@ -27,6 +27,8 @@ ATTENTION = [
     case("prefill of 65, 3 heads, window", Heads(8, 3, 128), [16_384] * 32, 65, window=4096),
     case("tree of 48, heads of 256, window", Heads(4, 2, 256), [16_384], 48, tree=48, window=1024),
     case("tree of 32, heads of 256", Heads(4, 2, 256), [16_384], 32, tree=32),
+    case("step, heads of 256", Heads(4, 4, 256), [16_384] * 8, 1),
+    case("prefill, heads of 256, window", Heads(4, 2, 256), [16_384] * 4, 64, window=1024),
 ]
 
 

@@ -180,11 +180,11 @@ def _stages(card: Card, dim: int) -> int:
     return min(STAGES, (card.shared_bytes // (2 * dim) - QUERIES) // (2 * KEYS))
 
 
-def _tile_bytes(card: Card, dim: int, sight: Sight) -> int:
+def _tile_bytes(card: Card, sizes: Sizes) -> int:
     """`mma` holds a tile's width of keys in registers. These are the widest that spill none."""
-    if card.has_wgmma or dim <= 128:
+    if card.has_wgmma or sizes.dim <= 128:
         return pipeline.TILE_BYTES
-    crowded = card.has_tma and sight.bits is not None and sight.earliest is not None
+    crowded = card.has_tma or _stages(card, sizes.dim) == sizes.queries == 1
     return pipeline.TILE_BYTES // (4 if crowded else 2)
 
 
@@ -205,7 +205,7 @@ def _kernel(
     """Attend for one chunk of one row's key head, over one split of the keys."""
     size, dim, count, block = sizes
     both = pages_ref.shape[1] // dim
-    tile_bytes = _tile_bytes(card, dim, sight)
+    tile_bytes = _tile_bytes(card, sizes)
     cores = tensor_cores.of(card, interpret, tile_bytes)
     pair, chunk = lax.div(unit, tiling.chunks), lax.rem(unit, tiling.chunks)
     row, head = lax.div(pair, both // 2), lax.rem(pair, both // 2)

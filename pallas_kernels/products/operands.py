@@ -53,6 +53,18 @@ class Weights:
         """Return whether the product with these rows needs not even a cast of the codes."""
         return not self.needs_expanding and self.codes.dtype == rows.values.dtype
 
+    def halves(self, inputs: int) -> "tuple[Weights, ...]":
+        """Return the weights of the even and the odd inputs, if they are the halves of bytes.
+
+        Taking the low and the high 4 bits as two matrices saves interleaving them.
+        """
+        if not self.packed or inputs % 2 or self.group_size % 2:
+            return ()
+        return tuple(
+            Weights(half.astype(jnp.int8), self.scales, self.zeros, self.group_size // 2)
+            for half in (self.codes & 15, self.codes >> 4)
+        )
+
     def expand(self, inputs: int) -> Array:
         """Return the float32 weights, whose last axis has the length `inputs`."""
 

@@ -29,12 +29,8 @@ def at_once(rows: Rows, weights: Weights) -> Array:
         sums = _einsum("mi,oi->mo", x, codes)
         sums = sums if rows.scales is None else sums * rows.scales
         return sums if scales is None else sums * scales[:, 0]
-    if weights.packed and x.shape[1] % 2 == 0 and weights.group_size % 2 == 0:
-        # The low and the high 4 bits are two matrices, which saves interleaving them.
-        low, high = (
-            Weights(half.astype(jnp.int8), scales, weights.zeros, weights.group_size // 2)
-            for half in (codes & 15, codes >> 4)
-        )
+    if halves := weights.halves(x.shape[1]):
+        low, high = halves
         return at_once(Rows(x[:, 0::2]), low) + at_once(Rows(x[:, 1::2]), high)
     if rows.scales is None:
         return _einsum("mi,oi->mo", x, weights.expand(x.shape[1]))

@@ -29,7 +29,7 @@ def matrix_product(rows: Rows, weights: Weights) -> Array:
     # One reduction with a result for each row reads the weights once.
     zeros = (jnp.float32(0),) * len(terms)
     sums = lax.reduce(terms, zeros, partial(jax.tree.map, jnp.add), (1,))
-    return jnp.stack(sums)
+    return jnp.stack(lax.optimization_barrier(sums))  # or XLA reduces again for each user
 
 
 def grouped_product(rows: Rows, weights: Weights, sizes: Array, most: int) -> Array:
@@ -67,6 +67,9 @@ def grouped_product(rows: Rows, weights: Weights, sizes: Array, most: int) -> Ar
 
 
 def _terms(x: Array, weights: Weights) -> Array:
+    if halves := weights.halves(x.shape[-1]):  # XLA would interleave them in memory.
+        low, high = halves
+        return _terms(x[..., 0::2], low) + _terms(x[..., 1::2], high)
     return x * weights.expand(x.shape[-1])
 
 

@@ -28,6 +28,11 @@ class Card(NamedTuple):
         return self.capability >= ADA
 
     @property
+    def xla_keeps_fp8(self) -> bool:
+        """On an L4, XLA converts FP8 weights in memory. On an H100 and a B200 it does not."""
+        return self.capability[0] in (9, 10)
+
+    @property
     def shared_bytes(self) -> int:
         """The shared memory that one thread block may use."""
         if self.capability[0] in (9, 10):

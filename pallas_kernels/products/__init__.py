@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels import cards
 from pallas_kernels.products import xla, xla_gpu
 from pallas_kernels.products.operands import FP8, Rows, Weights, round_rows
 
@@ -68,7 +69,8 @@ def refusal(implementation: str, rows: Rows, weights: Weights) -> str | None:
 def is_ordinary(implementation: str, rows: Rows, weights: Weights) -> bool:
     """Return whether a matrix needs no kernel. On a GPU, XLA may write out a cast of its codes."""
     if implementation == "gpu":
-        return weights.multiplies_as_stored(rows)
+        cast = weights.codes.dtype == FP8 and not cards.current().xla_keeps_fp8
+        return weights.multiplies_as_stored(rows) and not cast
     return not weights.needs_expanding
 
 

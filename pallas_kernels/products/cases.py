@@ -28,6 +28,8 @@ class Storage(NamedTuple):
 PLAIN = Storage("bfloat16", jnp.bfloat16)
 FLOAT32 = Storage("float32", jnp.float32, rows=jnp.float32)
 INT8 = Storage("int8 W8A8", jnp.int8, rows=jnp.int8)
+ROW_FP8 = Storage("FP8 W8A8", FP8, rows=FP8)
+ROW_FP8_WEIGHTS = Storage("FP8 W8A16", FP8)
 BLOCK_FP8 = Storage("block-FP8 W8A8", FP8, 128, rows=FP8)
 BLOCK_FP8_WEIGHTS = Storage("block-FP8 W8A16", FP8, 128)
 FOUR_BITS = Storage("4-bit", jnp.uint8, 128, zeros=True)
@@ -87,6 +89,7 @@ def checked(kernels: str) -> list[Case]:
         _case("experts", PLAIN, 20, 4, 128, 640),  # Its buffers are refilled.
         _case("experts", INT8, 20, 4, 128, 256),
         _case("experts", BLOCK_FP8 if fp8 else BLOCK_FP8_WEIGHTS, 20, 4, 128, 256),
+        _case("experts", ROW_FP8 if fp8 else ROW_FP8_WEIGHTS, 4, 3, 128, 256),
         _case("matrix", BLOCK_FP8_WEIGHTS, 130, 128, 384),  # It has two tiles of the full height.
         _case("matrix", FOUR_BITS, 3, 128, 1024),  # Two blocks share its inputs.
         _case("matrix", FOUR_BITS_FLOAT16, 16, 64, 128),

@@ -16,9 +16,10 @@ SLACK = {
 
 
 def targets(row: Mapping[str, Any]) -> dict[str, int]:
-    """A T4 runs no kernels, so XLA gathers its keys and may expand its quantized weights."""
+    """A T4 runs no kernels, so XLA gathers its keys and expands weights for a batch."""
     if row["card"] == "t4":
-        return {"weight_bytes_copied": 0} if row["weights"] == "bfloat16" else {}
+        expands = row["weights"] in ("fp8", "int4") and row["batch"] > 1
+        return {} if expands else {"weight_bytes_copied": 0}
     plain = 14 if row["card"] == "h100" else 20
     return {
         "launches_per_layer": plain if row["weights"] == "bfloat16" else 30,

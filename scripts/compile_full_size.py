@@ -27,8 +27,10 @@ from jspec.drafters.tree import Shape
 from jspec.models.meshes import DATA, MODEL
 
 jax.config.update("jax_num_cpu_devices", 8)
+# XLA may print one collective twice, as `psum.7.1` and `psum.7.2`, so the name ends at one number.
 COLLECTIVE = re.compile(
-    r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+    r"%([\w-]+(?:\.\d+)?)\S* = .* "
+    r"(all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 )
 
 
@@ -72,7 +74,7 @@ def compile_case(case: Case, rows: int, capacity: int, layers: int | None) -> st
     memory: Any = compiled.memory_analysis()
     check_memory(case.name, memory, model.structure.unflatten(weights).verifier, state, plan)
     sizes = (memory.argument_size_in_bytes, cache_size(state), memory.temp_size_in_bytes)
-    found = Counter(COLLECTIVE.findall(str(compiled.as_text())))
+    found = Counter(kind for _, kind in sorted(set(COLLECTIVE.findall(str(compiled.as_text())))))
     cells = [
         case.name,
         f"{case.devices} x {case.chip}",

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     invariant,
-    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -94,9 +93,15 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
                 self.engine.step()
                 self.every_page_is_accounted_for()
 
-        @precondition(lambda self: self.engine.busy)
-        @rule(index=st.integers(0, 3))
-        def cancel(self, index):
+        # These three bring requests of their own, since chance alone seldom finds the engine busy.
+        @rule(text=st.integers(0, 1), steps=st.integers(1, 12))
+        def overfill(self, text, steps):
+            self.arrive([(text, 50, 100, 0), (1 - text, 64, 100, 1)], streaming=False)
+            self.step(steps, **choice)
+
+        @rule(index=st.integers(0, 3), request=REQUESTS, streaming=st.booleans())
+        def cancel(self, index, request, streaming):
+            self.arrive([request], streaming)
             self.engine.step()
             if running := self.engine.scheduler.running:
                 running[index % len(running)].job.cancel()
@@ -107,9 +112,10 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
             (pool,) = self.engine.scheduler.pools
             pool.release(pool.allocate(min(count, len(pool.free))))
 
-        @precondition(lambda self: self.runs)
-        @rule()
-        def swap(self):
+        @rule(requests=st.lists(REQUESTS, max_size=2), steps=st.integers(0, 3))
+        def swap(self, requests, steps):
+            self.arrive(requests, streaming=False)
+            self.step(steps, **choice)
             seen["swapped while busy"] += self.engine.busy
             self.version = 1 - self.version
             self.engine.update_weights(weights[self.version])

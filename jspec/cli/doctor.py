@@ -59,24 +59,21 @@ def doctor(
     vocab = vocab if vocab_size is None else check_int("--vocab-size", vocab_size, 1, MAX_VOCAB)
     print(f"Device    {len(devices)} x {devices[0].device_kind} ({devices[0].platform})")
     print(f"Versions  Python {platform.python_version()}, {', '.join(_versions())}")
-    for group in verdicts.GROUPS:
-        if backends.native_implementation(group) != "xla" and not loading:
-            verdicts.check_again(native, group)
-    cpu_problem = None
-    if compiled := context.params["kernels"] != "xla" and start_kernels("auto"):
-        cpu_problem = cpu.start().result()
     if loading:  # A load names the back ends that its own model takes.
         # A chain, since the engine would stop asking a head that is miswired.
         if num_draft_tokens is None and (drafter or "").lower() != "none":
             context.params["num_draft_tokens"] = str(CPU_DRAFTS)
         diagnose(options.load(context, slots=len(BUILT_IN_PROMPTS)))
-    else:
-        _print_back_ends(cpu_works=compiled and not cpu_problem)
-        failed = compiled and _check_cpu_kernels(cpu_problem)
-        if _check_kernels(native, interpret, rows, vocab) or failed:
-            raise JspecError(
-                'A kernel failed here; kernels="xla" or --kernels xla avoids them all.'
-            )
+        return
+    for group in verdicts.GROUPS:
+        if backends.native_implementation(group) != "xla":
+            verdicts.check_again(native, group)
+    compiled = start_kernels("auto")
+    cpu_problem = cpu.start().result() if compiled else None
+    _print_back_ends(cpu_works=compiled and not cpu_problem)
+    failed = compiled and _check_cpu_kernels(cpu_problem)
+    if _check_kernels(native, interpret, rows, vocab) or failed:
+        raise JspecError('A kernel failed here; kernels="xla" or --kernels xla avoids them all.')
 
 
 def _print_back_ends(cpu_works: bool) -> None:

@@ -112,9 +112,8 @@ class Coupled:
         depths = related.sum(axis=2, dtype=jnp.int32) - 1
         steps = jnp.arange(plan.shape.depth + 1)
         at_depth = (depths[..., None] == steps) * jnp.arange(depths.shape[1])[:, None]
-        paths = (related[..., None] * at_depth[:, None]).sum(
-            axis=2, dtype=jnp.int32
-        )  # to each node
+        # The path from the root to each node.
+        paths = (related[..., None] * at_depth[:, None]).sum(axis=2, dtype=jnp.int32)
         earlier = buffers.read(block.tokens, lax.collapse(paths, 1)).reshape(paths.shape)[..., 1:]
 
         p = distributions(masked(logits, masks), earlier, depths, state, plan)

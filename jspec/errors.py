@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
-from pallas_kernels.self_check import first_line as first_line
-
 
 class JspecError(Exception):
     """Something that the caller can fix. The message says what to change."""
@@ -16,6 +14,11 @@ class JspecError(Exception):
 
 class PromptTooLong(JspecError):
     """The prompt does not fit the context."""
+
+
+def first_line(error: BaseException) -> str:
+    """Return another library's error as one line."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 @contextmanager

@@ -16,25 +16,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jspec.checkpoints.updates import Arrays, given_tensors
+from jspec.api.forks import refuse_fork
+from jspec.api.llm import LLM, engine_of
+from jspec.api.params import SamplingParams
+from jspec.api.requests import RequestBuilder
 from jspec.decoding import keys, programs
 from jspec.decoding import round as rounds
 from jspec.decoding.prefill import prefill_chunk
 from jspec.decoding.settings import Settings
 from jspec.decoding.state import FAILED, RUNNING, Models, Plan, cleared
 from jspec.decoding.state import State as Slots
+from jspec.engine.draft_sizer import USUAL_SKILL, Pacer
 from jspec.engine.engine import Setup
-from jspec.engine.forks import refuse_fork
-from jspec.engine.llm import LLM, engine_of
-from jspec.engine.new_weights import take_mtp, with_drafter
-from jspec.engine.pacer import USUAL_SKILL, Pacer
-from jspec.engine.params import SamplingParams
-from jspec.engine.requests import RequestBuilder
 from jspec.errors import JspecError, check_int
-from jspec.models import buffers
-from jspec.models.decoder import with_kernels
-from jspec.models.matrices import STATIC
-from jspec.models.meshes import use_mesh
+from jspec.layers.decoder import with_kernels
+from jspec.loading.updates import Arrays, given_tensors, take_mtp, with_drafter
+from jspec.ops import buffers
+from jspec.ops.matrices import STATIC
+from jspec.ops.meshes import use_mesh
 
 __all__ = ["get_weights", "make_state", "prefill", "read", "run_round", "update_weights"]
 

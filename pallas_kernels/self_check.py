@@ -59,11 +59,6 @@ def on(backend: Backend, op: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(partial(op, implementation=backend))
 
 
-def first_line(error: BaseException) -> str:
-    """Return another library's error as one line."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
-
-
 def cases_of(group: str) -> Any:
     """Return the module whose `checked(kernels)` and `timed(tiny)` list a group's cases."""
     return importlib.import_module(f"pallas_kernels.{group}.cases")
@@ -88,7 +83,7 @@ def first_problem(kernels: str, group: str) -> str | None:
             try:
                 problem = check()
             except Exception as error:  # A compiler may raise anything.
-                problem = first_line(error)
+                problem = str(error).strip().partition("\n")[0] or type(error).__name__
             if problem:
                 return f"{name}: {problem}"
     return None

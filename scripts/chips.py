@@ -7,6 +7,8 @@ import os
 import re
 import warnings
 
+from jspec.layers.config import ExpertsConfig
+
 # Set before libtpu loads: without them it asks a cloud metadata address about its host.
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
@@ -31,10 +33,10 @@ from jax.experimental import topologies
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jspec.checkpoints.config import model_config
 from jspec.decoding.state import Plan
-from jspec.engine import choices
-from jspec.models.kernels import Kernels
+from jspec.families import model_config
+from jspec.loading import kernel_choice
+from jspec.ops.kernels import Kernels
 from pallas_kernels import cards, verdicts
 from pallas_kernels.cards import Card
 
@@ -112,7 +114,7 @@ class Chip(NamedTuple):
     @property
     def model_kernels(self) -> Kernels:
         with self.as_default_device():
-            return choices.choose_kernels("auto")[1]
+            return kernel_choice.choose_kernels("auto")[1]
 
     def check_round(self, name: str, text: str, plan: Plan, deployment: Deployment) -> None:
         """Exit unless the text of a round calls every kernel that it should."""
@@ -121,7 +123,8 @@ class Chip(NamedTuple):
             x: sum(bool(re.search(pattern, y)) for y in calls) for x, pattern in KERNELS.items()
         }
         # Experts, and weights with a scale for each group, need a kernel for their products.
-        products = model_config(deployment.config).experts or deployment.group_size
+        experts = isinstance(model_config(deployment.config).feed_forward, ExpertsConfig)
+        products = experts or deployment.group_size
         if (
             found["sampling"] != self.calls_in_round(plan)
             or not found["attention"]

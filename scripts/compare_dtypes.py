@@ -7,7 +7,7 @@ import typer
 from jaxtyping import Bool, Float
 
 from jspec import LLM, Completion, SamplingParams
-from jspec.engine.outputs import total
+from jspec.api.outputs import total
 from jspec.tools.bench import BUILT_IN_PROMPTS
 
 DTYPES = ("float32", "float16", "bfloat16")  # The first is the reference.

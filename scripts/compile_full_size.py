@@ -20,11 +20,11 @@ from jax.sharding import Mesh
 from model_shapes import LLAMA_3_1_8B, MINIMAX_M2_5, QWEN2_5_VL_7B, QWEN3_5_9B
 from round_memory import cache_size, check_memory
 
-from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.decoding import programs
 from jspec.decoding.state import Plan
+from jspec.drafters.formats.layouts import HeadLayout
 from jspec.drafters.tree import Shape
-from jspec.models.meshes import DATA, MODEL
+from jspec.ops.meshes import DATA, MODEL
 
 jax.config.update("jax_num_cpu_devices", 8)
 # XLA may print one collective twice, as `psum.7.1` and `psum.7.2`, so the name ends at one number.

@@ -16,21 +16,22 @@ from jax.sharding import Mesh, NamedSharding
 from zeros import Zeros
 
 from jspec.checkpoints.builder import Builder
-from jspec.checkpoints.config import model_config
-from jspec.checkpoints.decoder import build_decoder
-from jspec.checkpoints.heads.build import build_drafter
-from jspec.checkpoints.heads.config import head_config
-from jspec.checkpoints.heads.layouts import HeadLayout
-from jspec.checkpoints.mtp import build_mtp, mtp_config
 from jspec.checkpoints.quantization import arrays
 from jspec.checkpoints.quantization.scheme import Scheme
 from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Tensors
 from jspec.decoding import programs
 from jspec.decoding.state import Models
-from jspec.models.cache import pages_for
-from jspec.models.kernels import Kernels
-from jspec.models.matrices import Weight
+from jspec.drafters.formats.build import build_drafter
+from jspec.drafters.formats.config import head_config
+from jspec.drafters.formats.layouts import HeadLayout
+from jspec.drafters.formats.mtp import build_mtp, mtp_config
+from jspec.families import model_config
+from jspec.families.common.assembly import build_decoder
+from jspec.layers.config import ExpertsConfig
+from jspec.ops.attention import pages_for
+from jspec.ops.kernels import Kernels
+from jspec.ops.matrices import Weight
 
 DRAFT_VOCAB, BLOCK_LAYERS = 32000, 5
 
@@ -86,33 +87,28 @@ def build(
     """Return the model with a head. `fill` may give each module weights of its own."""
     whole = model_config(case.config)
     shards = (Abstract if abstract else Shards)(mesh)
-    few: dict[str, Any] = {"num_hidden_layers": 1}
-    if whole.recurrent:
-        few = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    one = model_config(case.config | few)
-    verifier = fill(build_decoder(one, Builder(Zeros(), case.dtype, Quantizing(case), shards)))
-    depth, (first, last) = layers or whole.num_layers, (verifier.layers[i] for i in (0, -1))
-    own = tuple(i for i in whole.recurrent.layers if i < depth) if whole.recurrent else ()
-    recurrent = verifier.config.recurrent and replace(verifier.config.recurrent, layers=own)
-    verifier.config = replace(
-        verifier.config, num_layers=depth, windows=(None,) * depth, recurrent=recurrent
-    )
-    verifier.kernels, verifier.mesh = kernels, mesh
-    verifier.layers = nnx.List(
-        [*(fill(first if i in own else last) for i in range(depth - 1)), last]
-    )
+    configs = whole.layers[:layers]
+    kinds = tuple(dict.fromkeys(configs))
+    quantizing = Builder(Zeros(), case.dtype, Quantizing(case), shards)
+    verifier = fill(build_decoder(replace(whole, layers=kinds), quantizing))
+    depth = len(configs)
+    verifier.config = replace(whole, layers=configs)
+    verifier.kernels = kernels
+    verifier.mesh = mesh
+    *earlier, last = (verifier.layers[kinds.index(config)] for config in configs)
+    verifier.layers = nnx.List([*map(fill, earlier), last])
     builder = Builder(Zeros(), case.dtype, None, shards)
     if case.head is HeadLayout.MTP:
-        built_in = build_mtp(mtp_config(replace(whole, num_layers=depth)), builder, verifier)
+        built_in = build_mtp(mtp_config(verifier.config), builder, verifier)
         built_in.head = fill(built_in.head)
         return Models(verifier, built_in)
 
     raw = case.config | {"num_hidden_layers": 1}
     raw["draft_vocab_size"] = min(DRAFT_VOCAB, whole.vocab_size)
-    if whole.rope_sections:
-        raw["rope_scaling"] = {"type": "mrope", "mrope_section": list(whole.rope_sections)}
-    if whole.experts:  # The published head's size is not known; this is that of the active experts.
-        raw["intermediate_size"] = whole.experts.active * whole.experts.width
+    if sections := whole.attention.rope.sections:
+        raw["rope_scaling"] = {"type": "mrope", "mrope_section": list(sections)}
+    if isinstance(experts := whole.feed_forward, ExpertsConfig):  # The published size is not known.
+        raw["intermediate_size"] = experts.active * experts.width
     if case.head.block:  # in the sizes of DeepSpec's published DSpark heads
         taps = np.linspace(1, depth, BLOCK_LAYERS).astype(int).tolist()
         raw |= {"num_hidden_layers": min(BLOCK_LAYERS, depth), "aux_hidden_state_layer_ids": taps}

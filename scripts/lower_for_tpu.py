@@ -4,6 +4,8 @@ Lowering finds an operation that Pallas refuses. Only the real compiler (see `ch
 kernel that spills or does not fit.
 """
 
+from jspec.loading.plans import choose_plans, verifies_trees
+
 import chips  # isort: skip
 
 import itertools
@@ -22,7 +24,6 @@ from model_shapes import LLAMA_3_1_8B, QWEN3_5_9B, QWEN3_30B_A3B, SMOLLM2_135M
 from jspec.decoding import programs
 from jspec.decoding.state import Models
 from jspec.drafters.copy_first import CopyFirstDrafter
-from jspec.engine import choices
 
 TPU = chips.BY_NAME["v6e"]  # Lowering is the same for every TPU.
 ROWS, CONTEXT, LAYERS = 32, 131_072, 2
@@ -43,9 +44,10 @@ def lowered(function: Any, *arguments: Any) -> str:
 def check_rounds(name: str, deployment: Deployment) -> None:
     verifier, head = build(deployment, TPU.model_kernels, layers=LAYERS, abstract=True)
     arguments = abstract_call(Models(verifier, CopyFirstDrafter(head)), ROWS, CONTEXT)
-    pool = "x".join(map(str, arguments[2].cache.pages.shape))  # The drafter's has fewer layers.
+    # The drafter's pool has fewer layers.
+    pool = "x".join(map(str, next(x.pages.shape for x in arguments[2].cache if x.paged)))
     with TPU.as_default_device():
-        plans = choices.choose_plans(None, "auto", "tpu", None, choices.verifies_trees(verifier))
+        plans = choose_plans(None, "auto", "tpu", None, verifies_trees(verifier))
     for plan in plans:
         label = f"{name}, {plan.shape.nodes} drafts"
         text = lowered(programs.rounds, *arguments, plan)

@@ -34,7 +34,7 @@ LAYER = {
 # Linux's high-water mark starts afresh in a new program, where `getrusage` keeps the parent's.
 LOAD = """
 import re, sys, time, jax
-from jspec.checkpoints.verifier import Checkpoint
+from jspec.families.checkpoint import Checkpoint
 started = time.perf_counter()
 model = jax.block_until_ready(Checkpoint.open(sys.argv[1], quantization=sys.argv[2] or None).load())
 peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]

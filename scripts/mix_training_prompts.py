@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 import jspec
-from jspec.engine.drafter_choice import BUNDLED_MODEL
+from jspec.families.known_models import SMOLLM2_135M
 
 GENERAL = Path(__file__).with_name("general_prompts.toml")
 MORE = GENERAL.with_name("more_prompts.toml")
@@ -54,7 +54,7 @@ def written_prompts(path: Path) -> list[str]:
 
 
 def made_up_prompts() -> list[str]:
-    llm = jspec.LLM(BUNDLED_MODEL, drafter=None, max_num_seqs=32)
+    llm = jspec.LLM(SMOLLM2_135M.name, drafter=None, max_num_seqs=32)
     params = jspec.SamplingParams(top_p=0.95, max_tokens=64, seed=0, n=TRIES_BY_OPENING)
     results = llm.generate([USER_TURN + opening for opening in OPENINGS], params)
     whole = (

@@ -15,7 +15,7 @@ def size_of(tree: Any) -> int:
 
 
 def cache_size(state: State) -> int:
-    return size_of((state.cache, state.recurrent, state.drafter.cache))
+    return size_of((state.cache, state.drafter.cache))
 
 
 def check_memory(name: str, memory: Any, weights: Any, state: State, plan: Plan) -> None:

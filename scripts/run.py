@@ -50,7 +50,7 @@ def install(extra: str = "", reason: str = "") -> None:
 
 def install_for_accelerator() -> None:
     """Install the extra that lets JAX use this machine's GPU or TPU, if it has one."""
-    found = runpy.run_path(str(ROOT / "jspec/engine/hardware.py"))["find_accelerator"]()
+    found = runpy.run_path(str(ROOT / "jspec/loading/hardware.py"))["find_accelerator"]()
     if found and found.extra:
         reason = f", with the {found.extra} extra for the {found.name} (JAX_PLATFORMS=cpu skips it)"
         install(found.extra, reason)

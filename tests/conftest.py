@@ -47,7 +47,7 @@ def no_timed_product():
 def no_readings_in_the_users_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("head-readings")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jspec.checkpoints.heads.remembered.folder", lambda: folder)
+        patch.setattr("jspec.drafters.formats.remembered.folder", lambda: folder)
         yield
 
 

@@ -11,14 +11,15 @@ import pytest
 from oracles.reference import transformers_model
 from oracles.variants import variant, with_tree  # noqa: F401
 
+from jspec.api.llm import engine_of
 from jspec.decoding.prefill import prefill_chunk
 from jspec.decoding.programs import Batch
 from jspec.decoding.state import empty_state
 from jspec.drafters.base import Drafter
-from jspec.engine.drafter_choice import Chosen
-from jspec.engine.llm import engine_of
 from jspec.engine.work import Rounds, Row, Span, Work
-from jspec.models.cache import PAGE_SIZE, Placement, consecutive_pages
+from jspec.loading.drafter_choice import Chosen
+from jspec.ops.attention import PAGE_SIZE
+from jspec.stores.base import Placement, consecutive_pages
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -80,7 +81,8 @@ def model_logits(decoder, ids):
 
 def draft_logits(models, ids, length, capacity=32):
     """Prefill the first `length` of `[1, T]` ids, and make the rest the drafts. Return `[K, V]`."""
-    return np.asarray(_draft_logits(models, ids, length, capacity))
+    with models.verifier.kernels.in_use():
+        return np.asarray(_draft_logits(models, ids, length, capacity))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -39,7 +39,7 @@ def rollouts(llm):
     from safetensors.numpy import load_file
 
     from jspec import SamplingParams, functional
-    from jspec.engine.llm import engine_of
+    from jspec.api.llm import engine_of
 
     def sample(weights):
         state = functional.make_state(
@@ -63,7 +63,7 @@ def after_an_update(llm):
     import numpy as np
 
     from jspec import SamplingParams
-    from jspec.engine.llm import engine_of
+    from jspec.api.llm import engine_of
 
     rng, locations = np.random.default_rng(0), engine_of(llm).setup.locations
     shapes = {name: x.shape for name, x in sorted(locations.items()) if x.arrange}
@@ -111,7 +111,7 @@ def main(address, processes, index, mesh=None, image=None, warm=False, **options
             coordinator_bind_address=address,
         )
     from jspec import LLM, SamplingParams
-    from jspec.engine.llm import engine_of
+    from jspec.api.llm import engine_of
 
     if mesh:  # with the explicit axes that `make_mesh` gives, and set for the program's own work
         options["mesh"] = jax.make_mesh(tuple(mesh.values()), tuple(mesh))

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jspec import LLM, JspecError, SamplingParams, functional
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
 from tests import tiny
 from tests.helpers import compilations, draft_logits, transformers_model
 

@@ -13,11 +13,11 @@ from oracles.reference import exact_law
 from oracles.sampling import chi_square_p, sample_outputs
 
 from jspec import LLM, SamplingParams
-from jspec.checkpoints.verifier import Checkpoint
+from jspec.api.llm import engine_of, llm_over
+from jspec.api.outputs import total
 from jspec.cli.main import run
-from jspec.engine.drafter_choice import BUNDLED_HEAD
-from jspec.engine.llm import engine_of, llm_over
-from jspec.engine.outputs import total
+from jspec.families.checkpoint import Checkpoint
+from jspec.families.known_models import KNOWN_MODELS, SMOLLM2_135M
 from jspec.tools.bench import BUILT_IN_PROMPTS
 from tests import quantizers, quarot, tiny
 from tests.helpers import (
@@ -137,7 +137,7 @@ def test_the_bundled_head_serves_a_quarot_build_only_when_corrected(on_the_same_
     slim = quarot.write(engine_of(plain).setup.checkpoint.source.folder, tmp_path / "slim")
     before, corrected = on_the_same_text(plain), on_the_same_text(with_head(slim))
     tiny.edit_config(slim, quarot.DESCRIPTION, optional=None)
-    uncorrected = on_the_same_text(with_head(slim, BUNDLED_HEAD))
+    uncorrected = on_the_same_text(with_head(slim, SMOLLM2_135M.head))
     print(f"acceptance length {before:.2f}; rotated {corrected:.2f}, uncorrected {uncorrected:.2f}")
     assert corrected > 0.9 * before
     assert uncorrected < 1.1
@@ -156,7 +156,7 @@ def test_the_bundled_head_serves_an_fp8_copy_of_its_model(on_the_same_text, tmp_
 
 @pytest.mark.sweep
 def test_doctor_recovers_a_spoiled_copy_of_the_bundled_head(tmp_path, capsys):
-    head = shutil.copytree(BUNDLED_HEAD, tmp_path / "head")
+    head = shutil.copytree(SMOLLM2_135M.head, tmp_path / "head")
     right = {"eagle_aux_hidden_state_layer_ids": [2, 15, 27], "norm_before_residual": False}
     layer = json.loads((head / "config.json").read_text())["transformer_layer_config"]
     layer["rope_parameters"]["rope_theta"] = 10.0
@@ -181,8 +181,8 @@ def test_the_bundled_head_serves_a_fine_tune_with_a_warning(in_float32, tmp_path
 
 
 def test_the_bundled_head_is_small_and_has_a_card():
-    assert sum(path.stat().st_size for path in BUNDLED_HEAD.iterdir()) < 16e6
-    assert "jspec train" in (BUNDLED_HEAD / "README.md").read_text(encoding="utf-8")
+    assert sum(path.stat().st_size for path in SMOLLM2_135M.head.iterdir()) < 16e6
+    assert "jspec train" in (SMOLLM2_135M.head / "README.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
@@ -225,7 +225,8 @@ def test_auto_drafts_for_the_360m_with_the_135m_or_else_with_ngrams(monkeypatch)
     (drafted,) = llm.chat(CHATS[0], params)
     assert drafted.stats.mean_acceptance_length > 2
     assert "n-gram drafter" in repr(LLM(larger, quantization="int8", num_draft_tokens=3))
-    monkeypatch.setattr("jspec.engine.drafter_choice.BUNDLED_MODEL", "./absent")
+    known = [x._replace(draft_model="./absent") for x in KNOWN_MODELS]
+    monkeypatch.setattr("jspec.families.known_models.KNOWN_MODELS", known)
     with pytest.warns(UserWarning, match="Drafting with n-grams, not ./absent: .* does not exist"):
         llm = LLM(larger, num_draft_tokens=3)
     assert "n-gram drafter" in repr(llm)

@@ -5,16 +5,14 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from jspec.checkpoints.config import model_config
 from jspec.checkpoints.hub import ADAPTER_CONFIG, Source, locate, read_json
-from jspec.checkpoints.names import EMBEDDING, LM_HEAD, with_common_names
+from jspec.checkpoints.names import EMBEDDING, LM_HEAD, Naming, with_common_names
 from jspec.checkpoints.quantization.choice import quantization_file
 from jspec.checkpoints.tensors import Tensor, Tensors
 from jspec.checkpoints.weight_files import has_weights, list_adapter
@@ -27,7 +25,6 @@ from jspec.errors import (
     check_pattern,
     located,
 )
-from jspec.models.config import DecoderConfig
 
 MERGE_IT = "merge it with peft's merge_and_unload(), and load the result"
 # Any other key that is set may change the arithmetic. The saved tensors show what these chose.
@@ -90,21 +87,16 @@ class Adapter:
         with located(str(path)):
             _check_settings(self.settings)
 
-    def fitted(self, config: DecoderConfig, length: int | None = None) -> DecoderConfig:
-        """Return the base's config, or the adapter's own, with a vocabulary that may be resized."""
-        if (path := self.source.config_file).exists():
-            with located(str(path)):
-                written = model_config(read_json(path), length)
-            config = replace(written, vocab_size=config.vocab_size, tied_head=config.tied_head)
-        own = self._tensors(config)
-        sizes = (own.shape(name)[0] for name in (EMBEDDING, LM_HEAD) if name in own)
-        return replace(config, vocab_size=next(sizes, config.vocab_size))
+    def vocab_size(self, naming: Naming) -> int | None:
+        """Return the rows of a table that the adapter holds whole, and may have resized."""
+        own = self._tensors(naming)
+        return next((own.shape(name)[0] for name in (EMBEDDING, LM_HEAD) if name in own), None)
 
-    def merge_into(self, tensors: Tensors, config: DecoderConfig) -> None:
+    def merge_into(self, tensors: Tensors, naming: Naming, tied: bool) -> None:
         """`tensors` are the base's, with common names. Each of the adapter's must find one."""
-        own = self._tensors(config)
+        own = self._tensors(naming)
         changes_a_table = any(x.startswith(("lm_head.", "model.embed_tokens.")) for x in own)
-        if config.tied_head and changes_a_table and LM_HEAD not in tensors:
+        if tied and changes_a_table and LM_HEAD not in tensors:
             tensors.put(LM_HEAD, tensors.peek(EMBEDDING))
             # LoRA changes one side only. So does a saved table, if it is a module to save.
             for name in (x for x in (EMBEDDING, LM_HEAD) if x in own and self._stays_tied(own, x)):
@@ -157,13 +149,13 @@ class Adapter:
             raise JspecError(f"{path} holds no tensors, so the adapter was not saved whole.")
         return stored, str(path)
 
-    def _tensors(self, config: DecoderConfig) -> Tensors:
+    def _tensors(self, naming: Naming) -> Tensors:
         own = Tensors(*self._listing)
         own.rename(lambda name: name.replace("_vector.weight", "_vector"))
         # With a resized vocabulary, a saved table comes a second time, and so does its original.
         own.rename(lambda name: name.replace(".modules_to_save.", "."))
         own.discard(*(x for x in own if ".modules_to_save." in x or ".original_module." in x))
-        return with_common_names(own, replace(config, tied_head=False))
+        return with_common_names(own, naming, tied=False)
 
 
 def locate_with_adapter(
@@ -205,13 +197,6 @@ def _base_of(adapter: Adapter) -> Source:
     if (base.folder / ADAPTER_CONFIG).exists():
         raise JspecError(f"The adapter's base {name!r} holds an adapter too; {MERGE_IT}.")
     return base
-
-
-def model_tensors(source: Source, adapter: Adapter | None, config: DecoderConfig) -> Tensors:
-    tensors = with_common_names(Tensors.of(source), config)
-    if adapter:
-        adapter.merge_into(tensors, config)
-    return tensors
 
 
 def _check_match(own: Tensors, name: str, tensors: Tensors, target: str) -> None:

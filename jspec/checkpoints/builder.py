@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,24 +13,42 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jspec.checkpoints.locations import Location, Locations
 from jspec.checkpoints.quantization.scheme import Scheme
 from jspec.checkpoints.shards import (
     Picks,
     Shards,
-    channels,
     side_by_side,
     take,
     take_columns,
     take_rows,
 )
 from jspec.checkpoints.tensors import Tensors
-from jspec.models.attention import Attention, HeadNorms, WholeNorms
-from jspec.models.config import DecoderConfig
-from jspec.models.float16 import cast_weight
-from jspec.models.layers import FeedForward, Linear, Mlp, RMSNorm
-from jspec.models.matrices import ROTATION_BLOCK, Dense, Matrix, Quantized, Weight
-from jspec.models.parallel import RowSharded
+from jspec.layers.linear import Linear, Mlp, RMSNorm
+from jspec.ops.float16 import cast_weight
+from jspec.ops.matrices import ROTATION_BLOCK, Dense, Matrix, Quantized, Weight
+from jspec.ops.parallel import RowSharded
+
+
+class Location(NamedTuple):
+    shape: tuple[int, ...]  # as transformers saves it
+    # Casts, quantizes and reorders it as the loader did. `None` if the checkpoint quantized it.
+    arrange: Callable[[Any], Any] | None
+    target: Any  # what holds it: while building, the arrays; then their indices among the leaves
+    first_row: int = 0  # within each shard's rows, where projections share a matrix
+    shards: int = 1  # that its rows are split among
+    expert: int | None = None  # its index in a stack
+
+
+Locations = dict[str, Location]  # by the names that `with_common_names` gives
+
+
+def by_leaf(locations: Locations, model: Any) -> Locations:
+    """Replace each target by the indices of its arrays, so that no old weight is kept alive."""
+    indices = {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(model))}
+    return {
+        name: own._replace(target=[indices[id(x)] for x in jax.tree.leaves(own.target)])
+        for name, own in locations.items()
+    }
 
 
 class Builder:
@@ -58,15 +75,6 @@ class Builder:
     def has_matrix(self, name: str) -> bool:
         return any(tensor.startswith(f"{name}.") for tensor in self.tensors)
 
-    def local(self, config: DecoderConfig) -> DecoderConfig:
-        """Return the config with the heads of one shard."""
-        queries, keys = self.shards.heads(config.num_heads, config.num_kv_heads)
-        if own := config.recurrent:
-            heads = self.shards.even(own.key_heads).shape[1]
-            values = heads * own.value_heads // own.key_heads
-            config = replace(config, recurrent=replace(own, key_heads=heads, value_heads=values))
-        return replace(config, num_heads=queries.shape[1], num_kv_heads=keys.shape[1])
-
     def table(self, name: str, rows: int, width: int, multiplied: bool = True) -> Matrix:
         """Read a row for each token. A table that is only looked up is not quantized at load."""
         cut = _cutting(take_rows, self.shards.even(rows))
@@ -78,10 +86,6 @@ class Builder:
 
     def norm(self, name: str, size: int, eps: float, offset: float = 0.0) -> RMSNorm:
         return RMSNorm(self.vectors({f"{name}.weight": size}, offset=offset), eps)
-
-    def stream_norm(self, name: str, config: DecoderConfig) -> RMSNorm:
-        """Read a norm of the residual stream."""
-        return self.norm(name, config.hidden_size, config.norm_eps, config.norm_offset)
 
     def filters(self, name: str, count: int, size: int, picks: Picks) -> Array:
         """Read a depthwise convolution as `[count, size]`, in float32."""
@@ -160,37 +164,16 @@ class Builder:
         self.locations[f"{name}.weight"] = location._replace(target=placed)
         return placed
 
-    def attention(self, layer: str, config: DecoderConfig, inputs: int) -> Attention:
-        name, dim = f"{layer}.self_attn", config.head_dim
-        counts = {"q": config.num_heads, "k": config.num_kv_heads, "v": config.num_kv_heads}
-        queries, keys = self.shards.heads(counts["q"], counts["k"])
-        of_q, of_k = channels(queries, dim), channels(keys, dim)
-        dims = {"q": 2 * dim if config.gated_attention else dim, "k": dim, "v": dim}
-        sizes = {f"{name}.{x}_proj": count * dims[x] for x, count in counts.items()}
-        picks = dict(zip(sizes, (channels(queries, dims["q"]), of_k, of_k), strict=True))
-        width = counts["q"] * dim
-        return Attention(
-            self.local(config),
-            self.linear(sizes, inputs, config.qkv_bias, picks),
-            self.row_parallel(
-                f"{name}.o_proj", config.hidden_size, width, config.out_bias, of_q, dim
-            ),
-            self._qk_norms(name, config, of_q, of_k),
-        )
+    def patch_embedding(self, name: str, shape: tuple[int, ...], bias: bool = False) -> Linear:
+        """Read a convolution whose stride is its size, which is a product."""
+        dtype = self.dtype
 
-    def _qk_norms(
-        self, name: str, config: DecoderConfig, *picks: Picks
-    ) -> HeadNorms | WholeNorms | None:
-        names, eps = (f"{name}.q_norm", f"{name}.k_norm"), config.norm_eps
-        if config.qk_norms != "whole":
-            norms = (self.norm(x, config.head_dim, eps, config.norm_offset) for x in names)
-            return HeadNorms(*norms) if config.qk_norms else None
-        scales = [
-            self.vectors({f"{x}.weight": int(own.max()) + 1}, [own])
-            for x, own in zip(names, picks, strict=True)
-        ]
-        counted = tuple(int((own >= 0).sum()) for own in picks)
-        return WholeNorms(scales, counted, eps, sharded=self.shards.count > 1)
+        def flat(kernel: Any) -> Any:
+            return cast_weight(kernel.reshape(shape[0], -1), dtype, f"{name}.weight")
+
+        placed = self.shards.place(flat(self.tensors.read(f"{name}.weight", *shape)))
+        self.locations[f"{name}.weight"] = Location(shape, flat, placed)
+        return Linear([Dense(placed)], self._bias({name: shape[0]}, bias))
 
     def mlp(self, name: str, hidden: int, inner: int, bias: bool) -> Mlp:
         unit = math.gcd(inner, ROTATION_BLOCK)
@@ -199,12 +182,6 @@ class Builder:
         gate_up = self.linear(sizes, hidden, bias, dict.fromkeys(sizes, picks))
         return Mlp(
             gate_up, self.row_parallel(f"{name}.down_proj", hidden, inner, bias, picks, unit)
-        )
-
-    def feed_forward(self, layer: str, config: DecoderConfig) -> FeedForward:
-        return FeedForward(
-            self.stream_norm(f"{layer}.post_attention_layernorm", config),
-            self.mlp(f"{layer}.mlp", config.hidden_size, config.intermediate_size, config.mlp_bias),
         )
 
     def _matrix(

@@ -16,8 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
 from jspec.errors import JspecError
-from jspec.models.matrices import Dense, Weight
-from jspec.models.meshes import MODEL
+from jspec.ops.matrices import Dense, Weight
+from jspec.ops.meshes import MODEL
 
 Picks = Int[np.ndarray, "S N"]  # the indices that each shard takes
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
+from jspec.api.outputs import sizes_in_words
 from jspec.cli import options
 from jspec.cli.terminal import printable, say
-from jspec.engine.outputs import sizes_in_words
 from jspec.text.prompt_files import read_prompts
 from jspec.tools.bench import BUILT_IN_PROMPTS, DRAFT_LENGTHS, benchmark
 from jspec.tools.plot import draw_report, new_figure, save

@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Sequence
 
 from jspec import Completion, JspecError
-from jspec.checkpoints.heads.layouts import HeadLayout
+from jspec.api.collapse import FLOOR
+from jspec.api.outputs import total
 from jspec.cli.terminal import printable
-from jspec.engine.collapse import FLOOR
+from jspec.drafters.formats.layouts import HeadLayout
 from jspec.engine.engine import Engine
-from jspec.engine.head_trials import Trial
-from jspec.engine.outputs import total
+from jspec.loading.head_trials import Trial
 from jspec.tools import diagnosis
 
 

@@ -14,10 +14,10 @@ from jspec.cli import options
 from jspec.cli.diagnose import diagnose
 from jspec.cli.terminal import printable
 from jspec.cpu.library import thread_count
-from jspec.engine import native as cpu
-from jspec.engine import op_paths
-from jspec.engine.choices import CPU_DRAFTS, start_kernels
 from jspec.errors import check_int
+from jspec.loading import op_paths
+from jspec.loading.kernel_choice import FAILED_CHECK, start_cpp, start_kernels
+from jspec.loading.plans import CPU_DRAFTS
 from jspec.tools.bench import BUILT_IN_PROMPTS
 from jspec.tools.kernel_checks import Check, check_model_ops, check_native_ops, check_ops
 from pallas_kernels import backends, verdicts
@@ -69,7 +69,7 @@ def doctor(
         if backends.native_implementation(group) != "xla":
             verdicts.check_again(native, group)
     compiled = start_kernels("auto")
-    cpu_problem = cpu.start().result() if compiled else None
+    cpu_problem = start_cpp().result() if compiled else None
     _print_back_ends(cpu_works=compiled and not cpu_problem)
     failed = compiled and _check_cpu_kernels(cpu_problem)
     if _check_kernels(native, interpret, rows, vocab) or failed:
@@ -89,7 +89,7 @@ def _check_cpu_kernels(problem: str | None) -> bool:
     """Return whether any failed."""
     if problem:
         print(f"\nThe CPU kernels {printable(problem)}.")
-        return problem.startswith(cpu.FAILED_CHECK)  # A machine need not have a compiler.
+        return problem.startswith(FAILED_CHECK)  # A machine need not have a compiler.
     return _table("CPU kernels, on this processor", "cpu", check_native_ops())
 
 

@@ -6,13 +6,13 @@ from typing import Annotated
 from typer import Context, Option
 
 from jspec import JspecError
-from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.heads.export import export_head
 from jspec.checkpoints.hub import locate
-from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli import options
 from jspec.cli.terminal import printable
-from jspec.engine.drafter_choice import bundled_head_for, check_drafter_name
+from jspec.drafters.formats.checkpoint import DrafterCheckpoint
+from jspec.drafters.formats.export import export_head
+from jspec.families.checkpoint import Checkpoint
+from jspec.loading.drafter_choice import bundled_head_for, check_drafter_name
 
 
 @options.with_shared(only=("model", "drafter_overrides", "revision", "drafter_revision"))

@@ -9,13 +9,13 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from jspec import JspecError
+from jspec.api.display import LOOKS, in_colour
+from jspec.api.llm import llm_over
+from jspec.api.outputs import summary
 from jspec.cli import options
 from jspec.cli.generate_file import generate_file
 from jspec.cli.terminal import printable, say
-from jspec.engine.display import LOOKS, in_colour
-from jspec.engine.limits import DEFAULT_SLOTS
-from jspec.engine.llm import llm_over
-from jspec.engine.outputs import summary
+from jspec.loading.limits import DEFAULT_SLOTS
 from jspec.text.conversations import EMPTY_PROMPT, check_conversation, user_turn
 from jspec.text.images import open_image
 from jspec.text.templates import NO_OPTIONS, ChatOptions

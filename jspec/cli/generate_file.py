@@ -13,14 +13,14 @@ from tqdm import tqdm
 from typer import Context
 
 from jspec import JspecError, SamplingParams
+from jspec.api.requests import default_params
 from jspec.checkpoints.digests import digest_of
-from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli import options
 from jspec.cli.results_file import Results, open_results
 from jspec.cli.terminal import say
-from jspec.engine.limits import DEFAULT_SLOTS
-from jspec.engine.requests import default_params
 from jspec.errors import located
+from jspec.families.checkpoint import Checkpoint
+from jspec.loading.limits import DEFAULT_SLOTS
 from jspec.text.prompt_files import FilePrompt, read_prompts
 from jspec.text.templates import ChatOptions
 

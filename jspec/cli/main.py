@@ -19,8 +19,8 @@ from jspec.cli.generate import generate
 from jspec.cli.serve import serve
 from jspec.cli.terminal import LogHandler, say
 from jspec.cli.train import train
-from jspec.engine.compilation import compile_logger
 from jspec.errors import first_line
+from jspec.loading.compilation import compile_logger
 
 app = typer.Typer(
     help="Lossless speculative decoding for JAX.",

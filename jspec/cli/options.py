@@ -11,11 +11,12 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from jspec import LLM, JspecError, SamplingParams
+from jspec.api.llm import engine_of
 from jspec.checkpoints.generation import SAMPLING as ADVISED
-from jspec.engine.drafter_choice import BUNDLED_MODEL, KEYWORDS
 from jspec.engine.engine import Engine
-from jspec.engine.llm import engine_of
 from jspec.errors import check_object
+from jspec.families.known_models import SMOLLM2_135M
+from jspec.loading.drafter_choice import KEYWORDS
 from jspec.text.templates import ChatOptions
 
 FILTERS = "Sampling; by default, as the model's generation_config.json says"
@@ -97,7 +98,7 @@ SkipSpecialTokens = Annotated[
 
 
 SHARED: dict[str, tuple[Any, Any]] = {
-    "model": (Model, BUNDLED_MODEL),
+    "model": (Model, SMOLLM2_135M.name),
     "drafter": (Drafter, "auto"),
     "num_draft_tokens": (NumDraftTokens, "auto"),
     "dtype": (Dtype, "auto"),
@@ -195,7 +196,7 @@ def load(context: Context, slots: int = 1) -> Engine:
     drafts = given.get("num_draft_tokens", "auto")
     words = ("dtype", "verification", "kernels", "quantization", "drafter_quantization")
     llm = LLM(
-        given.get("model", BUNDLED_MODEL),
+        given.get("model", SMOLLM2_135M.name),
         drafter=drafter_name(given.get("drafter", "auto")),
         num_draft_tokens=int(drafts) if drafts.removeprefix("-").isdecimal() else drafts.lower(),
         max_model_len=given.get("max_model_len"),

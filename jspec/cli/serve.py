@@ -9,8 +9,8 @@ from typer import Context, Option
 from jspec import JspecError
 from jspec.cli import options
 from jspec.cli.terminal import say
-from jspec.engine.limits import DEFAULT_SLOTS
 from jspec.errors import check_int, needs_extra
+from jspec.loading.limits import DEFAULT_SLOTS
 from jspec.text.conversations import user_turn
 from jspec.text.templates import NO_OPTIONS
 

@@ -8,8 +8,7 @@ from typer import Context, Option
 
 from jspec.cli import options
 from jspec.cli.terminal import printable
-from jspec.engine.compilation import use_persistent_cache
-from jspec.engine.drafter_choice import BUNDLED_HEAD
+from jspec.loading.compilation import use_persistent_cache
 from jspec.text.prompt_files import read_prompts
 from jspec.training.recipe import DRAFT_VOCAB_SIZE, Recipe
 
@@ -66,7 +65,7 @@ def train(
 
     logging.getLogger("jspec.training").setLevel(logging.INFO)
     use_persistent_cache()
-    start = BUNDLED_HEAD if init and init.lower() == "bundled" else init
+    start = "bundled" if init and init.lower() == "bundled" else init
     chat = options.chat_options(context)
     model, dtype, revision = (context.params[x] for x in ("model", "dtype", "revision"))
     kernels = context.params["kernels"].lower()

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int, UInt32
 from jspec.decoding.rules import rule_for
 from jspec.decoding.state import Models, Plan, State
 from jspec.drafters.tree import Tree
-from jspec.models import buffers
+from jspec.ops import buffers
 
 
 class Opening(NamedTuple):

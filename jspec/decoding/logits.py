@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, UInt32
 
-from jspec.cpu import sampling
 from jspec.decoding.state import MAX_TOP_LOGPROBS, Plan, State
-from jspec.models import kernels
+from jspec.ops import sampling
+from jspec.ops.sampling import log_softmax
 from pallas_kernels.distribution import Distribution
 
 
@@ -75,10 +74,6 @@ def output_logprobs(
     return logprobs(state.settings.logprobs & state.active, values, tokens)
 
 
-def log_softmax(logits: Float[Array, "B T V"]) -> Float[Array, "B T V"]:
-    return (sampling if kernels.current().native else jax.nn).log_softmax(logits)
-
-
 def logprobs(
     wanted: Bool[Array, " B"], values: Callable[[], Array], tokens: Int[Array, "B T"]
 ) -> Logprobs:
@@ -94,3 +89,23 @@ def logprobs(
         return Logprobs(chosen, ids.reshape(shape), top.reshape(shape))
 
     return lax.cond(wanted.any(), compute, lambda: Logprobs.zeros(tokens.shape))
+
+
+WORD = 32
+
+
+def words_for(vocab: int) -> int:
+    return -(-vocab // WORD)
+
+
+def allowed(masks: UInt32[Array, "*batch W"], vocab: int) -> Bool[Array, "*batch V"]:
+    bits = masks[..., None] >> jnp.arange(WORD, dtype=jnp.uint32) & 1
+    return lax.collapse(bits, masks.ndim - 1)[..., :vocab] > 0
+
+
+def masked(
+    logits: Float[Array, "*batch V"], masks: UInt32[Array, "*batch W"] | None
+) -> Float[Array, "*batch V"]:
+    if masks is None:
+        return logits
+    return jnp.where(allowed(masks, logits.shape[-1]), logits, -jnp.inf)

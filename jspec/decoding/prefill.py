@@ -4,19 +4,19 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
-from jspec.decoding.logits import Logprobs, log_softmax, logprobs
+from jspec.decoding.logits import Logprobs, logprobs
 from jspec.decoding.state import BACKLOG, Models, State
 from jspec.decoding.visual import Visual
 from jspec.drafters.base import Verified
-from jspec.models import buffers
-from jspec.models.cache import Placement
-from jspec.models.recurrent import NO_SLOT, RowStates, Write
+from jspec.ops import buffers
+from jspec.ops.sampling import log_softmax
+from jspec.stores.base import NO_SLOT, Placement, Write
 
 
 class Reuse(NamedTuple):
-    """The saved recurrent state that each row starts from, and the one that it saves, if any."""
+    """The snapshot that each row starts from, and the one that it saves, if any."""
 
     restored: Int[Array, "*D B"]
     saved: Write
@@ -39,7 +39,12 @@ def prefill_chunk(
     at = Placement.chain(state.page_tables, start, size)
     real = at.visible.context_lengths >= 0
     count = jnp.clip(state.length - 1 - start, 0, size) * real
-    at = at._replace(live=jnp.arange(size) < count[:, None])
+    sources = state.slots_of(real & (start > 0))
+    writes: tuple[Write, ...] = (Write(state.slots_of(real), count),)
+    if reuse is not None:
+        sources = jnp.where(reuse.restored == NO_SLOT, sources, reuse.restored)
+        writes += (reuse.saved,)
+    at = at._replace(live=jnp.arange(size) < count[:, None], slots=sources, writes=writes)
     tokens, next_tokens = (buffers.read(state.tokens, at.cache_indices + i) for i in (0, 1))
     with verifier.kernels.in_use():
         embeddings, next_positions = verifier.embed(tokens), at.positions + 1
@@ -47,8 +52,7 @@ def prefill_chunk(
             embeddings = jnp.where(visual.in_image[..., None], visual.embeddings, embeddings)
             positions = jnp.asarray(visual.positions)
             at, next_positions = at._replace(positions=positions[:, :-1]), positions[:, 1:]
-        states = _row_states(state, real, start, count, reuse)
-        output = verifier(embeddings, at, state.cache, drafter.taps, states)
+        output = verifier(embeddings, at, state.cache, drafter.taps)
         block = Verified(
             state.page_tables, start, count, output.features, tokens, next_tokens, next_positions
         )
@@ -58,25 +62,7 @@ def prefill_chunk(
             next_tokens,
         )
         drafter_state = drafter.observe(state.drafter, block)
-    pool = output.states and output.states.pool
-    return state._replace(cache=output.cache, drafter=drafter_state, recurrent=pool), scores
-
-
-def _row_states(
-    state: State,
-    real: Bool[Array, " B"],
-    start: Int[Array, " B"],
-    count: Int[Array, " B"],
-    reuse: Reuse | None,
-) -> RowStates | None:
-    if state.recurrent is None:
-        return None
-    own = Write(state.slots_of(real), count)
-    sources = state.slots_of(real & (start > 0))
-    if reuse is None:
-        return RowStates(state.recurrent, sources, (own,))
-    sources = jnp.where(reuse.restored == NO_SLOT, sources, reuse.restored)
-    return RowStates(state.recurrent, sources, (own, reuse.saved))
+    return state._replace(cache=output.cache, drafter=drafter_state), scores
 
 
 def catch_up(models: Models, state: State) -> State:

@@ -8,7 +8,7 @@ leading axis over those D shards.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Bool, Int
 
 from jspec.decoding import guided
-from jspec.decoding.compiling import Program
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.prefill import Reuse, catch_up, prefill_chunk
 from jspec.decoding.round import Emitted, Prices, run_rounds, when
@@ -31,13 +30,49 @@ from jspec.decoding.state import (
     State,
     cleared,
     empty_state,
-    is_cache,
     put_rows,
     take_rows,
 )
 from jspec.decoding.visual import Visual
 from jspec.drafters.tree import Tree
-from jspec.models.meshes import DATA, MODEL
+from jspec.ops.meshes import DATA, MODEL
+from jspec.stores.base import is_store
+
+GPU_OPTIONS = {
+    # This pass counts the page pool several times, and then repeats products to save memory.
+    "xla_disable_hlo_passes": "rematerialization",
+    # This tuner compiles each write to the pool alone, with room for two pools.
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+    # Such a fusion keeps a branch of XLA's attention out of CUDA graphs, so the host would take it.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+}
+
+
+class OnPlatform(Protocol):
+    @property
+    def platform(self) -> str: ...
+
+
+class Program:
+    """A function of a static model and more, which updates its `state` in place."""
+
+    def __init__(self, function: Callable[..., Any], static: str):
+        names: dict[str, Any] = {"static_argnames": ("model", static), "donate_argnames": "state"}
+        self._on_gpu = jax.jit(function, compiler_options=GPU_OPTIONS, **names)
+        self._elsewhere = jax.jit(function, **names)
+
+    def __call__(self, model: OnPlatform, *arguments: Any) -> Any:
+        return self._jitted(model)(model, *arguments)
+
+    def trace(self, model: OnPlatform, *arguments: Any) -> Any:
+        return self._jitted(model).trace(model, *arguments)
+
+    def lower(self, model: OnPlatform, *arguments: Any) -> jax.stages.Lowered:
+        return self.trace(model, *arguments).lower()
+
+    def _jitted(self, model: OnPlatform) -> Any:
+        return self._on_gpu if model.platform == "gpu" else self._elsewhere
+
 
 REPLICATED = PartitionSpec()
 Weights = tuple[Array, ...]
@@ -68,9 +103,9 @@ class ModelDef:
         """Rows and pages are split along "data", and the heads of a cache along "model"."""
         rows = DATA if self.data_shards > 1 else None
         return jax.tree.map(
-            lambda x: PartitionSpec(rows, None, MODEL) if is_cache(x) else PartitionSpec(rows),
+            lambda x: PartitionSpec(rows, None, MODEL) if is_store(x) else PartitionSpec(rows),
             state,
-            is_leaf=is_cache,
+            is_leaf=is_store,
         )
 
     def sharded(
@@ -109,7 +144,7 @@ class Batch(NamedTuple):
     page_tables: Int[Array, "*D R W"]
     prices: Prices = None
     checked: guided.Checked | None = None  # if any row has a grammar
-    reuse: Reuse | None = None  # in the prefill of a model with recurrent layers
+    reuse: Reuse | None = None  # in prefill
 
     def rows_of(self, state: State) -> State:
         rows, real = take_rows(state, self.slots), self.slots < len(state.length)
@@ -119,7 +154,9 @@ class Batch(NamedTuple):
             prompt_logprobs=real & s.prompt_logprobs, temperature=jnp.where(real, s.temperature, 0)
         )
         status = jnp.where(real, rows.status, STOPPED)
-        return rows._replace(settings=settings, page_tables=self.page_tables, status=status)
+        return rows._replace(
+            settings=settings, page_tables=self.page_tables, status=status, slots=self.slots
+        )
 
 
 class Progress(NamedTuple):
@@ -175,7 +212,7 @@ def prefill(
         slots, nowhere = segments.slots, len(state.length)
         last = jnp.where(slots == jnp.append(slots[1:], nowhere), nowhere, slots)
         drafter = put_rows(state.drafter, last, after.drafter)
-        return state._replace(cache=after.cache, drafter=drafter, recurrent=after.recurrent), scores
+        return state._replace(cache=after.cache, drafter=drafter), scores
 
     return model.update(step, weights, state, segments, starts, visual)
 
@@ -208,8 +245,10 @@ def rounds(
         nan = (after.status != FAILED) & models.drafter.gave_nan(after.drafter)
         added = after.length - before.length
         progress = Progress(added, after.status, after.active, after.backlog.size, nan, emitted)
-        whole, own = (x._replace(backlog=Backlog(x.backlog.size, ())) for x in (state, after))
-        new = put_rows(whole, batch.slots, own)
+        whole, rows = (
+            x._replace(backlog=Backlog(x.backlog.size, ()), slots=None) for x in (state, after)
+        )
+        new = put_rows(whole, batch.slots, rows)
         backlog = Backlog(new.backlog.size, after.backlog.features)
         new = new._replace(settings=state.settings, page_tables=state.page_tables, backlog=backlog)
         return new, (progress, done)

@@ -14,9 +14,9 @@ from jspec.decoding.rules import rule_for
 from jspec.decoding.state import BACKLOG, FAILED, STOPPED, Models, Plan, State
 from jspec.drafters.base import Drafter, Verified
 from jspec.drafters.tree import Tree, lineage
-from jspec.models import buffers
-from jspec.models.cache import PageTables, Placement
-from jspec.models.recurrent import RowStates
+from jspec.ops import buffers
+from jspec.ops.attention import PageTables
+from jspec.stores.base import Accepted, Placement
 
 PLAIN, ACCEPTED, RESAMPLED, BONUS = range(4)
 WINDOW = 64  # the most tokens that one call of `run_rounds` gives a row
@@ -68,10 +68,8 @@ def _round(
     # Verify the last token and the drafts in one pass.
     block = jnp.concatenate([buffers.read(state.tokens, start[:, None]), draft.tokens], axis=1)
     at = _place(draft, tables, start, plan).shifted(state.shift)
-    at = at._replace(live=(block >= 0) & state.active[:, None])
-    pool = state.recurrent
-    states = RowStates(pool, state.slots_of(state.active)) if pool else None
-    output = verifier(verifier.embed(block), at, state.cache, drafter.taps, states)
+    at = at._replace(live=(block >= 0) & state.active[:, None], slots=state.slots_of(state.active))
+    output = verifier(verifier.embed(block), at, state.cache, drafter.taps)
     logits = verifier.logits(output.hidden)
 
     # Accept a path of the draft, and draw one more token.
@@ -81,10 +79,9 @@ def _round(
     emitted = Emitted(tokens, *_origins(draft, accepted, path), scores)
 
     # Commit. Whatever lies past a row's new length is masked, and later overwritten.
-    indices, cache, backlog = buffers.span(start, tokens.shape[1]), output.cache, state.backlog
-    if plan.shape.branches:
-        cache = cache.moved(tables, start[:, None] + path, indices)
-    pool = states.pool.committed(states.sources, output.updates, count) if states else None
+    cache = output.committed(at, Accepted(start, path, count))
+    indices = buffers.span(start, tokens.shape[1])
+    backlog = state.backlog
     features = [buffers.read(x, path) for x in output.features]
     if plan.defers:
         backlog = backlog.added(features, count)
@@ -101,7 +98,6 @@ def _round(
         cache=cache,
         drafter=drafter_state,
         backlog=backlog,
-        recurrent=pool,
     ), emitted
 
 

@@ -14,13 +14,19 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, UInt32
 
 from jspec.decoding import keys
-from jspec.decoding.logits import Logprobs, distributions, output_logprobs, penalised
-from jspec.decoding.masks import allowed, masked
+from jspec.decoding.logits import (
+    Logprobs,
+    allowed,
+    distributions,
+    masked,
+    output_logprobs,
+    penalised,
+)
 from jspec.decoding.settings import Settings
 from jspec.decoding.state import Plan, State
 from jspec.drafters.base import Drafter
 from jspec.drafters.tree import Tree, lineage
-from jspec.models import buffers, kernels
+from jspec.ops import buffers, kernels
 from pallas_kernels import rules
 from pallas_kernels.drawing import BLOCK
 

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jspec.cpu.sampling import CpuBackend
 from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
 from jspec.drafters.base import Context, Drafter
 from jspec.drafters.tree import Shape
-from jspec.models.cache import NULL_PAGE, KVCache, PageTables, consecutive_pages
-from jspec.models.decoder import Decoder
-from jspec.models.recurrent import NO_SLOT, StatePool
+from jspec.layers.decoder import Decoder
+from jspec.ops.attention import NULL_PAGE, PageTables
+from jspec.ops.sampling import CpuBackend
+from jspec.stores.base import NO_SLOT, Cache, consecutive_pages, is_store, snapshot_slots
 from pallas_kernels.backends import Backend
 
 MAX_TOP_LOGPROBS = 20
@@ -82,12 +82,10 @@ class State(NamedTuple):
     status: Int[Array, " B"]
     counts: Int[Array, "B V"]  # of each token in the output so far
     page_tables: PageTables  # for the verifier's cache and the drafter's alike
-    cache: KVCache
+    cache: Cache
     drafter: Any
     backlog: Backlog
-    # For a model with recurrent layers: their states, and each row's slot among those.
-    recurrent: StatePool | None = None
-    slot: Int[Array, " B"] | None = None
+    slots: Int[Array, " B"] | None = None  # in the stores; by default, the rows' own numbers
 
     @property
     def active(self) -> Bool[Array, " B"]:
@@ -102,9 +100,9 @@ class State(NamedTuple):
         return Context(self.tokens, self.length, self.page_tables, self.settings.limit)
 
     def slots_of(self, rows: Bool[Array, " B"]) -> Int[Array, " B"]:
-        """Return the slots of these rows' recurrent states. Other rows get none."""
-        assert self.slot is not None
-        return jnp.where(rows, self.slot, NO_SLOT)
+        """Return the slots of these rows in the stores. Other rows get none."""
+        slots = jnp.arange(len(rows), dtype=jnp.int32) if self.slots is None else self.slots
+        return jnp.where(rows, slots, NO_SLOT)
 
     def without_idle_pages(self) -> "State":
         """An idle row gets no pages, so it writes nothing and attention skips it."""
@@ -112,45 +110,36 @@ class State(NamedTuple):
         return self._replace(page_tables=tables)
 
 
-def is_cache(node: object) -> bool:
-    return isinstance(node, KVCache | StatePool)
-
-
 def take_rows(tree: Rows, slots: Int[Array, " R"]) -> Rows:
     """Return these rows, with the caches whole. A slot past the end reads the last row."""
     return jax.tree.map(
-        lambda x: x if is_cache(x) else jnp.take(x, slots, axis=0, mode="clip"),
+        lambda x: x if is_store(x) else jnp.take(x, slots, axis=0, mode="clip"),
         tree,
-        is_leaf=is_cache,
+        is_leaf=is_store,
     )
 
 
 def put_rows(tree: Rows, slots: Int[Array, " R"], rows: Rows) -> Rows:
     """Undo `take_rows`. A slot past the end is dropped."""
     return jax.tree.map(
-        lambda old, new: new if is_cache(old) else old.at[slots].set(new, mode="drop"),
+        lambda old, new: new if is_store(old) else old.at[slots].set(new, mode="drop"),
         tree,
         rows,
-        is_leaf=is_cache,
+        is_leaf=is_store,
     )
-
-
-def saved_slots(rows: int) -> range:
-    """Return the slots for recurrent states that are kept for reuse. One prompt may fill two."""
-    return range(rows, rows + max(rows, 2))
 
 
 def empty_state(models: Models, rows: int, capacity: int, pages: int | None = None) -> State:
     """Return idle rows of up to `capacity` tokens.
 
     They share a pool of `pages`, for which the caller makes page tables. By default each row gets
-    all the pages that it can fill. A shared pool also has `saved_slots`.
+    all the pages that it can fill. A shared pool also has `snapshot_slots`.
     """
     verifier, drafter = models
     config, (tables, enough) = verifier.config, consecutive_pages(rows, capacity)
     idle = Settings.of_row(config.vocab_size, seed=request_seed(0), limit=0, temperature=0.0)
     zeros, unseen = jnp.zeros(rows, jnp.int32), (rows, BACKLOG, config.hidden_size)
-    own, states = config.recurrent, rows if pages is None else saved_slots(rows).stop
+    slots = rows if pages is None else snapshot_slots(rows).stop
     with verifier.kernels.in_use():
         return State(
             settings=Settings(*(jnp.repeat(value, rows, axis=0) for value in idle)),
@@ -160,15 +149,13 @@ def empty_state(models: Models, rows: int, capacity: int, pages: int | None = No
             status=zeros + RUNNING,
             counts=jnp.zeros((rows, config.vocab_size), jnp.int32),
             page_tables=tables if pages is None else jnp.zeros_like(tables),
-            cache=verifier.empty_cache(pages or enough),
+            cache=verifier.empty_cache(pages or enough, slots),
             drafter=drafter.empty_state(rows, pages or enough),
             backlog=Backlog(zeros, tuple(jnp.zeros(unseen, jnp.float32) for _ in drafter.taps)),
-            recurrent=StatePool.empty(own, states) if own else None,
-            slot=jnp.arange(rows, dtype=jnp.int32) if own else None,
         )
 
 
 def cleared(state: State) -> State:
     """Return zeros in the place of all that a request leaves in its row. The pages stay."""
-    zeros = jax.tree.map(lambda x: x if is_cache(x) else jnp.zeros_like(x), state, is_leaf=is_cache)
-    return zeros._replace(page_tables=state.page_tables, slot=state.slot)
+    zeros = jax.tree.map(lambda x: x if is_store(x) else jnp.zeros_like(x), state, is_leaf=is_store)
+    return zeros._replace(page_tables=state.page_tables)

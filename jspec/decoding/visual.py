@@ -6,17 +6,18 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jspec.models.vision import VisionTower
+from jspec.layers.vision import Tile, Tower
 
 
 class Picture(NamedTuple):
-    """An image in a prompt, where it takes `rows * columns` tokens from `start`."""
+    """A tile in a prompt, where it takes `rows * columns` tokens from `start`."""
 
     start: int
     rows: int
     columns: int
-    patches: Callable[[], Float[np.ndarray, "N C"]]
+    tile: Callable[[], Tile]
     digest: bytes  # of its size and its patches
+    mrope: bool = True  # whether its tokens take positions by row and column
 
     @property
     def end(self) -> int:
@@ -33,13 +34,13 @@ class Visual(NamedTuple):
 
 def position_shift(pictures: Sequence[Picture]) -> int:
     """Return the rotary position less the index, of the text after these images."""
-    return sum(max(x.rows, x.columns) - x.rows * x.columns for x in pictures)
+    return sum(max(x.rows, x.columns) - x.rows * x.columns for x in pictures if x.mrope)
 
 
 class Images:
     """The images of one prompt. The tower runs on each when a run of tokens first needs it."""
 
-    def __init__(self, tower: VisionTower, pictures: Sequence[Picture]):
+    def __init__(self, tower: Tower, pictures: Sequence[Picture]):
         self._tower, self._pictures = tower, pictures
         self._embeddings: dict[Picture, Float[np.ndarray, "T H"]] = {}
 
@@ -52,7 +53,7 @@ class Images:
         }
 
     def _encoded(self, picture: Picture) -> Float[np.ndarray, "T H"]:
-        return self._tower.encode(picture.patches(), picture.rows, picture.columns)
+        return self._tower.encode(picture.tile())
 
     def fill(self, visual: Visual, start: int) -> None:
         """Correct one run of tokens, which holds plain text from `start`.
@@ -64,9 +65,9 @@ class Images:
             inside = (picture.start <= indices) & (indices < picture.end)
             own, origin = indices[inside] - picture.start, picture.start
             origin += position_shift(self._pictures[:number])
-            visual.positions[inside] = origin + np.column_stack(
-                [0 * own, *np.divmod(own, picture.columns)]
-            )
+            if picture.mrope:
+                places = [0 * own, *np.divmod(own, picture.columns)]
+                visual.positions[inside] = origin + np.column_stack(places)
             visual.positions[indices >= picture.end] += position_shift([picture])
             if picture in self._embeddings:
                 (tokens,) = inside[:-1].nonzero()

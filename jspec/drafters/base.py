@@ -9,8 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jspec.drafters.tree import Shape, Tree
-from jspec.models.attention import Positions
-from jspec.models.cache import PageTables
+from jspec.ops.attention import PageTables, Positions
 
 # (logits [B, V], the earlier draft tokens, each [B]) -> sampled ids [B], and the distribution
 # [B, V] that they were sampled from.

@@ -1,23 +1,141 @@
-"""Drafting with a DFlash or DSpark head, which runs once for a whole chain or tree."""
+"""Heads that draft a whole block in one pass, and drafting with them.
 
+The backbone is DFlash (arXiv 2602.06036). DSpark adds the Markov and confidence heads.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import nnx
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jspec.drafters import growth
 from jspec.drafters.base import Context, Draft, Rank, Sample, Verified
+from jspec.drafters.config import BlockConfig, HeadConfig
 from jspec.drafters.head import HeadDrafter
 from jspec.drafters.stepwise import at_slot, holds_nan
 from jspec.drafters.tree import Shape, Tree
-from jspec.models.attention import Rotary
-from jspec.models.block import BlockHead
-from jspec.models.buffers import size_in_bytes
-from jspec.models.cache import KVCache, Placement
+from jspec.layers.attention import Attend
+from jspec.layers.decoder import DecoderLayer
+from jspec.layers.linear import Linear, RMSNorm
+from jspec.ops.attention import Positions, Rotary
+from jspec.ops.buffers import size_in_bytes
+from jspec.ops.matrices import Matrix
+from jspec.stores.base import Placement
+from jspec.stores.pages import KVCache
+
+States = Float[Array, "*batch H"]
+Latent = Float[Array, "*batch R"]
+
+
+class Markov(nnx.Module):
+    """A low-rank bias on a slot's logits, from the token before it."""
+
+    def __init__(self, kind: str, table: Matrix, rows: Matrix, mixer: Linear | None):
+        self.kind = kind
+        self.table = nnx.data(table)  # W1, by the verifier's ids
+        self.rows = nnx.data(rows)  # W2, by draft ids
+        self.mixer = mixer
+
+    def __call__(self, memory: Latent, previous: Latent, hidden: States) -> tuple[Latent, Latent]:
+        """Return what `rows` multiplies, and the next slot's `memory`, which only "rnn" uses."""
+        if self.mixer is None:
+            return previous, memory
+        if self.kind == "gated":
+            gate = jax.nn.sigmoid(self.mixer(jnp.concatenate([hidden, previous], axis=-1)))
+            return gate * previous, memory
+        mixed = self.mixer(jnp.concatenate([memory, previous, hidden], axis=-1))
+        gate, candidate, output = jnp.split(mixed, 3, axis=-1)
+        kept = jax.nn.sigmoid(gate)
+        return jnp.tanh(output), kept * memory + (1 - kept) * jnp.tanh(candidate)
+
+
+class BlockHead(nnx.Module):
+    """A block is the text's last token, the anchor, and then mask tokens.
+
+    In every layer it attends to itself, and to keys and values made from the verifier's features.
+    """
+
+    def __init__(
+        self,
+        config: HeadConfig,
+        *,
+        fc: Linear,
+        hidden_norm: RMSNorm,
+        layers: Sequence[DecoderLayer],
+        norm: RMSNorm,
+        markov: Markov | None,
+        confidence: Linear | None,
+    ):
+        self.config = config
+        self.fc = fc
+        self.hidden_norm = hidden_norm
+        self.layers = nnx.List(layers)
+        self.norm = norm
+        self.markov = markov
+        self.confidence = confidence
+
+    @property
+    def block(self) -> BlockConfig:
+        assert self.config.block is not None
+        return self.config.block
+
+    def fuse(self, features: Sequence[Float[Array, "B T F"]]) -> Float[Array, "B T H"]:
+        """Return the context, which each layer projects as it is, without its input norm."""
+        return self.hidden_norm(self.fc(jnp.concatenate(features, axis=-1)))
+
+    def tokens(self, anchors: Int[Array, "*batch"]) -> Int[Array, "*batch S"]:
+        first = jnp.arange(self.block.size) == 0
+        return jnp.where(first, anchors[..., None], self.block.mask_token_id)
+
+    def mask(self, layer: int) -> Bool[np.ndarray, "S S"]:
+        """Return which slots each slot sees."""
+        distance = np.arange(self.block.size)[:, None] - np.arange(self.block.size)
+        near = abs(distance) < (self.config.layer.windows[layer] or self.block.size)
+        return near & ((distance >= 0) | (not self.block.causal[layer]))
+
+    def rotary(self, positions: Positions) -> Rotary:
+        return Rotary.at(positions, self.config.layer.attention.rope)
+
+    def run_layer(
+        self, index: int, x: Float[Array, "B T H"], positions: Positions, attend: Attend[Any]
+    ) -> tuple[Float[Array, "B T H"], Any]:
+        x = x if index else x * self.block.embedding_scale
+        return self.layers[index](x, self.rotary(positions), attend)
+
+    def readout(self, outputs: Float[Array, "*batch S H"]) -> Float[Array, "*batch K H"]:
+        """Return the states of the slots that draft."""
+        return self.norm(outputs[..., self.block.size - self.block.drafts :, :])
+
+    def scaled(self, logits: Float[Array, "*batch W"]) -> Float[Array, "*batch W"]:
+        logits, cap = logits * self.block.output_multiplier, self.block.softcap
+        return cap * jnp.tanh(logits / cap) if cap else logits
+
+    def step(
+        self, hidden: States, before: Int[Array, "*batch"], memory: Latent
+    ) -> tuple[Latent, Float[Array, "*batch"] | None, Latent]:
+        """Take one slot, after the token `before`. Without a Markov head, R is 0.
+
+        Return its Markov latent, the logit of the chance that its draft is accepted if the earlier
+        ones are, and the next slot's `memory`, which starts as zeros.
+        """
+        previous = latent = memory
+        if self.markov is not None:
+            previous = self.markov.table.rows(before)
+            latent, memory = self.markov(memory, previous, hidden)
+        if self.confidence is None:
+            return latent, None, memory
+        inputs = [hidden, previous] if self.block.confidence == "with markov" else [hidden]
+        return latent, self.confidence(jnp.concatenate(inputs, axis=-1))[..., 0], memory
+
+    def biased(self, logits: Float[Array, "*batch W"], latent: Latent) -> Float[Array, "*batch W"]:
+        return logits if self.markov is None else logits + self.markov.rows.project(latent)
 
 
 class BlockState(NamedTuple):
@@ -54,7 +172,8 @@ class BlockDrafter(HeadDrafter):
 
     def empty_state(self, rows: int, pages: int) -> BlockState:
         config = self.head.config.layer
-        cache = KVCache.empty(config.heads, config.num_layers, pages, self.embedding.dtype)
+        heads = self.head.layers[0].mixer.config.heads
+        cache = KVCache.empty(heads, config.num_layers, pages, self.embedding.dtype)
         return BlockState(cache, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool))
 
     def gave_nan(self, state: BlockState) -> Bool[Array, " B"]:
@@ -64,9 +183,9 @@ class BlockDrafter(HeadDrafter):
         at = Placement.chain(block.page_tables, block.start, block.tokens.shape[1])
         at, cache = at._replace(live=block.committed()), state.cache
         context = self._fuse([at.without_padding(x) for x in block.features])
-        rotary = Rotary.at(at.positions, self.head.config.layer)
+        rotary = self.head.rotary(at.positions)
         for index, layer in enumerate(self.head.layers):
-            cache = cache.stored(index, at, layer.attention.heads(context, rotary))
+            cache = cache.stored(index, at, layer.mixer.heads(context, rotary))
         return state._replace(cache=cache, forced=0 * state.forced)
 
     def advanced(self, state: BlockState, context: Context, tokens: Int[Array, "B T"]) -> Any:

@@ -6,8 +6,8 @@ from jaxtyping import Float, Int
 
 from jspec.drafters.base import Context, Verified
 from jspec.drafters.stepwise import StepState, StepwiseDrafter, at_slot
-from jspec.models.cache import Placement
-from jspec.models.decoder import Decoder
+from jspec.layers.decoder import Decoder
+from jspec.stores.base import Placement
 
 
 class ModelDrafter(StepwiseDrafter):

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jspec.drafters.tree import ROOT, Shape, Tree, best_of, lineage
-from jspec.models import buffers
+from jspec.drafters.tree import ROOT, Shape, Tree, lineage
+from jspec.ops import buffers
+from jspec.ops.sampling import best_of
 
 MOST_LEVELS = 6
 USUAL_LEVELS = 3  # that a network adds to a tree before it stops

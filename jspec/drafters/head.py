@@ -11,10 +11,10 @@ from jaxtyping import Float, Int
 
 from jspec.drafters.base import Drafter
 from jspec.drafters.stepwise import CANDIDATES
-from jspec.drafters.tree import best_of
-from jspec.models.buffers import size_in_bytes
-from jspec.models.matrices import Matrix
-from jspec.models.products import project
+from jspec.ops.buffers import size_in_bytes
+from jspec.ops.matrices import Matrix
+from jspec.ops.products import project
+from jspec.ops.sampling import best_of
 
 
 class HeadDrafter(Drafter):

@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from jspec.drafters.base import Context, Draft, Drafter, Rank, Sample
 from jspec.drafters.tree import Shape, Tree
-from jspec.models import buffers
+from jspec.ops import buffers
 
 LONGEST_MATCH = 8
 EVEN_MATCH = 3.0  # After a match of this length, the next token is as likely to match as not.

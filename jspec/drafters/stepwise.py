@@ -8,9 +8,10 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from jspec.drafters import growth
 from jspec.drafters.base import Context, Draft, Drafter, Rank, Sample, Verified
-from jspec.drafters.tree import Shape, Tree, best_of
-from jspec.models import buffers
-from jspec.models.cache import Placement
+from jspec.drafters.tree import Shape, Tree
+from jspec.ops import buffers
+from jspec.ops.sampling import best_of
+from jspec.stores.base import Placement
 
 CANDIDATES = 32  # tokens that are ranked at each node of a tree
 

@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jspec.cpu import ops
-from jspec.models import buffers, kernels
-from pallas_kernels import xla
+from jspec.ops import buffers, kernels
 
 ROOT = -1  # as a parent: the last token of the text
 
@@ -107,11 +105,6 @@ class Tree(NamedTuple):
         (chances, _), (tokens, parents) = lax.scan(add, start, nodes, unroll=unroll)
         parts = ((self.tokens, tokens.T), (self.parents, parents.T), (chances, path.chances))
         return Tree(*(jnp.concatenate(pair, axis=1) for pair in parts))
-
-
-def best_of(rows: Float[Array, "*batch V"], count: int) -> tuple[Array, Array]:
-    """Return the largest values along the last axis, and where they are."""
-    return (ops if kernels.current().native else xla).best_of(rows, count)
 
 
 def lineage(parents: Int[Array, "B N"]) -> Bool[Array, "B N N"]:

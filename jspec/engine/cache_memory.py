@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import jax
 
-from jspec.engine.limits import POOL_GROWTH, Limits
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
 from jspec.errors import JspecError
-from jspec.models.cache import PAGE_SIZE, pages_for
+from jspec.loading.limits import POOL_GROWTH, Limits
+from jspec.ops.attention import PAGE_SIZE, pages_for
 from pallas_kernels.verdicts import NO_MEMORY
 
 logger = logging.getLogger("jspec")

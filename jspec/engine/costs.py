@@ -14,10 +14,10 @@ from jspec.cpu import library
 from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.growth import USUAL_LEVELS
-from jspec.models.buffers import size_in_bytes
-from jspec.models.cache import PAGE_SIZE
-from jspec.models.meshes import broadcast, use_mesh
-from jspec.models.packed import Packed, is_matrix
+from jspec.ops.attention import PAGE_SIZE
+from jspec.ops.buffers import size_in_bytes
+from jspec.ops.meshes import broadcast, use_mesh
+from jspec.ops.packed import Packed, is_matrix
 from pallas_kernels.attention.xla import KEYS_OF_ONE_ROW
 
 FEW, MANY, NATIVE_MANY = 2, 64, 40  # tokens in the two timed products
@@ -39,22 +39,22 @@ class Costs(NamedTuple):
     @classmethod
     def of(cls, models: Models) -> "Costs":
         verifier, config = models.verifier, models.verifier.config
-        cache, native = jax.eval_shape(lambda: verifier.empty_cache(1)), verifier.kernels.native
+        cache, native = jax.eval_shape(lambda: verifier.empty_cache(1)), verifier.kernels.cpp
         shards = 1 if verifier.mesh is None else verifier.mesh.shape["model"]
         reads = shards * (1 if native else CACHE_READS)
         cached = reads * size_in_bytes(cache) / PAGE_SIZE / verifier.step_bytes
         drafting = models.drafter.step_bytes / verifier.step_bytes
-        group = config.num_heads // config.num_kv_heads
+        group = config.attention.heads.queries // config.attention.heads.keys
         tile_rows, block_size = library.tile_rows if native else 0, models.drafter.block_size
         return cls(_free_tokens(models), drafting, cached, group, tile_rows, block_size)
 
     @property
-    def native(self) -> bool:
+    def cpp(self) -> bool:
         return self.tile_rows > 0
 
     def of_round(self, plan: Plan, rows: int, length: int, nodes: int | None = None) -> float:
         """`nodes` is the number that are verified, if that is not all."""
-        shape, keys = plan.shape, length if self.native else length + -length % KEYS_OF_ONE_ROW
+        shape, keys = plan.shape, length if self.cpp else length + -length % KEYS_OF_ONE_ROW
         tokens = 1 + (shape.nodes if nodes is None else nodes)
         steps = min(shape.depth, USUAL_LEVELS) if shape.ends_early else shape.depth
         steps = min(steps, 1) if self.block_size else steps
@@ -65,7 +65,7 @@ class Costs(NamedTuple):
         )
 
     def _of_pass(self, tokens: int) -> float:
-        if not self.native:
+        if not self.cpp:
             return 1 + tokens / self.free_tokens
         # A row that a tile lacks saves only half of its time.
         arithmetic = (tokens + -tokens % self.tile_rows / 2) / self.free_tokens
@@ -86,7 +86,7 @@ def _bits(module: object) -> int:
 
 def _free_tokens(models: Models) -> float:
     """Time the model's largest product. On XLA only 8, 32, 128 or 512 come out, so runs agree."""
-    (model, weights), native = programs.ModelDef.of(models), models.verifier.kernels.native
+    (model, weights), native = programs.ModelDef.of(models), models.verifier.kernels.cpp
 
     def seconds(tokens: int) -> float:
         hidden = np.ones((tokens, models.verifier.config.hidden_size), np.float32)

@@ -11,31 +11,37 @@ from typing import Any
 import jax
 import numpy as np
 
-from jspec.checkpoints.locations import Locations
-from jspec.checkpoints.updates import Arrays, given_tensors, take_located, updated
-from jspec.checkpoints.verifier import Checkpoint
+from jspec.api.collapse import CollapseWatch
+from jspec.api.forks import refuse_fork
+from jspec.api.job import Job, Owner, completion
+from jspec.api.outputs import Chunk, Completion
+from jspec.api.params import SamplingParams
+from jspec.api.requests import Request, RequestBuilder, default_params
+from jspec.checkpoints.builder import Locations
 from jspec.decoding.round import ACCEPTED
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.tree import Shape
 from jspec.engine.cache_memory import CacheMemory, NoMemory, unless_out_of_memory
-from jspec.engine.collapse import CollapseWatch
 from jspec.engine.costs import Costs
-from jspec.engine.drafter_choice import Chosen, no_drafter
-from jspec.engine.forks import refuse_fork
-from jspec.engine.job import Job, Owner, completion
-from jspec.engine.limits import Limits
-from jspec.engine.new_weights import take_mtp, with_drafter
-from jspec.engine.outputs import Chunk, Completion
-from jspec.engine.pacer import Pacer
-from jspec.engine.params import SamplingParams
-from jspec.engine.requests import Request, RequestBuilder, default_params
+from jspec.engine.draft_sizer import Pacer
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.warmup import warm_up
 from jspec.engine.work import Decoded, Prefilled, Row, Span, busiest_shard
 from jspec.errors import JspecError, first_line
-from jspec.models.decoder import Decoder
-from jspec.models.meshes import use_mesh
+from jspec.families.checkpoint import Checkpoint
+from jspec.layers.decoder import Decoder
+from jspec.loading.drafter_choice import Chosen, no_drafter
+from jspec.loading.limits import Limits
+from jspec.loading.updates import (
+    Arrays,
+    given_tensors,
+    take_located,
+    take_mtp,
+    updated,
+    with_drafter,
+)
+from jspec.ops.meshes import use_mesh
 from jspec.text.prompts import PromptReader
 
 Uncollected = deque[tuple[Job, Callable[[], None]]]  # Each call gives its job a result.

@@ -13,11 +13,11 @@ import jax
 import numpy as np
 
 from jspec.decoding.guided import Checked, Opening
-from jspec.decoding.masks import words_for
+from jspec.decoding.logits import words_for
 from jspec.drafters.tree import ROOT, Tree
 from jspec.engine import packing
-from jspec.engine.limits import Limits
 from jspec.engine.work import Rounds, Row
+from jspec.loading.limits import Limits
 from jspec.text.guide import Guide, Path
 
 EVERY_TOKEN = 2**32 - 1

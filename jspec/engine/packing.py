@@ -9,10 +9,10 @@ from jaxtyping import Int
 from jspec.decoding.prefill import Reuse
 from jspec.decoding.programs import Batch
 from jspec.decoding.visual import Visual, plain_text
-from jspec.engine.limits import ChunkShape, Limits
 from jspec.engine.work import Row, Span
-from jspec.models.cache import NULL_PAGE, pages_for
-from jspec.models.recurrent import NO_SLOT, Write
+from jspec.loading.limits import ChunkShape, Limits
+from jspec.ops.attention import NULL_PAGE, pages_for
+from jspec.stores.base import NO_SLOT, Write
 
 MOST_SHORT_CHUNKS = 3  # More take longer than one long chunk.
 
@@ -61,8 +61,7 @@ def prefill_inputs(
     starts = np.zeros(segments.slots.shape, np.int32)
     for place, span in places(chunk):
         starts[place] = span.start
-    if limits.recurrent:
-        segments = segments._replace(reuse=_reuse(chunk, starts.shape))
+    segments = segments._replace(reuse=_reuse(chunk, starts.shape))
     with_images = [(place, x.row.images) for place, x in places(chunk) if x.row.images]
     if not with_images:
         return segments, starts, None

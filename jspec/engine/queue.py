@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain, islice
 
-from jspec.engine.job import Owner
+from jspec.api.job import Owner
 from jspec.engine.work import Row
 
 

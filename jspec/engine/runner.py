@@ -22,12 +22,12 @@ from jspec.decoding.programs import Progress
 from jspec.decoding.state import Models, State
 from jspec.drafters.tree import Tree
 from jspec.engine import packing
-from jspec.engine.compilation import Stopwatch, announcing_compilation
 from jspec.engine.guidance import Guidance
 from jspec.engine.launcher import Launcher
-from jspec.engine.limits import ChunkShape, Limits
 from jspec.engine.work import Decoded, Prefilled, Rounds, Row, Span, Work
-from jspec.models.meshes import broadcast, use_mesh
+from jspec.loading.compilation import Stopwatch, announcing_compilation
+from jspec.loading.limits import ChunkShape, Limits
+from jspec.ops.meshes import broadcast, use_mesh
 
 COMPILERS = min(os.cpu_count() or 1, 8)  # threads, each of which takes a few hundred MB
 
@@ -104,6 +104,7 @@ class Runner:
             with (
                 (watch := Stopwatch()).running(),
                 self._on_device(),
+                self._verifier.kernels.outside_shard_map().in_use(),
                 announcing_compilation("the vision tower"),
             ):
                 row.images.encode(span.start, span.end)

@@ -5,21 +5,23 @@ shares, or when pages run out: it returns its slot and its pages, and later pref
 its output so far.
 """
 
+import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
+import numpy as np
+
+from jspec.api.job import Job
 from jspec.decoding.round import WINDOW
-from jspec.decoding.state import saved_slots
+from jspec.decoding.visual import Picture
 from jspec.drafters.growth import lookahead
-from jspec.engine.job import Job
-from jspec.engine.limits import Limits
-from jspec.engine.pacer import Pacer
-from jspec.engine.page_pool import PagePool, extend_keys
+from jspec.engine.draft_sizer import Pacer
 from jspec.engine.queue import Queue, Shares
-from jspec.engine.saved_states import SavedStates, worth_saving
 from jspec.engine.work import Rounds, Row, Span, Work, busiest_shard
-from jspec.models.cache import PAGE_SIZE, pages_for
+from jspec.loading.limits import Limits
+from jspec.ops.attention import PAGE_SIZE, pages_for
+from jspec.stores.page_pool import PagePool, new_pool
 
 
 class Scheduler:
@@ -44,7 +46,6 @@ class Scheduler:
         self.waiting = Queue()
         self.running: list[Row] = []  # oldest first
         self.pools: list[PagePool] = []  # one for each data shard
-        self._saved: list[SavedStates] = []  # likewise
         self.shrinks = False  # whether a smaller batch is worth a program that may have to compile
         self._largest_batch = 0  # since the scheduler was last idle
         self.reset(limits.first_pages)
@@ -67,8 +68,8 @@ class Scheduler:
         """Pause every row, and forget all that the cache holds."""
         for row in self.running[::-1]:
             self.pause(row)
-        self.pools = [PagePool(pool_size) for _ in range(self._limits.shards)]
-        self._saved = [SavedStates(saved_slots(self._limits.slots)) for _ in self.pools]
+        limits = self._limits
+        self.pools = [new_pool(pool_size, limits.slots, limits.paged) for _ in range(limits.shards)]
 
     def drop_ended(self) -> None:
         """Drop the requests that were cancelled, or that a stop string has ended."""
@@ -187,7 +188,7 @@ class Scheduler:
             self._publish(row, span.end)
             for position in row.saves:
                 if span.start < position <= span.end:
-                    row.saves[position] = self._saved_slot(row, position)
+                    row.saves[position] = self._snapshot_slot(row, position)
 
         if overtaking := self._admit_shorter():
             admitted.append(overtaking)
@@ -223,8 +224,6 @@ class Scheduler:
         for shard, pool in enumerate(self.pools):
             if load[shard] < self._limits.slots:
                 reused = pool.lookup(keys)
-                if self._limits.recurrent:
-                    del reused[self._saved[shard].longest(keys[: len(reused)]) :]
                 # A page is left for each running row, or the newcomer would soon be paused.
                 if self._needed(row) - len(reused) + load[shard] <= pool.free_beside(reused):
                     places.append((shard, reused))
@@ -238,16 +237,16 @@ class Scheduler:
         # One token is always left to prefill, which starts the drafter's state.
         return row.keys[: max(len(row.tokens) - 2, 0) // PAGE_SIZE]
 
-    def _saved_slot(self, row: Row, position: int) -> int:
-        return self._saved[row.shard].slot_for(row.keys[position // PAGE_SIZE - 1])
+    def _snapshot_slot(self, row: Row, position: int) -> int:
+        return self.pools[row.shard].snapshot_slot(row.keys[position // PAGE_SIZE - 1])
 
-    def _plan_states(self, row: Row) -> None:
-        keys, start = self._reusable(row), row.prefilled
-        matched = len(self.pools[row.shard].lookup(keys)) * PAGE_SIZE
-        row.restores = {start: self._saved_slot(row, start)} if start else {}
+    def _plan_snapshots(self, row: Row) -> None:
+        keys = self._reusable(row)
+        start = row.prefilled
+        row.restores = {start: self._snapshot_slot(row, start)} if start else {}
         segment = max(x.size for x in self._limits.chunks)
-        saves = worth_saving(start, matched, len(row.tokens), segment) if keys else []
-        row.saves = dict.fromkeys(saves)
+        saves = self.pools[row.shard].plan_snapshots(keys, start, len(row.tokens), segment)
+        row.saves = dict.fromkeys(saves if keys else ())
 
     def _admit(self, row: Row, shard: int, reused: list[int]) -> Row:
         self.waiting.remove(row)
@@ -257,8 +256,7 @@ class Scheduler:
         row.decoding, row.backlog, row.prompt_scores = False, 0, []
         if row.job.cached_tokens is None:
             row.job.cached_tokens = row.prefilled
-        if self._limits.recurrent:
-            self._plan_states(row)
+        self._plan_snapshots(row)
         self.pools[shard].hold(reused)
         self._grow(row, self._needed(row))
         self.running.append(row)
@@ -309,3 +307,20 @@ class Scheduler:
 def _extend_keys(row: Row) -> None:
     request = row.job.request
     extend_keys(row.keys, row.tokens, request.pictures, request.params.cache_salt)
+
+
+def extend_keys(
+    keys: list[bytes], tokens: Sequence[int], pictures: Sequence[Picture], salt: str | None
+) -> None:
+    """Add a key for each further full page. Equal keys mean equal salts and equal contents.
+
+    A key covers the token after its page too, because a drafter's last entry there depends on it.
+    """
+    for start in range(len(keys) * PAGE_SIZE, len(tokens) - PAGE_SIZE, PAGE_SIZE):
+        end = start + PAGE_SIZE + 1
+        key = hashlib.sha256(keys[-1] if keys else hashlib.sha256(ascii(salt).encode()).digest())
+        key.update(np.array(tokens[start:end], np.int32).tobytes())
+        for picture in pictures:
+            if picture.start < end and start < picture.end:
+                key.update(picture.start.to_bytes(8) + picture.digest)
+        keys.append(key.digest())

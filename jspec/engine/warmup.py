@@ -1,6 +1,5 @@
 """Running every program that an engine can call, so that no request waits for the compiler."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, product
@@ -8,15 +7,15 @@ from itertools import chain, product
 import jax
 import numpy as np
 
+from jspec.api.params import SamplingParams
 from jspec.decoding.state import Models
 from jspec.decoding.visual import Images
-from jspec.engine.compilation import announcing_compilation
-from jspec.engine.limits import Limits
-from jspec.engine.pacer import Pacer
-from jspec.engine.params import SamplingParams
+from jspec.engine.draft_sizer import Pacer
 from jspec.engine.runner import Runner
 from jspec.engine.work import Rounds, Row, Span
-from jspec.models.meshes import use_mesh
+from jspec.loading.compilation import announcing_compilation
+from jspec.loading.limits import Limits
+from jspec.ops.meshes import use_mesh
 
 TURNS = 5  # that each round is timed for, after its slow first call
 
@@ -35,9 +34,8 @@ def warm_up(
     params, verifier = SamplingParams(temperature=0, seed=key), models.verifier
     rows = [row := new_row(params)]
     if (tower := verifier.vision) is not None:
-        patches = np.zeros((tower.config.merge**2, math.prod(tower.config.patch_shape)), np.float32)
-        with use_mesh(verifier.mesh), verifier.kernels.in_use():
-            tower.encode(patches, 1, 1)
+        with use_mesh(verifier.mesh), verifier.kernels.outside_shard_map().in_use():
+            tower.encode(tower.blank())
         rows.append(replace(row, images=Images(tower, ())))
     prefills = [(Span(own, 0, 0), shape) for own, shape in product(rows, limits.chunks)]
     rounds = {

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jspec.api.job import Job
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.programs import Progress
 from jspec.decoding.state import Plan
 from jspec.decoding.visual import Images
-from jspec.engine.job import Job
 
 
 @dataclass(eq=False)
@@ -30,8 +30,8 @@ class Row:
     backlog: int = 0  # tokens that the drafter has yet to see
     images: Images | None = None
     prompt_scores: list[Logprobs] = field(default_factory=list)
-    # Slots of saved recurrent states, by position: the one that it starts from, and those that it
-    # fills. The latter are chosen only when their tokens are scheduled.
+    # Slots of snapshots, by position: the one that it starts from, and those that it takes.
+    # The latter are chosen only when their tokens are scheduled.
     restores: dict[int, int] = field(default_factory=dict)
     saves: dict[int, int | None] = field(default_factory=dict)
 

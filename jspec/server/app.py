@@ -12,8 +12,8 @@ from fastapi.responses import Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from jspec.engine.outputs import Chunk
-from jspec.engine.params import SamplingParams
+from jspec.api.outputs import Chunk
+from jspec.api.params import SamplingParams
 from jspec.server.access import Access
 from jspec.server.bodies import Body, ChatBody, TextBody
 from jspec.server.errors import Refusal, client_left

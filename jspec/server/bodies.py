@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from jspec.api.params import SamplingParams
 from jspec.decoding.state import MAX_TOP_LOGPROBS
-from jspec.engine.params import SamplingParams
 from jspec.errors import JspecError, PromptTooLong
 from jspec.server.errors import Refusal
 from jspec.text.templates import ChatOptions

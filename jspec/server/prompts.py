@@ -2,8 +2,8 @@
 
 from functools import partial
 
+from jspec.api.params import SamplingParams
 from jspec.engine.engine import Engine
-from jspec.engine.params import SamplingParams
 from jspec.errors import JspecError, PromptTooLong
 from jspec.server.bodies import Body, ChatBody, ImagePart, TextBody
 from jspec.server.replies import ChatReply, Reply, TextReply

@@ -8,9 +8,9 @@ import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jspec.engine.job import text_stream, token_record
-from jspec.engine.outputs import UNLIKELY, Chunk, Logprob, Stats, for_json, total
-from jspec.engine.requests import Request
+from jspec.api.job import text_stream, token_record
+from jspec.api.outputs import UNLIKELY, Chunk, Logprob, Stats, for_json, total
+from jspec.api.requests import Request
 from jspec.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]

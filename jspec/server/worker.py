@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 
+from jspec.api.job import Owner
+from jspec.api.outputs import Chunk
+from jspec.api.requests import Request
 from jspec.engine.engine import Engine
-from jspec.engine.job import Owner
-from jspec.engine.outputs import Chunk
-from jspec.engine.requests import Request
 from jspec.errors import first_line
 from jspec.server.errors import Refusal
 from jspec.server.metrics import Metrics

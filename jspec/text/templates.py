@@ -18,7 +18,6 @@ from jspec.text.rendering import Rendering
 from jspec.text.tokenizer import Tokenizer, check_unicode
 from jspec.text.tool_calls import ToolChoice, Tools
 
-SMOLLM2_TOOLS = Path(__file__).with_name("smollm2_tools.jinja")
 RESERVED = ("messages", "conversations")  # besides the arguments of `apply_chat_template`
 
 

@@ -12,18 +12,10 @@ from typing import Any
 
 from jspec.checkpoints.hub import read_json
 from jspec.errors import JspecError, first_line
+from jspec.families import FAMILIES, family_of
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 AS_WRITTEN = "TokenizersBackend"  # the class that takes `tokenizer.json` as it is
-# By model_type: the class to use if the files name none, and the model types for which the class
-# that the files name is ignored.
-USUAL_CLASSES = {
-    **dict.fromkeys(("qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
-    **dict.fromkeys(
-        ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"
-    ),
-}
-OVERRULED = ("mistral", "minimax_m2", "qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 
 
 @contextmanager
@@ -70,11 +62,12 @@ def _class_name(folder: Path) -> str:
         return read_json(folder / name) if (folder / name).exists() else {}
 
     config = read("config.json")
-    family = str(config.get("model_type"))
+    model_type = str(config.get("model_type"))
+    family = family_of(model_type) if model_type in FAMILIES else None
     named = read("tokenizer_config.json").get("tokenizer_class") or config.get("tokenizer_class")
-    if not named or family in OVERRULED:
-        named = USUAL_CLASSES.get(family, AS_WRITTEN)
-    name = str(named).removesuffix("Fast")
+    if family and (not named or model_type in family.overrules_tokenizer):
+        named = family.tokenizer
+    name = str(named or AS_WRITTEN).removesuffix("Fast")
     # Qwen2Tokenizer needs a byte-level vocabulary, and LlamaTokenizer one that is not. Given the
     # other kind, each produces garbage.
     if name in ("LlamaTokenizer", "Qwen2Tokenizer") and (written := read("tokenizer.json")):

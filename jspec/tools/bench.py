@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 import jax
 from tqdm.auto import tqdm
 
-from jspec.engine.choices import choose_plans
+from jspec.api.outputs import Completion, total
+from jspec.api.params import SamplingParams
+from jspec.api.requests import Request
 from jspec.engine.engine import Engine
-from jspec.engine.outputs import Completion, total
-from jspec.engine.params import SamplingParams
-from jspec.engine.requests import Request
 from jspec.errors import JspecError
-from jspec.models.cache import pages_for
+from jspec.loading.plans import choose_plans
+from jspec.ops.attention import pages_for
 from jspec.text.conversations import user_turn
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.templates import NO_OPTIONS, ChatOptions

@@ -4,22 +4,21 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.heads.keys import FROM_ANCHOR
-from jspec.checkpoints.heads.overrides import NORM_KEYS
-from jspec.checkpoints.heads.readings import Readings, flag_readings, tap_readings
-from jspec.checkpoints.heads.taps import default_taps
+from jspec.api.collapse import LOW_ACCEPTANCE
+from jspec.api.outputs import Completion
+from jspec.api.params import SamplingParams
 from jspec.checkpoints.hub import read_json
-from jspec.checkpoints.rope import DEFAULT_THETA, rope_settings
+from jspec.drafters.config import HeadConfig
 from jspec.drafters.copy_first import CopyFirstDrafter
-from jspec.engine.collapse import LOW_ACCEPTANCE
-from jspec.engine.drafter_choice import Chosen, describe
+from jspec.drafters.formats.checkpoint import DrafterCheckpoint
+from jspec.drafters.formats.keys import FROM_ANCHOR
+from jspec.drafters.formats.overrides import NORM_KEYS, Readings, flag_readings, tap_readings
+from jspec.drafters.formats.taps import default_taps
 from jspec.engine.engine import Engine
-from jspec.engine.head_trials import Search, Text, Trial
-from jspec.engine.outputs import Completion
-from jspec.engine.params import SamplingParams
 from jspec.errors import JspecError
-from jspec.models.config import HeadConfig
+from jspec.families.common.rope import DEFAULT_THETA, rope_settings
+from jspec.loading.drafter_choice import Chosen, describe
+from jspec.loading.head_trials import Search, Text, Trial
 from jspec.tools.bench import BUILT_IN_PROMPTS, requests_for
 
 PARAMS = SamplingParams(temperature=0, max_tokens=96)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jspec.engine import native_check
 from jspec.errors import first_line
-from jspec.models.kernels import NATIVE, Kernels
+from jspec.loading import cpu_check
+from jspec.ops.kernels import CPP_KERNELS, Kernels
 from pallas_kernels.backends import Backend
 from pallas_kernels.cases import Case
 from pallas_kernels.self_check import (
@@ -53,12 +53,12 @@ def check_native_ops() -> Iterator[Check]:
     """Check the CPU kernels, with products the size of a round's in a model of 2B parameters."""
 
     def bound(case: Case, chosen: Kernels) -> Callable[[], Any]:
-        (inputs,) = native_check.arguments_for([case], chosen)
+        (inputs,) = cpu_check.arguments_for([case], chosen)
         with chosen.in_use():
             return partial(jax.jit(case.op).lower(*inputs).compile(), *inputs)
 
-    for case in native_check.checked(rows=5, outputs=2048, inputs=2048):
-        functions = (bound(case, Kernels("cpu")), bound(case, NATIVE))
+    for case in cpu_check.checked(rows=5, outputs=2048, inputs=2048):
+        functions = (bound(case, Kernels("cpu")), bound(case, CPP_KERNELS))
         yield _check(case.name, *functions, (), (), partial(case_difference, case=case))
 
 

@@ -10,19 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from jspec.checkpoints.verifier import Checkpoint
+from jspec.api.params import SamplingParams
 from jspec.checkpoints.writing import write_tensors
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.base import Drafter, Verified
 from jspec.drafters.tree import Shape
-from jspec.engine.drafter_choice import Chosen
 from jspec.engine.engine import Engine, Setup
-from jspec.engine.limits import choose_limits
-from jspec.engine.params import SamplingParams
 from jspec.errors import JspecError
-from jspec.models import buffers
-from jspec.models.cache import PAGE_SIZE, KVCache
-from jspec.models.decoder import Decoder
+from jspec.families.checkpoint import Checkpoint
+from jspec.layers.decoder import Decoder
+from jspec.loading.drafter_choice import Chosen
+from jspec.loading.limits import choose_limits
+from jspec.ops import buffers
+from jspec.ops.attention import PAGE_SIZE, write_entries
+from jspec.stores.pages import KVCache
 from jspec.text.prompts import Encoded, PromptReader
 from jspec.training.folder import open_tensors
 
@@ -57,7 +58,8 @@ class Recorder(Drafter):
     def observe(self, state: KVCache, block: Verified) -> KVCache:
         features = jnp.stack(list(block.features), axis=2).astype(jnp.bfloat16)
         indices = buffers.span(block.start, features.shape[1])
-        return state.written(0, block.page_tables, indices, features)
+        pages = write_entries(state.pages, 1, 0, block.page_tables, indices, features)
+        return replace(state, pages=pages)
 
 
 def recording_engine(

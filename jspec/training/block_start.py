@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 from jax import Array
 
-from jspec.checkpoints.heads.block import MARKOV
+from jspec.drafters.formats.block import MARKOV
 from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.training import bigram
 from jspec.training.weights import Weights

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jspec.checkpoints.heads.block import CONFIDENCE, MARKOV
 from jspec.checkpoints.writing import write_tensors
+from jspec.drafters.block import BlockHead
+from jspec.drafters.config import HeadConfig
+from jspec.drafters.eagle import Head
+from jspec.drafters.formats.block import CONFIDENCE, MARKOV
 from jspec.drafters.unrolled.steps import Borrowed, Examples
-from jspec.models.block import BlockHead
-from jspec.models.config import HeadConfig
-from jspec.models.eagle import Head
 from jspec.training import block_start, losses
 from jspec.training.folder import open_tensors
 from jspec.training.recipe import Recipe

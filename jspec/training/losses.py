@@ -13,12 +13,12 @@ import optax
 from jax import Array, lax
 from jaxtyping import Float
 
+from jspec.drafters.block import BlockHead
+from jspec.drafters.eagle import Head
 from jspec.drafters.unrolled.steps import Borrowed, Examples, ahead
 from jspec.drafters.unrolled.unroll import unroll
-from jspec.models.block import BlockHead
-from jspec.models.eagle import Head
-from jspec.models.matrices import Dense
-from jspec.models.products import project
+from jspec.ops.matrices import Dense
+from jspec.ops.products import project
 
 STEP_DECAY = 0.8  # Later drafts count only if the earlier ones were accepted.
 HANDOVER = 3.0  # how soon the hybrid loss turns from cross-entropy to acceptance

@@ -52,7 +52,7 @@ def encode(
 def digest(prompts: Sequence[Encoded]) -> str:
     hashed = hashlib.sha256(json.dumps([prompt.ids for prompt in prompts]).encode())
     for picture in (picture for prompt in prompts for picture in prompt.pictures):
-        hashed.update(picture.patches().tobytes())
+        hashed.update(picture.tile().patches.tobytes())
     return hashed.hexdigest()[:16]
 
 

@@ -12,22 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.heads import new
-from jspec.checkpoints.heads.config import head_config
 from jspec.checkpoints.hub import read_json
-from jspec.checkpoints.verifier import Checkpoint
 from jspec.checkpoints.weight_files import WEIGHTS_FILE
 from jspec.checkpoints.writing import write_json, write_tensors
+from jspec.drafters.formats import new
+from jspec.drafters.formats.checkpoint import DrafterCheckpoint
+from jspec.drafters.formats.config import head_config
 from jspec.drafters.unrolled import unroll
 from jspec.drafters.unrolled.steps import Borrowed, Examples
-from jspec.engine.choices import choose_kernels, start_kernels
-from jspec.engine.compilation import announcing_compilation
-from jspec.engine.dtypes import for_this_device
-from jspec.engine.unused_accelerator import warn_of_unused_accelerator
 from jspec.errors import JspecError, check_int
-from jspec.models.decoder import digest, with_kernels
-from jspec.models.matrices import Dense
+from jspec.families.checkpoint import Checkpoint
+from jspec.layers.decoder import digest, with_kernels
+from jspec.loading.compilation import announcing_compilation
+from jspec.loading.device import for_this_device, warn_of_unused_accelerator
+from jspec.loading.drafter_choice import bundled_head_for
+from jspec.loading.kernel_choice import choose_kernels, start_kernels
+from jspec.ops.matrices import Dense
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import PromptReader
 from jspec.text.templates import NO_OPTIONS, ChatOptions
@@ -71,6 +71,7 @@ def train(
     kept, encoded = training_prompts.encode(reader, prompts, chat, recipe.max_length)
     held_out = range(0, len(encoded), max(10, len(encoded) // VALIDATION_PROMPTS))
     draft_vocab = recipe.draft_tokens(vocab)
+    init = bundled_head_for(checkpoint.config) if init == "bundled" else init
     start = None if init is None else DrafterCheckpoint(init, checkpoint.config)
     verifier = checkpoint.load()
     classes = read_json(checkpoint.source.config_file).get("architectures") or []

@@ -8,19 +8,19 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jspec.checkpoints.builder import Builder
-from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.heads.block import CONFIDENCE, MARKOV
-from jspec.checkpoints.heads.build import build_head
-from jspec.checkpoints.heads.new import ROPE_THETA
 from jspec.checkpoints.tensors import Tensors
+from jspec.drafters.block import BlockHead
+from jspec.drafters.config import HeadConfig
+from jspec.drafters.eagle import Head
+from jspec.drafters.formats.block import CONFIDENCE, MARKOV
+from jspec.drafters.formats.build import build_head
+from jspec.drafters.formats.checkpoint import DrafterCheckpoint
+from jspec.drafters.formats.new import ROPE_THETA
 from jspec.drafters.unrolled.steps import Borrowed
 from jspec.errors import JspecError
-from jspec.models.block import BlockHead
-from jspec.models.config import HeadConfig
-from jspec.models.decoder import Decoder
-from jspec.models.eagle import Head
-from jspec.models.layers import Linear, RMSNorm
-from jspec.models.matrices import Dense
+from jspec.layers.decoder import Decoder
+from jspec.layers.linear import Linear, RMSNorm
+from jspec.ops.matrices import Dense
 
 Weights = dict[str, Array]
 LOOK_BACK = 4.0  # the size of the biases that first steer a block head's attention
@@ -63,7 +63,7 @@ class _New(Tensors):
         With these on its queries and keys, a block's first slot starts by attending to the
         verifier's last features, which it sees in no other way.
         """
-        pairs = np.arange((dim := self._verifier.config.head_dim) // 2)
+        pairs = np.arange((dim := self._verifier.config.attention.heads.dim) // 2)
         angles, sizes = steps * ROPE_THETA ** (-2 * pairs / dim), LOOK_BACK * (pairs < dim / 8)
         return np.resize(np.concatenate([sizes * np.cos(angles), sizes * np.sin(angles)]), size)
 

@@ -1,5 +1,7 @@
 """The programs that an engine with default settings would compile on each card."""
 
+from jspec.loading.plans import choose_plans
+
 import chips  # isort: skip
 
 import itertools
@@ -16,10 +18,11 @@ from model_shapes import LLAMA_3_1_8B, QWEN3_30B_A3B
 from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.copy_first import CopyFirstDrafter
-from jspec.engine import choices, costs, dtypes, limits
-from jspec.engine.pacer import Pacer
-from jspec.models.buffers import size_in_bytes
-from jspec.models.cache import pages_for
+from jspec.engine import costs
+from jspec.engine.draft_sizer import Pacer
+from jspec.loading import device, kernel_choice, limits
+from jspec.ops.attention import pages_for
+from jspec.ops.buffers import size_in_bytes
 
 CARDS = ("t4", "a100", "l4", "h100", "b200")
 WEIGHTS = {
@@ -82,7 +85,7 @@ def lower(chip: chips.Chip, case: Case, kernels: str) -> Lowered:
     else:
         plan = _plan(chip, case, kernels, whole, sizes)
         lowered = programs.rounds.lower(model, *chip.place((*inputs, np.ones(1, np.int32))), plan)
-    return Lowered(lowered, models, depth, state.cache.pages, plan)
+    return Lowered(lowered, models, depth, next(x.pages for x in state.cache if x.paged), plan)
 
 
 def _memory(chip: chips.Chip) -> float:
@@ -100,8 +103,8 @@ def _depth(chip: chips.Chip, weights: str, kernels: str) -> int:
 @cache
 def _models(chip: chips.Chip, weights: str, kernels: str, layers: int) -> Models:
     with chip.as_default_device():
-        _, chosen = choices.choose_kernels(kernels)
-        dtype = jnp.float16 if dtypes.lacks_bfloat16() else jnp.bfloat16
+        _, chosen = kernel_choice.choose_kernels(kernels)
+        dtype = jnp.float16 if device.lacks_bfloat16() else jnp.bfloat16
     case = WEIGHTS[weights]._replace(dtype=dtype)
     verifier, head = build(case, chosen, layers=layers, abstract=True)
     return Models(verifier, CopyFirstDrafter(head))
@@ -110,7 +113,7 @@ def _models(chip: chips.Chip, weights: str, kernels: str, layers: int) -> Models
 def _plan(chip: chips.Chip, case: Case, kernels: str, whole: Models, sizes: limits.Limits) -> Plan:
     """Return plain decoding, or the draft that the engine starts with in such a batch."""
     with chip.as_default_device():
-        plans = choices.choose_plans(None, "auto", choices.choose_kernels(kernels)[0])
+        plans = choose_plans(None, "auto", kernel_choice.choose_kernels(kernels)[0])
     if case.program == "plain":
         return plans[0]
     with mock.patch.object(costs, "_free_tokens", lambda _: FREE_TOKENS):

@@ -17,7 +17,7 @@ from budget.cases import CONTEXT, LAYERS, Case, Lowered
 from budget.hlo import Instruction, Module, Read, Size
 from budget.thunks import Assumptions, Event
 from jspec.drafters.growth import MOST_LEVELS
-from jspec.models.buffers import size_in_bytes
+from jspec.ops.buffers import size_in_bytes
 
 Row = dict[str, Any]
 LARGE = 2**21  # elements. Smaller weights count as activations.

@@ -11,12 +11,20 @@ from tempfile import TemporaryDirectory
 from bandwidth import read_bandwidth
 
 from comparison import peers
-from comparison.inputs import GREEDY, LARGE_MODEL, MEDIUM_MODEL, SIDE_PROMPTS, TOKENS, Inputs, load
+from comparison.inputs import (
+    GREEDY,
+    LARGE_MODEL,
+    MEDIUM_MODEL,
+    SIDE_PROMPTS,
+    SMALL_MODEL,
+    TOKENS,
+    Inputs,
+    load,
+)
 from comparison.timing import Json, alone, ours, race, round_seconds, summary, with_and_without
 from jspec import LLM
-from jspec.checkpoints.verifier import Checkpoint
-from jspec.engine.drafter_choice import BUNDLED_MODEL
-from jspec.engine.llm import engine_of, llm_over
+from jspec.api.llm import engine_of, llm_over
+from jspec.families.checkpoint import Checkpoint
 
 # Each has jspec's mode. Whether F16 or BF16 is faster depends on the processor.
 GGUF_KINDS = {"F16": "greedy", "BF16": "greedy", "Q8_0": "int8"}
@@ -35,7 +43,7 @@ def large_model(inputs: Inputs) -> Json:
     pairs = [(own, f"{own} plain") for own in ("greedy", "int8")]
     with ExitStack() as stack:
         if program := inputs.llama_program:
-            drafter = ["--spec-draft-model", peers.gguf_file(BUNDLED_MODEL, "Q8_0")]
+            drafter = ["--spec-draft-model", peers.gguf_file(SMALL_MODEL, "Q8_0")]
             settings = {"": [], ", drafts": [*drafter, *peers.LLAMA_DRAFTING]}
             for (kind, own), suffix in product(GGUF_KINDS.items(), settings):
                 model, name = peers.gguf_file(LARGE_MODEL, kind), f"llama.cpp {kind}{suffix}"
@@ -63,7 +71,7 @@ def formats(inputs: Inputs) -> Json:
 def bandwidth(inputs: Inputs) -> Json:
     """Plain decoding takes turns with a sum over 1 GB. The share is the median of their ratios."""
     report = {}
-    for name in (BUNDLED_MODEL, LARGE_MODEL):
+    for name in (SMALL_MODEL, LARGE_MODEL):
         llm, turns = load(name, drafter=None), []
         size, prompt = engine_of(llm).models.verifier.step_bytes, inputs.prompts(llm)[0]
         llm.warmup()
@@ -79,14 +87,14 @@ def bandwidth(inputs: Inputs) -> Json:
 def prefill(inputs: Inputs) -> Json:
     """The time to the first token after a prompt of 512, with the default drafter."""
     first = replace(GREEDY, max_tokens=1)
-    llm, int8 = load(BUNDLED_MODEL), load(BUNDLED_MODEL, quantization="int8")
+    llm, int8 = load(SMALL_MODEL), load(SMALL_MODEL, quantization="int8")
     modes, pairs = {"greedy": ours(llm, first), "int8": ours(int8, first)}, []
     text = [token for ids in inputs.prompts(llm, "gsm8k") for token in ids]
     prompts = [text[i * PREFILL_TOKENS : (i + 1) * PREFILL_TOKENS] for i in range(2 * TURNS)]
     with ExitStack() as stack:
         if program := inputs.llama_program:
             for kind, own in GGUF_KINDS.items():
-                server = peers.llama_cpp(program, peers.gguf_file(BUNDLED_MODEL, kind), 1)
+                server = peers.llama_cpp(program, peers.gguf_file(SMALL_MODEL, kind), 1)
                 modes[name := f"llama.cpp {kind}"] = stack.enter_context(server)
                 pairs.append((own, name))
         return summary(llm, race(modes, alone(prompts)), pairs)
@@ -96,7 +104,7 @@ def same_ids(inputs: Inputs) -> Json:
     """Count the prompts whose greedy ids equal those of plain decoding alone. Nothing is timed."""
     report = {}
     for option in (None, "int8"):
-        llm = LLM(BUNDLED_MODEL, quantization=option, max_model_len=1024)
+        llm = LLM(SMALL_MODEL, quantization=option, max_model_len=1024)
         prompts, plain = inputs.prompts(llm), llm_over(engine_of(llm).without_drafter())
         expected = [plain.generate(prompt, GREEDY)[0] for prompt in prompts]
         ways = {

@@ -19,13 +19,13 @@ from jax.experimental.compilation_cache import compilation_cache
 from model_shapes import SMOLLM2_135M
 
 from comparison import peers
-from comparison.inputs import GREEDY, SIDE_PROMPTS, TOKENS, Inputs, load
+from comparison.inputs import GREEDY, SIDE_PROMPTS, SMALL_MODEL, TOKENS, Inputs, load
 from comparison.timing import Json, alone, compared, ours, race
 from jspec import LLM, SamplingParams
+from jspec.api.llm import engine_of
 from jspec.decoding import programs
-from jspec.engine.choices import choose_kernels, choose_plans
-from jspec.engine.drafter_choice import BUNDLED_MODEL
-from jspec.engine.llm import engine_of
+from jspec.loading.kernel_choice import choose_kernels
+from jspec.loading.plans import choose_plans
 from jspec.tools.bench import in_turns
 
 DOCUMENT_TOKENS, TURNS = 1500, 5
@@ -63,7 +63,7 @@ def _compilations() -> Iterator[list[str]]:
 
 def reuse(inputs: Inputs) -> Json:
     """With default settings. Each run has a document of its own, so it starts with no prefix."""
-    llm, rng = LLM(BUNDLED_MODEL), np.random.default_rng(0)
+    llm, rng = LLM(SMALL_MODEL), np.random.default_rng(0)
     tokenizer, short = llm.tokenizer, SamplingParams(max_tokens=16, ignore_eos=True, seed=0)
     text = tokenizer.encode(" ".join(inputs.texts("gsm8k")))
     starts = iter(range(0, len(text) - DOCUMENT_TOKENS, 100))
@@ -115,7 +115,7 @@ def warm_up(_: Inputs) -> Json:
     """Count the programs of `warmup()`, for two sizes of batch and of context."""
     report = {}
     for slots, length in ((8, None), (64, 1024)):
-        llm = LLM(BUNDLED_MODEL, max_num_seqs=slots, max_model_len=length)
+        llm = LLM(SMALL_MODEL, max_num_seqs=slots, max_model_len=length)
         jax.clear_caches()
         with _compilations() as compiled:
             llm.warmup()
@@ -182,7 +182,7 @@ def baseline(inputs: Inputs) -> Json:
         return {}
     report = {}
     for name, drafter in (("speculative", "auto"), ("plain", None)):
-        llm = load(BUNDLED_MODEL, drafter=drafter)
+        llm = load(SMALL_MODEL, drafter=drafter)
         with peers.other_checkout(inputs.baseline, drafter, TOKENS) as theirs:
             prompts = alone(inputs.prompts(llm, count=SIDE_PROMPTS))
             report[name] = compared(

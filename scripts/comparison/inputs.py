@@ -9,10 +9,12 @@ from pathlib import Path
 
 from comparison.timing import Prompts
 from jspec import LLM, SamplingParams
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
 from jspec.text.prompt_files import read_prompts
 
-MEDIUM_MODEL, LARGE_MODEL = (f"HuggingFaceTB/SmolLM2-{x}-Instruct" for x in ("360M", "1.7B"))
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TOKENS = 128
 GREEDY = SamplingParams(temperature=0, max_tokens=TOKENS)
 SAMPLED = SamplingParams(top_k=40, top_p=0.95, max_tokens=TOKENS)

@@ -16,14 +16,14 @@ import numpy as np
 import torch
 import transformers
 
+from comparison.inputs import SMALL_MODEL
 from comparison.timing import Answers, Mode, Prompts
 from jspec import LLM
+from jspec.api.llm import engine_of
 from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.tensors import Tensors
-from jspec.checkpoints.verifier import Checkpoint
 from jspec.cpu.library import thread_count
-from jspec.engine.drafter_choice import BUNDLED_MODEL
-from jspec.engine.llm import engine_of
+from jspec.families.checkpoint import Checkpoint
 from pallas_kernels.user_cache import cache_folder
 
 LOOKUP_TOKENS = 10  # the value in transformers' guide to prompt lookup
@@ -85,7 +85,7 @@ def other_checkout(folder: Path, drafter: str | None, max_tokens: int) -> Iterat
     """Run another version of jspec through its public API, in a process that waits its turn."""
     program = f"""
 import json, sys, jspec
-llm = jspec.LLM({BUNDLED_MODEL!r}, drafter={drafter!r}, max_num_seqs=1, max_model_len=1024)
+llm = jspec.LLM({SMALL_MODEL!r}, drafter={drafter!r}, max_num_seqs=1, max_model_len=1024)
 llm.warmup()
 for line in sys.stdin:
     params = jspec.SamplingParams(temperature=0, max_tokens={max_tokens})
@@ -119,9 +119,9 @@ def _write_gguf(checkpoint: Checkpoint, kind: str, path: Path) -> None:
     writer.add_block_count(config.num_layers)
     writer.add_context_length(config.max_positions)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_heads)
-    writer.add_head_count_kv(config.num_kv_heads)
+    writer.add_feed_forward_length(config.feed_forward.width)
+    writer.add_head_count(config.attention.heads.queries)
+    writer.add_head_count_kv(config.attention.heads.keys)
     writer.add_layer_norm_rms_eps(config.norm_eps)
     writer.add_rope_freq_base(read_json(source.config_file)["rope_theta"])
     bpe = read_json(source.folder / "tokenizer.json")["model"]
@@ -135,7 +135,7 @@ def _write_gguf(checkpoint: Checkpoint, kind: str, path: Path) -> None:
     for name in tensors:
         array = tensors.read(name, *tensors.shape(name)).astype(np.float32)
         if ".q_proj." in name or ".k_proj." in name:  # It rotates neighbouring channels.
-            halves = array.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
+            halves = array.reshape(-1, 2, config.attention.heads.dim // 2, config.hidden_size)
             array = halves.swapaxes(1, 2).reshape(array.shape)
         own = str(names.get_name(name, try_suffixes=[".weight"]))
         if array.ndim == 1:

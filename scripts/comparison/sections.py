@@ -19,7 +19,7 @@ from huggingface_hub.constants import HF_HOME
 from scipy import stats
 
 from comparison import cpu, engine, peers
-from comparison.inputs import GREEDY, SAMPLED, SIDE_PROMPTS, TOKENS, Inputs, load
+from comparison.inputs import GREEDY, SAMPLED, SIDE_PROMPTS, SMALL_MODEL, TOKENS, Inputs, load
 from comparison.structured import structured
 from comparison.timing import (
     Json,
@@ -34,11 +34,10 @@ from comparison.timing import (
     with_and_without,
 )
 from jspec import SamplingParams
+from jspec.api.llm import engine_of, llm_over
+from jspec.api.outputs import total
 from jspec.decoding.state import Verification
 from jspec.drafters.eagle import EagleDrafter
-from jspec.engine.drafter_choice import BUNDLED_MODEL
-from jspec.engine.llm import engine_of, llm_over
-from jspec.engine.outputs import total
 
 
 def _by_category(items: list[Any], categories: list[str]) -> dict[str, list[Any]]:
@@ -47,7 +46,7 @@ def _by_category(items: list[Any], categories: list[str]) -> dict[str, list[Any]
 
 
 def headline(inputs: Inputs) -> Json:
-    llm, int8 = load(BUNDLED_MODEL), load(BUNDLED_MODEL, quantization="int8")
+    llm, int8 = load(SMALL_MODEL), load(SMALL_MODEL, quantization="int8")
     plain = llm_over(engine_of(llm).without_drafter())
     modes = {
         "greedy": ours(llm, GREEDY),
@@ -65,7 +64,7 @@ def headline(inputs: Inputs) -> Json:
         if program:
             settings: dict[str, list[object]] = {"": [], ", n-grams": peers.LLAMA_NGRAMS}
             for (kind, own), suffix in product(cpu.GGUF_KINDS.items(), settings):
-                model, name = peers.gguf_file(BUNDLED_MODEL, kind), f"llama.cpp {kind}{suffix}"
+                model, name = peers.gguf_file(SMALL_MODEL, kind), f"llama.cpp {kind}{suffix}"
                 server = peers.llama_cpp(program, model, TOKENS, *settings[suffix])
                 modes[name] = stack.enter_context(server)
                 pairs.append((own, name))
@@ -77,7 +76,7 @@ def headline(inputs: Inputs) -> Json:
 
 
 def transformers(inputs: Inputs) -> Json:
-    modes = {"greedy": ours(llm := load(BUNDLED_MODEL), GREEDY)}
+    modes = {"greedy": ours(llm := load(SMALL_MODEL), GREEDY)}
     others = peers.transformers_modes(llm, TOKENS)
     runs = race(modes | others, alone(inputs.prompts(llm, count=SIDE_PROMPTS)))
     return summary(llm, runs, [("greedy", name) for name in others])
@@ -85,7 +84,7 @@ def transformers(inputs: Inputs) -> Json:
 
 def _acceptance(inputs: Inputs, params: SamplingParams, **options: Any) -> Json:
     """The bundled head alone, on every prompt. The error is a bootstrap over prompts."""
-    llm = load(BUNDLED_MODEL, drafter="bundled", max_num_seqs=8, **options)
+    llm = load(SMALL_MODEL, drafter="bundled", max_num_seqs=8, **options)
     prompts = inputs.prompts(llm)
     results = llm.generate(prompts, [replace(params, seed=i) for i in range(len(prompts))])
     each = [result.stats for result in results]
@@ -113,7 +112,7 @@ def rules(inputs: Inputs) -> Json:
 
 
 def sets(inputs: Inputs) -> Json:
-    modes = with_and_without(llm := load(BUNDLED_MODEL), GREEDY)
+    modes = with_and_without(llm := load(SMALL_MODEL), GREEDY)
     return {
         x: against_plain(modes, alone(inputs.prompts(llm, x, SIDE_PROMPTS)))
         for x in ("gsm8k", "humaneval")
@@ -126,7 +125,7 @@ def _halves(prompts: Prompts) -> list[Prompts]:
 
 def _batch(inputs: Inputs, slots: int, with_peer: bool) -> Json:
     """Half of the prompts are given at once, and then the other half, twice over."""
-    modes = with_and_without(llm := load(BUNDLED_MODEL, max_num_seqs=slots), GREEDY)
+    modes = with_and_without(llm := load(SMALL_MODEL, max_num_seqs=slots), GREEDY)
     if with_peer:
         modes["transformers"] = peers.transformers_modes(llm, TOKENS, slots)["transformers"]
         modes["transformers sorted"] = peers.sorted_by_length(modes["transformers"])
@@ -146,7 +145,7 @@ def batches(inputs: Inputs) -> Json:
 
 def contexts(inputs: Inputs) -> Json:
     """A question follows as much of the other questions' text as brings the prompt to length."""
-    llm, report = load(BUNDLED_MODEL, max_model_len=4352), {}
+    llm, report = load(SMALL_MODEL, max_model_len=4352), {}
     modes = with_and_without(llm, replace(GREEDY, ignore_eos=True))
     filler = [token for ids in inputs.prompts(llm, "gsm8k") for token in ids]
     for length in (256, 2560, 4096):
@@ -164,7 +163,7 @@ def useless_drafter(inputs: Inputs) -> Json:
     """The bundled head alone, with its vocabulary shuffled, so that it is nearly always wrong."""
     report = {}
     for slots in (1, 32):
-        llm = load(BUNDLED_MODEL, drafter="bundled", max_num_seqs=slots)
+        llm = load(SMALL_MODEL, drafter="bundled", max_num_seqs=slots)
         head = engine_of(llm).models.drafter
         assert isinstance(head, EagleDrafter)
         head.token_ids[...] = jax.random.permutation(jax.random.key(0), head.token_ids[...])
@@ -180,7 +179,7 @@ def perplexity(inputs: Inputs) -> Json:
     texts = inputs.texts("mt_bench")
     report = {}
     for option in (None, "int8"):
-        llm = load(BUNDLED_MODEL, drafter=None, quantization=option)
+        llm = load(SMALL_MODEL, drafter=None, quantization=option)
         results = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
         values = [x.logprob for result in results for x in result.prompt_logprobs or () if x]
         report[option or "bfloat16"] = math.exp(-sum(values) / len(values))

@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from comparison.inputs import GREEDY, Inputs, load
+from comparison.inputs import GREEDY, SMALL_MODEL, Inputs, load
 from comparison.timing import Answers, Json, Mode, Prompts, alone, race, summary
 from jspec import LLM
-from jspec.engine.drafter_choice import BUNDLED_MODEL
-from jspec.engine.llm import engine_of, llm_over
+from jspec.api.llm import engine_of, llm_over
 from jspec.text.conversations import user_turn
 
 TASKS = Path(__file__).parents[1] / "extraction_prompts.toml"
@@ -29,7 +28,7 @@ def _schema(fields: dict[str, Any]) -> Json:
 
 def structured(inputs: Inputs) -> Json:
     """A mode without the grammar writes as many tokens as it likes, so only its step compares."""
-    llm, schemas = load(BUNDLED_MODEL), {}
+    llm, schemas = load(SMALL_MODEL), {}
     plain = llm_over(engine_of(llm).without_drafter())
     for task in tomllib.loads(TASKS.read_text(encoding="utf-8"))["tasks"]:
         for text in task["texts"]:

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jspec import LLM, SamplingParams
-from jspec.engine.llm import engine_of, llm_over
-from jspec.engine.outputs import Stats, total
+from jspec.api.llm import engine_of, llm_over
+from jspec.api.outputs import Stats, total
 from jspec.tools.bench import in_turns
 
 Prompts = list[list[int]]  # that are given together

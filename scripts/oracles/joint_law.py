@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from jspec import LLM, SamplingParams
+from jspec.api.llm import engine_of
 from jspec.drafters.copy_first import CopyFirstDrafter
-from jspec.engine.llm import engine_of
 from oracles import checkpoints
 from oracles.reference import exact_law, transformers_model
 from oracles.sampling import chi_square_p, sample_outputs

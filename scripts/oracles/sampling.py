@@ -10,12 +10,12 @@ from jaxtyping import Int, UInt32
 from scipy import stats
 
 from jspec import LLM, SamplingParams
+from jspec.api.llm import engine_of
 from jspec.decoding.keys import request_seed
 from jspec.decoding.prefill import prefill_chunk
 from jspec.decoding.round import ACCEPTED, run_round
 from jspec.decoding.state import Models, State, empty_state, put_rows, take_rows
-from jspec.engine.llm import engine_of
-from jspec.models.cache import PAGE_SIZE
+from jspec.ops.attention import PAGE_SIZE
 from oracles.reference import Law, Output
 
 Loop = tuple[State, Int[Array, ""]]  # with the count of accepted drafts
@@ -27,7 +27,7 @@ def sample_outputs(
     """Run one prompt under many seeds. Return counts of the outputs, and of accepted drafts."""
     request, models = engine_of(llm).requests.build(prompt, params), engine_of(llm).models
     capacity, shared = request.limit + spare, (len(prompt) - 2) // PAGE_SIZE
-    shared *= not models.verifier.config.recurrent  # Its states are not in the pages.
+    shared *= models.verifier.config.paged  # Its states are not in the pages.
 
     @jax.jit  # A new function each time, so that it sees any fault that a test has injected.
     def run(

@@ -3,9 +3,9 @@
 from typing import Any
 
 from jspec import LLM
+from jspec.api.llm import engine_of, llm_over
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
-from jspec.engine.llm import engine_of, llm_over
 
 
 def variant(llm: LLM, **changes: Any) -> LLM:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import jax
 
-from jspec.engine.choices import choose_kernels
+from jspec.loading.kernel_choice import choose_kernels
 from pallas_kernels import backends, verdicts
 from report.runner import Json
 

@@ -13,7 +13,7 @@ from oracles.reference import transformers_model
 from oracles.variants import with_tree
 
 from jspec import LLM, SamplingParams
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
 from report import device
 from report.runner import Json, Results, attempt
 

@@ -15,11 +15,11 @@ import jax
 from oracles import checkpoints
 
 from jspec import LLM, Completion, JspecError, SamplingParams
+from jspec.api.llm import engine_of
+from jspec.api.outputs import sizes_in_words, total
 from jspec.engine.engine import Engine
-from jspec.engine.hardware import find_accelerator
-from jspec.engine.llm import engine_of
-from jspec.engine.outputs import sizes_in_words, total
-from jspec.models.buffers import size_in_bytes
+from jspec.loading.hardware import find_accelerator
+from jspec.ops.buffers import size_in_bytes
 from jspec.text.prompt_files import FilePrompt
 from jspec.tools.bench import BUILT_IN_PROMPTS
 from report import device
@@ -66,11 +66,12 @@ def _results(arguments: Json) -> Results:
     llm = LLM(**arguments, max_num_seqs=1, max_model_len=CONTEXT, enable_prefix_caching=False)
     engine = engine_of(llm)
     config = engine.setup.verifier.config
+    heads = config.attention.heads
     yield {
         "loaded": engine.setup.description,
         "load_seconds": time.perf_counter() - started,
-        "shape": f"{config.num_layers} layers of {config.hidden_size}, {config.num_heads} query "
-        f"and {config.num_kv_heads} key heads of {config.head_dim}, {config.vocab_size} tokens",
+        "shape": f"{config.num_layers} layers of {config.hidden_size}, {heads.queries} query "
+        f"and {heads.keys} key heads of {heads.dim}, {config.vocab_size} tokens",
         "weight_bytes": size_in_bytes(engine.setup.verifier),
     }
     modes = {"plain": engine.without_drafter()}

@@ -10,16 +10,17 @@ import jax.numpy as jnp
 from deployments import Deployment, build
 from jax import Array
 
-from jspec.checkpoints.heads.layouts import HeadLayout
 from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
-from jspec.decoding.state import Models, State, empty_state, is_cache
+from jspec.decoding.state import Models, State, empty_state
+from jspec.drafters.formats.layouts import HeadLayout
 from jspec.drafters.head import HeadDrafter
-from jspec.models.cache import KVCache, consecutive_pages
-from jspec.models.decoder import with_kernels
-from jspec.models.kernels import Kernels
-from jspec.models.layers import RMSNorm
-from jspec.models.matrices import Dense, Quantized
+from jspec.layers.decoder import with_kernels
+from jspec.layers.linear import RMSNorm
+from jspec.ops.kernels import Kernels
+from jspec.ops.matrices import Dense, Quantized
+from jspec.stores.base import consecutive_pages, is_store
+from jspec.stores.pages import KVCache
 
 HEADS = {"eagle3": HeadLayout.EAGLE3, "dspark": HeadLayout.DEEPSPEC, "mtp": HeadLayout.MTP}
 _seeds = itertools.count()
@@ -82,12 +83,11 @@ def random_state(models: Models, rows: int, capacity: int, length: int) -> State
         )
 
     settings = Settings.of_row(vocab, seed=request_seed(0), limit=capacity, temperature=0.0)
-    return jax.tree.map(new, abstract, is_leaf=is_cache)._replace(
+    return jax.tree.map(new, abstract, is_leaf=is_store)._replace(
         settings=jax.tree.map(lambda x: jnp.repeat(x, rows, axis=0), settings),
         tokens=jax.random.randint(jax.random.key(0), (rows, capacity), 0, vocab),
         length=jnp.full(rows, length, jnp.int32),
         page_tables=consecutive_pages(rows, capacity)[0],
-        slot=abstract.recurrent and jnp.arange(rows, dtype=jnp.int32),
     )
 
 

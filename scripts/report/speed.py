@@ -17,12 +17,12 @@ from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan, State
 from jspec.drafters import growth
 from jspec.drafters.tree import Shape
-from jspec.engine.choices import ACCELERATOR_DRAFTS, ACCELERATOR_TREES
-from jspec.engine.limits import ACCELERATOR_CHUNKS
-from jspec.models.buffers import size_in_bytes
-from jspec.models.cache import consecutive_pages
-from jspec.models.experts import Experts
-from jspec.models.kernels import Kernels
+from jspec.layers.experts import Experts
+from jspec.loading.limits import ACCELERATOR_CHUNKS
+from jspec.loading.plans import ACCELERATOR_DRAFTS, ACCELERATOR_TREES
+from jspec.ops.buffers import size_in_bytes
+from jspec.ops.kernels import Kernels
+from jspec.stores.base import consecutive_pages
 from report import device
 from report.random_models import abstract_state, random_models, random_state
 from report.runner import Json, Results, attempt
@@ -48,7 +48,10 @@ def measure(
     yield {"memory_bytes_per_second": bandwidth}
     models = random_models(config, fp8, Kernels(**setup["model_kernels"]), head)
     abstract = abstract_state(models, rows, context)
-    weights, cache = size_in_bytes(models.verifier), size_in_bytes(abstract.cache)
+    weights, cache = (
+        size_in_bytes(models.verifier),
+        size_in_bytes([x for x in abstract.cache if x.paged]),
+    )
     yield {
         "weight_bytes": weights,
         "cache_bytes": cache,
@@ -60,7 +63,7 @@ def measure(
 
     growth.LEAST_CHANCE = 0.0  # A random head is never sure, and would stop at the first level.
     plans = _plans(setup["kernels"], models.drafter.block_size or ACCELERATOR_DRAFTS)
-    if models.verifier.config.recurrent:
+    if not models.verifier.config.paged:
         plans = {name: plan for name, plan in plans.items() if not plan.shape.branches}
     if tiny:  # A rehearsal takes the chain for one row, and else the largest tree.
         plans = {name: plans[name] for name in (PLAIN, list(plans)[1 if rows == 1 else -1])}
@@ -69,7 +72,7 @@ def measure(
 
     bench = _Bench(models, rows, context)
     read = step_bytes(models, rows) + cache * (context - ROOM) / context
-    read += size_in_bytes(abstract.recurrent)
+    read += size_in_bytes([x for x in abstract.cache if not x.paged])
     counts, times = {}, defaultdict(list)
     for name in (x for x in plans if x in calls):  # A first call may find too little memory.
         if isinstance(first := attempt(partial(bench.rounds, calls[name], 1)), dict):

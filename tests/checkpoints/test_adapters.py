@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import errors
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.checkpoints.verifier import Checkpoint
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
+from jspec.families.checkpoint import Checkpoint
 from jspec.text.prompts import PromptReader
 from tests import tiny
 from tests.checkpoints.test_weight_files import downloaded, hub  # noqa: F401

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from jspec import LLM, JspecError
-from jspec.checkpoints.config import decoder_config
-from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.heads.config import head_config
-from jspec.checkpoints.heads.layouts import HeadLayout
-from jspec.checkpoints.heads.taps import TAPS, read_taps
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
+from jspec.drafters.formats.checkpoint import DrafterCheckpoint
+from jspec.drafters.formats.config import head_config
+from jspec.drafters.formats.layouts import HeadLayout
+from jspec.drafters.formats.taps import TAPS, read_taps
+from jspec.families import decoder_config
 from tests import tiny
 from tests.helpers import draft_logits
 
@@ -59,8 +59,8 @@ def test_a_flat_config_is_a_plain_llama_layer_whatever_it_copied():
     copied = {"model_type": "qwen2", "sliding_window": 4, "use_sliding_window": False}
     config, assumed = head_config(tiny.llama_config(**copied), HeadLayout.EAGLE3, verifier)
     layer = config.layer
-    assert (layer.num_layers, layer.windows, layer.qkv_bias) == (1, (None,), False)
-    assert layer.rope_frequencies == pytest.approx([1, 0.1, 0.01, 0.001])
+    assert (layer.num_layers, layer.windows, layer.attention.qkv_bias) == (1, (None,), False)
+    assert layer.attention.rope.frequencies == pytest.approx([1, 0.1, 0.01, 0.001])
     assert not config.norm_before_residual
     assert {line.split()[0] for line in assumed} == {
         *("rope_theta", "head_dim", "rms_norm_eps", "draft_vocab_size", TAPS),
@@ -80,13 +80,13 @@ def test_a_partly_rotated_head_turns_as_transformers_does():
     import torch
     from transformers.models.gpt_neox import modeling_gpt_neox as neox
 
-    from jspec.models.attention import Rotary
+    from jspec.ops.attention import Rotary
 
     sizes = {"hidden_size": 32, "num_attention_heads": 2}
     x, positions = torch.randn(1, 2, 5, 16), torch.arange(5)[None]
     angles = neox.GPTNeoXRotaryEmbedding(neox.GPTNeoXConfig(**sizes, rotary_pct=0.5))(x, positions)
     config = decoder_config(tiny.llama_config(**sizes, partial_rotary_factor=0.5))
-    ours = Rotary.at(positions.numpy(), config).apply(x.numpy())
+    ours = Rotary.at(positions.numpy(), config.attention.rope).apply(x.numpy())
     np.testing.assert_allclose(ours, neox.apply_rotary_pos_emb(x, x, *angles)[0], atol=1e-5)
 
 

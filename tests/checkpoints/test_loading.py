@@ -5,10 +5,10 @@ import copy
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.checkpoints.config import DEFAULTS, TEXT_ONLY, model_config
-from jspec.checkpoints.rope import ORIGINAL_LENGTH, read_rope
-from jspec.checkpoints.verifier import Checkpoint
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
+from jspec.families import FAMILIES, model_config
+from jspec.families.checkpoint import Checkpoint
+from jspec.families.common.rope import ORIGINAL_LENGTH, read_rope
 from tests import tiny
 from tests.checkpoints.test_weight_files import hub  # noqa: F401
 
@@ -17,7 +17,7 @@ def test_flat_and_nested_rotary_settings_agree():
     flat = {"rope_theta": 100.0, "rope_scaling": {"type": "linear", "factor": 2.0}}
     nested = {"rope_parameters": {"rope_theta": 100.0, "rope_type": "linear", "factor": 2.0}}
     assert read_rope(flat, 4, 64) == read_rope(nested, 4, 64)
-    assert read_rope(flat, 4, 64).frequencies == pytest.approx((0.5, 0.05))
+    assert read_rope(flat, 4, 64)[0].frequencies == pytest.approx((0.5, 0.05))
 
 
 SAVED = {"rope_type": "default", "rope_theta": 100.0}
@@ -33,7 +33,7 @@ def test_every_spelling_of_a_scaling_applies_keeps_the_base_and_lengthens_the_co
     )
     assert expected.max_positions == 4096
     unscaled = model_config(tiny.llama_config(rope_parameters=SAVED))
-    assert expected.rope_frequencies[-1] < unscaled.rope_frequencies[-1]
+    assert expected.attention.rope.frequencies[-1] < unscaled.attention.rope.frequencies[-1]
     for written in [
         {"rope_theta": 100, "rope_scaling": typed},
         {"rope_theta": 100, "rope_parameters": typed | {"rope_theta": None}},
@@ -60,13 +60,13 @@ def test_dynamic_rope_is_scaled_only_for_a_longer_context(model_copy):
         )
         config = engine_of(LLM(model_copy, max_model_len=asked)).setup.checkpoint.config
         assert config.max_positions == allowed
-        assert config.rope_frequencies == pytest.approx(theirs[0].tolist())
+        assert config.attention.rope.frequencies == pytest.approx(theirs[0].tolist())
 
 
 def test_keys_that_only_vllm_reads():
     yarn = {"type": "yarn", "factor": 4.0, "extrapolation_factor": 1.0}
     plain, scaled = (
-        read_rope({"rope_scaling": yarn | x}, 4, 64) for x in ({}, {"attn_factor": 0.5})
+        read_rope({"rope_scaling": yarn | x}, 4, 64)[0] for x in ({}, {"attn_factor": 0.5})
     )
     assert scaled.scale == plain.scale / 2
     chunks = {"chunk_size": 512, "local_size": 12}
@@ -103,7 +103,7 @@ def test_gguf_is_refused_with_what_is_read(hub, model, tmp_path):  # noqa: F811
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", [*DEFAULTS, *TEXT_ONLY])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_mean_what_they_do_in_transformers(family):
     from transformers import AutoConfig
 
@@ -111,7 +111,7 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
     sizes |= {"num_attention_heads": 32, "use_sliding_window": True}
     if family == "qwen2_5_vl":  # Its default sections need heads of 128 channels.
         sizes = {"text_config": sizes | {"hidden_size": 4096}}
-    elif family in TEXT_ONLY.values():
+    elif f"{family}_text" in FAMILIES:
         sizes = {"text_config": sizes}
     whole = AutoConfig.for_model(family, **copy.deepcopy(sizes)).to_dict()
     assert model_config({"model_type": family, **sizes}) == model_config(whole)

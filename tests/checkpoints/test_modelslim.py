@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jspec import LLM, JspecError
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
 from tests import quarot, tiny
 from tests.helpers import draft_logits, model_logits
 
@@ -27,7 +27,7 @@ def test_a_rotated_int8_model_gives_the_plain_ones_logits(model, tmp_path):
         < np.std(model_logits(engine_of(llm).models.verifier, IDS) - expected)
         < 0.02 * np.std(expected)
     )
-    assert engine_of(llm).models.verifier.layers[0].attention.qkv.matrices[0].kind == "int8"
+    assert engine_of(llm).models.verifier.layers[0].mixer.qkv.matrices[0].kind == "int8"
 
 
 @pytest.mark.parametrize(

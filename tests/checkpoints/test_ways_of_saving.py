@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jspec import LLM, JspecError, functional
-from jspec.checkpoints.verifier import Checkpoint
+from jspec.families.checkpoint import Checkpoint
 from tests import tiny, tiny_vision
 from tests.helpers import model_logits, tiered
 from tests.models.test_decoder import FAMILIES

@@ -16,11 +16,11 @@ from huggingface_hub import errors
 from safetensors.numpy import load_file, save_file
 
 from jspec import LLM, JspecError
+from jspec.api.llm import engine_of
 from jspec.checkpoints import tensors, torch_file
 from jspec.checkpoints.stored import Stored
-from jspec.checkpoints.verifier import Checkpoint
 from jspec.cli.main import run
-from jspec.engine.llm import engine_of
+from jspec.families.checkpoint import Checkpoint
 from tests import quantizers, tiny
 
 PICKLED_HEAD = Path(__file__).parents[1] / "fixtures" / "heads" / "eagle1"

@@ -11,10 +11,10 @@ from dataclasses import replace
 import pytest
 
 from jspec import SamplingParams
+from jspec.api.llm import engine_of
 from jspec.cli.main import run
 from jspec.cli.terminal import printable
 from jspec.engine.engine import Engine
-from jspec.engine.llm import engine_of
 from tests import tiny
 from tests.helpers import tiered
 

@@ -6,7 +6,7 @@ import pytest
 
 import pallas_kernels as pk
 from jspec.cli.main import run
-from jspec.engine import native_check
+from jspec.loading import cpu_check
 from jspec.tools import kernel_checks
 from pallas_kernels import gpu, tpu
 from pallas_kernels.self_check import cases_of
@@ -24,7 +24,7 @@ def test_doctor_checks_every_op_of_both_kernels_and_says_that_they_are_interpret
     assert all(f"{chip} kernels, interpreted" in out for chip in ("TPU", "GPU"))
     checked = [line[:52].strip() for line in out.splitlines() if line.endswith("matches XLA")]
     of_models = [x.name for group in ("attention", "products") for x in cases_of(group).timed(True)]
-    of_cpu = [case.name for case in native_check.checked()]
+    of_cpu = [case.name for case in cpu_check.checked()]
     assert sorted(checked) == sorted([*2 * [*pk.__all__, *of_models], *of_cpu])
 
 

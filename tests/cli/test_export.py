@@ -5,10 +5,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from jspec import LLM
-from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.verifier import Checkpoint
+from jspec.api.llm import engine_of
 from jspec.cli.main import run
-from jspec.engine.llm import engine_of
+from jspec.drafters.formats.checkpoint import DrafterCheckpoint
+from jspec.families.checkpoint import Checkpoint
 from tests import tiny
 from tests.helpers import draft_logits
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from jspec.engine.native_check import (
+from jspec.loading.cpu_check import (
     TOLERANCES,
     Storage,
     attention_case,
@@ -13,10 +13,10 @@ from jspec.engine.native_check import (
     product_case,
     sampling_case,
 )
-from jspec.models.attention import Heads, Rotary
-from jspec.models.cache import KVCache, Placement
-from jspec.models.config import HeadShape
-from jspec.models.matrices import Groups
+from jspec.ops.attention import Heads, HeadShape, Rotary
+from jspec.ops.matrices import Groups
+from jspec.stores.base import Accepted, Placement
+from jspec.stores.pages import KVCache
 from pallas_kernels.cases import Case
 
 STORAGES = {
@@ -81,8 +81,8 @@ def decoding_case(shape, dtype, window):
             return cache
 
         cache = attend(cache, Placement.chain(tables.repeat(2, 0), jnp.array([0, 31]), 31))
-        cache = attend(cache, Placement.tree(tables, jnp.array([62]), lineage))
-        cache = cache.moved(tables, jnp.array([[62, 64, 65]]), jnp.array([[62, 63, 64]]))
+        cache = attend(cache, tree := Placement.tree(tables, jnp.array([62]), lineage))
+        cache = cache.committed(tree, (), Accepted(jnp.array([62]), jnp.array([[0, 2, 3]]), None))
         attend(cache, Placement.chain(tables, jnp.array([65]), 1))
         return jnp.concatenate(outputs)
 

@@ -1,8 +1,8 @@
 import pytest
 
-from jspec.engine import native
+from jspec.loading import kernel_choice
 
 
 @pytest.fixture(scope="session", autouse=True)
 def loaded():
-    assert native.start().result() is None
+    assert kernel_choice.start_cpp().result() is None

@@ -12,10 +12,10 @@ import jax
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.cpu import build, library, ops
-from jspec.engine import native, native_check
-from jspec.engine.llm import engine_of
-from jspec.models.packed import pack
+from jspec.api.llm import engine_of
+from jspec.cpu import build, calls, library
+from jspec.loading import cpu_check, kernel_choice
+from jspec.ops.packed import pack
 from pallas_kernels.user_cache import cache_folder
 from tests.cpu.cases import STORAGES, normal
 
@@ -32,8 +32,10 @@ echo run >>"$0.log"; printf half >"$last"; sleep 0.5; printf ' whole' >>"$last"
 def first_use(monkeypatch, tmp_path):
     """Forget that the kernels were prepared, in this process and in the cache."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for name in ("start", "warn_once"):
-        monkeypatch.setattr(native, name, functools.cache(getattr(native, name).__wrapped__))
+    for name in ("start_cpp", "warn_once"):
+        monkeypatch.setattr(
+            kernel_choice, name, functools.cache(getattr(kernel_choice, name).__wrapped__)
+        )
 
 
 def assert_falls_back(model, cause):
@@ -60,14 +62,14 @@ def test_wrong_results_fail_the_self_check(model, monkeypatch, tmp_path, request
     (path := tmp_path / "kernels.so").symlink_to(build.library(cache_folder("cpu")))
     request.getfixturevalue("first_use")
     monkeypatch.setattr(build, "library", lambda _: path)
-    monkeypatch.setattr(ops, "product", lambda *x, right=ops.product: 1.05 * right(*x))
+    monkeypatch.setattr(calls, "product", lambda *x, right=calls.product: 1.05 * right(*x))
     assert_falls_back(model, "failed their self-check .product, bfloat16: it is off")
     assert not path.with_suffix(".passed").exists()
 
 
 def test_xla_means_no_native_code(model, monkeypatch):
-    monkeypatch.setattr(native, "start", None)
-    monkeypatch.setattr(ops, "call", None)
+    monkeypatch.setattr(kernel_choice, "start_cpp", None)
+    monkeypatch.setattr(calls, "call", None)
     llm = LLM(model, kernels="xla")
     assert "xla kernels" in repr(llm) and len(llm.generate("abab", GREEDY)[0].token_ids) == 8
 
@@ -75,7 +77,7 @@ def test_xla_means_no_native_code(model, monkeypatch):
 @pytest.mark.wheel
 def test_auto_picks_the_kernels_and_they_give_xlas_ids(model):
     ours, right = (LLM(model, drafter=None, kernels=x) for x in ("auto", "xla"))
-    assert "cpu kernels" in repr(ours) and engine_of(ours).models.verifier.kernels.native
+    assert "cpu kernels" in repr(ours) and engine_of(ours).models.verifier.kernels.cpp
     assert ours.generate("abc", GREEDY)[0].token_ids == right.generate("abc", GREEDY)[0].token_ids
 
 
@@ -109,7 +111,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(monkeypatch, tmp_path, c
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     monkeypatch.setattr(build, "library", built_in)
-    assert native.start.__wrapped__().result() is None
+    assert kernel_choice.start_cpp.__wrapped__().result() is None
     assert "The CPU kernels are not kept" in caplog.text and not folders[0].exists()
 
 
@@ -136,7 +138,7 @@ def test_idle_threads_sleep():
         lines = (path.read_text() for path in Path("/proc/self/task").glob("*/stat"))
         return [line.split()[2] for line in lines if "(jspec-kernels)" in line]
 
-    weight = pack(jax.device_put(native_check.matrix(STORAGES["bfloat16"], 512, 512)))
+    weight = pack(jax.device_put(cpu_check.matrix(STORAGES["bfloat16"], 512, 512)))
     weight.project(normal(8, 512)).block_until_ready()
     deadline = time.monotonic() + 30
     while "R" in states() and time.monotonic() < deadline:

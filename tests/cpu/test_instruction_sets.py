@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jspec.cpu import build, ops
-from jspec.engine.native_check import results
-from jspec.models.kernels import NATIVE
+from jspec.cpu import build
+from jspec.cpu import calls as cpp
+from jspec.loading.cpu_check import results
+from jspec.ops.kernels import CPP_KERNELS
 from tests.cpu.cases import CASES
 
 pytestmark = pytest.mark.slow
@@ -42,7 +43,7 @@ class Recorded(NamedTuple):
 
 @pytest.fixture(scope="module")
 def calls():
-    found, real = [], ops.call
+    found, real = [], cpp.call
 
     def record(op, shapes, arrays, options, in_place=False):
         outputs = real(op, shapes, arrays, options, in_place)
@@ -53,9 +54,9 @@ def calls():
         return outputs
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ops, "call", record)
+        patch.setattr(cpp, "call", record)
         for name, case in CASES.items():  # noqa: B007
-            results([case], NATIVE, lambda function: function)
+            results([case], CPP_KERNELS, lambda function: function)
     assert len({call.op for call in found}) == 7
     return found
 

@@ -5,15 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jspec.cpu.sampling import DECODING, CpuBackend
-from jspec.drafters.tree import best_of
-from jspec.engine.native_check import Storage, matrix, results
-from jspec.models.attention import Heads, Rotary
-from jspec.models.cache import KVCache, Placement
-from jspec.models.config import HeadShape
-from jspec.models.kernels import NATIVE, Kernels
-from jspec.models.matrices import Quantized
-from jspec.models.packed import Packed, pack, pack_all
+from jspec.loading.cpu_check import Storage, matrix, results
+from jspec.ops.attention import Heads, HeadShape, Rotary
+from jspec.ops.kernels import CPP_KERNELS, Kernels
+from jspec.ops.matrices import Quantized
+from jspec.ops.packed import Packed, pack, pack_all
+from jspec.ops.sampling import DECODING, CpuBackend, best_of
+from jspec.stores.base import Placement
+from jspec.stores.pages import KVCache
 from pallas_kernels.backends import Backend
 from pallas_kernels.self_check import case_difference
 from tests.cpu.cases import CASES, STORAGES, normal
@@ -25,7 +24,7 @@ def on_device(storage, *shape):
 
 @pytest.mark.parametrize("name", CASES)
 def test_an_op_matches_xla(name):
-    (ours,), (right,) = (results([CASES[name]], x, jax.jit) for x in (NATIVE, Kernels("cpu")))
+    (ours,), (right,) = (results([CASES[name]], x, jax.jit) for x in (CPP_KERNELS, Kernels("cpu")))
     assert case_difference(ours, right, CASES[name]) is None
 
 
@@ -92,7 +91,7 @@ def test_a_path_of_a_tree_gives_the_bits_of_plain_decoding(window):
     text, path, start = normal(100, 320), [0, 3, 4, 9, 18], 95
     lineage, nodes = np.eye(20, dtype=bool), np.full((20, 320), np.nan, np.float32)
     lineage[:, 0], lineage[np.ix_(path, path)], nodes[path] = True, np.tri(5), text[start:]
-    with NATIVE.in_use():
+    with CPP_KERNELS.in_use():
         cache = KVCache.empty(SHAPE, 1, 9, jnp.bfloat16)
     whole, _ = attend(cache, Placement.chain(TABLES, np.array([0]), 100), text, window)
     _, cache = attend(cache, Placement.chain(TABLES, np.array([0]), start), text[:start], window)
@@ -104,7 +103,7 @@ def test_a_path_of_a_tree_gives_the_bits_of_plain_decoding(window):
 
 
 def test_padding_is_not_stored_and_gives_zeros():
-    with NATIVE.in_use():
+    with CPP_KERNELS.in_use():
         cache = KVCache.empty(SHAPE, 1, 9, jnp.bfloat16)
     at = Placement.chain(TABLES, np.array([14]), 4)._replace(live=np.arange(4)[None] < 2)
     mixed, cache = attend(cache, at, normal(4, 320))
@@ -128,6 +127,6 @@ def test_filters_keep_ties_and_refuse_broken_rows_as_xla_does():
 def test_the_best_values_come_in_xlas_order():
     rows = np.round(normal(3, 2000)) + 0.0
     rows[1, 1234], rows[2, 3:] = np.nan, -np.inf
-    with NATIVE.in_use():
+    with CPP_KERNELS.in_use():
         ours = best_of(rows, 32)
     jax.tree.map(np.testing.assert_array_equal, tuple(ours), tuple(jax.lax.top_k(rows, 32)))

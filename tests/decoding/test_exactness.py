@@ -8,7 +8,7 @@ import pytest
 from oracles.reference import processors
 
 from jspec import SamplingParams
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
 from tests import tiny
 from tests.helpers import tiered, transformers_model, variant, with_tree
 

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from jspec import SamplingParams
-from jspec.decoding.compiling import GPU_OPTIONS, Program
-from jspec.decoding.programs import ModelDef
-from jspec.engine.llm import engine_of
-from jspec.models.kernels import Kernels
+from jspec.api.llm import engine_of
+from jspec.decoding.programs import GPU_OPTIONS, ModelDef, Program
+from jspec.ops.kernels import Kernels
 from tests.decoding.test_exactness import EVERY_SETTING
 from tests.helpers import tiered, variant, with_tree
 

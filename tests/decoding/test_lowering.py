@@ -4,12 +4,12 @@ import jax
 import numpy as np
 import pytest
 
+from jspec.api.llm import engine_of
 from jspec.decoding.round import run_rounds
 from jspec.decoding.state import Models, Plan, empty_state
 from jspec.drafters.tree import Shape
-from jspec.engine.choices import ACCELERATOR_TREES
-from jspec.engine.llm import engine_of
-from jspec.models.kernels import Kernels
+from jspec.loading.plans import ACCELERATOR_TREES
+from jspec.ops.kernels import Kernels
 from pallas_kernels.attention.xla import KEYS_AT_ONCE
 
 
@@ -32,5 +32,6 @@ def test_the_round_lowers_to_its_chips_kernels_and_reads_all_rows_together(
     traced = rounds.trace(models, state, np.int32(1), Plan(shape, kernels, rule))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert call in text
-    keys = f"x{verifier.config.num_kv_heads}x{KEYS_AT_ONCE}x{verifier.config.head_dim}xf32>"
+    heads = verifier.config.attention.heads
+    keys = f"x{heads.keys}x{KEYS_AT_ONCE}x{heads.dim}xf32>"
     assert (f"<2{keys}" in text, f"<1{keys}" in text) == (True, False)

@@ -12,12 +12,12 @@ import optax
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
+from jspec.api.llm import engine_of
+from jspec.api.outputs import total
 from jspec.cli.main import run
 from jspec.drafters.unrolled import unroll
 from jspec.drafters.unrolled.steps import Borrowed
-from jspec.engine.llm import engine_of
-from jspec.engine.outputs import total
-from jspec.models.matrices import Dense
+from jspec.ops.matrices import Dense
 from jspec.training import batches, bigram, block_start, losses
 from jspec.training.answers import AnswerStore
 from jspec.training.weights import new_weights

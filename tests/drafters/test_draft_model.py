@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
 from tests import tiny
 from tests.helpers import draft_logits, transformers_model
 

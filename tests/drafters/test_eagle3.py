@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from jspec import LLM, SamplingParams
+from jspec.api.llm import engine_of
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
-from jspec.engine.llm import engine_of
 from tests import tiny
 from tests.helpers import after_rounds, transformers_model, variant, with_tree
 

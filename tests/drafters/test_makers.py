@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 from jspec import JspecError
-from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.heads.keys import FROM_ANCHOR
-from jspec.checkpoints.heads.layouts import HeadLayout
-from jspec.checkpoints.heads.taps import BLOCK_TAPS, TAPS
-from jspec.checkpoints.verifier import Checkpoint
 from jspec.decoding.state import Models
+from jspec.drafters.formats.checkpoint import DrafterCheckpoint
+from jspec.drafters.formats.keys import FROM_ANCHOR
+from jspec.drafters.formats.layouts import HeadLayout
+from jspec.drafters.formats.taps import BLOCK_TAPS, TAPS
 from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.drafters.unrolled.unroll import unroll
-from jspec.engine.head_trials import every_state
+from jspec.families.checkpoint import Checkpoint
+from jspec.loading.head_trials import every_state
 from tests import tiny
 from tests.helpers import draft_logits, tiered
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.checkpoints.mtp import MtpCheckpoint
-from jspec.checkpoints.verifier import Checkpoint
+from jspec.api.llm import engine_of
 from jspec.cli.main import run
 from jspec.decoding.state import Models
-from jspec.engine.llm import engine_of
+from jspec.drafters.formats.mtp import MtpCheckpoint
+from jspec.families.checkpoint import Checkpoint
 from tests import tiny, tiny_hybrid
 from tests.conftest import made_once
 from tests.helpers import draft_logits, tiered

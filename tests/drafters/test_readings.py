@@ -6,17 +6,17 @@ import shutil
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.checkpoints.drafter import DrafterCheckpoint
-from jspec.checkpoints.heads import remembered
-from jspec.checkpoints.heads.keys import BLOCK_SIZE, FROM_ANCHOR
-from jspec.checkpoints.heads.overrides import NORM_KEYS
-from jspec.checkpoints.heads.taps import BLOCK_TAPS, TAPS
-from jspec.checkpoints.verifier import Checkpoint
+from jspec.api.llm import engine_of
+from jspec.api.outputs import total
 from jspec.cli.main import run
-from jspec.engine import head_reading
-from jspec.engine.drafter_choice import BUNDLED_HEAD
-from jspec.engine.llm import engine_of
-from jspec.engine.outputs import total
+from jspec.drafters.formats import remembered
+from jspec.drafters.formats.checkpoint import DrafterCheckpoint
+from jspec.drafters.formats.keys import BLOCK_SIZE, FROM_ANCHOR
+from jspec.drafters.formats.overrides import NORM_KEYS
+from jspec.drafters.formats.taps import BLOCK_TAPS, TAPS
+from jspec.families.checkpoint import Checkpoint
+from jspec.families.known_models import SMOLLM2_135M
+from jspec.loading import head_trials
 from jspec.tools.bench import BUILT_IN_PROMPTS
 from tests import tiny
 from tests.drafters.test_makers import HEADS
@@ -51,7 +51,7 @@ def config_of(llm):
 
 
 def forbid_trials(monkeypatch):
-    monkeypatch.setattr(head_reading, "Search", lambda *_: pytest.fail("The load measured."))
+    monkeypatch.setattr(head_trials, "Search", lambda *_: pytest.fail("The load measured."))
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_two_processes_measure_alike(model, trained_head, edited, monkeypatch, t
 
 @pytest.mark.parametrize("taps", tiered([None, [1, 14, 26], [3, 16, 28]], slow=[[1, 14, 26]]))
 def test_the_bundled_head_is_restored_with_its_keys_removed_or_shifted(edited, taps):
-    head = edited(BUNDLED_HEAD, **NO_NORMS, **{TAPS: taps})
+    head = edited(SMOLLM2_135M.head, **NO_NORMS, **{TAPS: taps})
 
     def load(drafter, **overrides):
         return LLM(SMOLLM2, drafter=drafter, num_draft_tokens=2, drafter_overrides=overrides)
@@ -175,6 +175,6 @@ def test_the_bundled_head_is_restored_with_its_keys_removed_or_shifted(edited, t
         return total(x.stats for x in answers).mean_acceptance_length
 
     measured = load(head)
-    assert config_of(measured) == config_of(load(BUNDLED_HEAD))
+    assert config_of(measured) == config_of(load(SMOLLM2_135M.head))
     defaults = {TAPS: taps or [2, 15, 27], "norm_before_residual": True, "norm_output": False}
     assert acceptance(measured) > acceptance(load(head, **defaults))

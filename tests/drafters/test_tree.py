@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jspec import LLM, SamplingParams
+from jspec.api.llm import engine_of
 from jspec.drafters.tree import Shape, Tree, lineage
-from jspec.engine.llm import engine_of
 from tests.helpers import after_rounds, draft_logits, tiered, with_tree
 
 

@@ -16,13 +16,13 @@ from hypothesis.stateful import (
 from safetensors.numpy import load_file
 
 from jspec import SamplingParams
+from jspec.api.job import Owner
+from jspec.api.llm import engine_of
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
-from jspec.engine.job import Owner
-from jspec.engine.llm import engine_of
-from jspec.engine.pacer import Pacer
+from jspec.engine.draft_sizer import Pacer
 from jspec.engine.scheduler import Scheduler
-from jspec.models.cache import PAGE_SIZE
+from jspec.ops.attention import PAGE_SIZE
 from tests import tiny
 from tests.helpers import assert_no_page_is_held, small_pool, tiered, variant
 

@@ -3,9 +3,9 @@ import warnings
 import pytest
 
 from jspec import LLM, SamplingParams
-from jspec.engine.collapse import FLOOR, ROUNDS
-from jspec.engine.llm import engine_of
-from jspec.engine.outputs import total
+from jspec.api.collapse import FLOOR, ROUNDS
+from jspec.api.llm import engine_of
+from jspec.api.outputs import total
 from tests import tiny
 from tests.helpers import variant
 

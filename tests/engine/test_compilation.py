@@ -7,10 +7,10 @@ import time
 import jax
 import pytest
 
-from jspec.engine import compilation
+from jspec.loading import compilation
 
 PROGRAM = """
-import jax, jspec.engine.compilation as c
+import jax, jspec.loading.compilation as c
 c.use_persistent_cache()
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.jit(lambda x: x + 1)(1.0)

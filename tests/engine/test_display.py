@@ -4,8 +4,8 @@ from html.parser import HTMLParser
 import pytest
 
 from jspec import SamplingParams
-from jspec.engine.display import as_html
-from jspec.engine.llm import engine_of
+from jspec.api.display import as_html
+from jspec.api.llm import engine_of
 
 
 class Page(HTMLParser):

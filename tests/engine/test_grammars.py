@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams, functional
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
 from tests import tiny
 from tests.helpers import assert_no_page_is_held, small_pool, tiered, transformers_model
 

@@ -12,9 +12,9 @@ import run as run_script
 
 import jspec
 from jspec import LLM
-from jspec.engine import hardware
-from jspec.engine.hardware import find_accelerator
-from jspec.engine.unused_accelerator import warn_of_unused_accelerator
+from jspec.loading import hardware
+from jspec.loading.device import warn_of_unused_accelerator
+from jspec.loading.hardware import find_accelerator
 
 T4 = "Tesla T4, 7.5, 580.65.06"
 CHOICES = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME", "CUDA_VISIBLE_DEVICES", "JAX_CUDA_VISIBLE_DEVICES")

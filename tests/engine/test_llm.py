@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams, functional
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
 from tests import tiny
 from tests.helpers import assert_no_page_is_held, compilations, variant
 
@@ -155,7 +155,7 @@ def test_deleting_an_llm_frees_its_cache_at_once(llm):
     other = variant(llm)
     other.generate("abc", seeded())
     weights = functional.get_weights(other)
-    pages = weakref.ref(engine_of(other).runner.state.cache.pages)
+    pages = weakref.ref(engine_of(other).runner.state.cache[0].pages)
     del other
     assert pages() is None
     assert jax.tree.leaves(weights)
@@ -322,8 +322,8 @@ def test_falling_back_to_n_grams_says_what_would_be_faster(model, caplog):
     ],
 )
 def test_the_suggestion_suits_the_model(name, shape, drafter):
-    from jspec.checkpoints.config import decoder_config
-    from jspec.engine.suggestions import faster_drafter
+    from jspec.families import decoder_config
+    from jspec.loading.drafter_choice import faster_drafter
     from tests import tiny
 
     keys = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")

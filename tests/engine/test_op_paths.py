@@ -9,7 +9,8 @@ import pytest
 from deployments import Deployment, build
 from model_shapes import sizes
 
-from jspec.engine import choices, op_paths
+from jspec.loading import kernel_choice, op_paths
+from jspec.loading.plans import verifies_trees
 from pallas_kernels import verdicts
 
 SMALL = sizes("llama", 256, 256, 512, 4, 2, 2)
@@ -48,9 +49,9 @@ def test_each_op_is_named_with_the_reason_for_a_fallback(monkeypatch, device, ca
     mock = SimpleNamespace(platform=platform, compute_capability=device, device_kind=device)
     monkeypatch.setattr(jax, "devices", lambda: [mock])
     monkeypatch.setattr(verdicts, "problem", lambda *_: None)
-    sampling, kernels = choices.choose_kernels("auto")
+    sampling, kernels = kernel_choice.choose_kernels("auto")
     verifier = build(case, kernels, abstract=True).verifier
     assert expected in op_paths.describe("auto", sampling, verifier, 4096)
-    assert choices.verifies_trees(verifier) == (platform == "gpu")
-    sampling, verifier.kernels = choices.choose_kernels("xla")
+    assert verifies_trees(verifier) == (platform == "gpu")
+    sampling, verifier.kernels = kernel_choice.choose_kernels("xla")
     assert op_paths.describe("xla", sampling, verifier, 4096) == "xla kernels"

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 from jspec import SamplingParams
+from jspec.api.llm import engine_of
 from jspec.decoding import programs
-from jspec.engine import compilation, launcher
+from jspec.engine import launcher
 from jspec.engine.launcher import Launcher
-from jspec.engine.llm import engine_of
 from jspec.engine.work import Rounds
+from jspec.loading import compilation
 from tests.helpers import assert_no_page_is_held, compilations, variant
 
 PARAMS = SamplingParams(temperature=0.5, max_tokens=12, seed=1, ignore_eos=True)
@@ -157,7 +158,7 @@ def test_a_dropped_llm_frees_its_cache_and_ends_its_thread(llm):
     other = variant(llm)
     other.generate("abc", PARAMS)
     thread = engine_of(other).runner._launcher.run(threading.current_thread)
-    pages = weakref.ref(engine_of(other).runner.state.cache.pages)
+    pages = weakref.ref(engine_of(other).runner.state.cache[0].pages)
     del other
     gc.collect()
     thread.join(HUNG_SECONDS)

@@ -8,9 +8,9 @@ import pytest
 
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
-from jspec.engine.choices import CPU_TREES, choose_plans
 from jspec.engine.costs import Costs
-from jspec.engine.pacer import Pacer
+from jspec.engine.draft_sizer import Pacer
+from jspec.loading.plans import CPU_TREES, choose_plans
 
 PLANS = [Plan(shape, "xla", "coupled") for shape in (Shape.chain(0), *CPU_TREES)]
 EXPECTED = Costs(free_tokens=32, draft_step=0.05, cached_token=2e-4, group=3)
@@ -87,18 +87,18 @@ PRUNING = [
     Plan(Shape.chain(0), "cpu", "coupled"),
     Plan(Shape(7, 7, 2), "cpu", "coupled", prunes=True),
 ]
-NATIVE = Costs(free_tokens=6, draft_step=0.05, cached_token=1e-4, group=3, tile_rows=5)
+CPP_KERNELS = Costs(free_tokens=6, draft_step=0.05, cached_token=1e-4, group=3, tile_rows=5)
 
 
 def test_a_node_is_cheap_while_its_arithmetic_hides_behind_the_read():
-    pacer = Pacer(PRUNING, NATIVE)
+    pacer = Pacer(PRUNING, CPP_KERNELS)
     alone, batched = (pacer.prices(PRUNING[1], rows, 200) for rows in (1, 8))
     assert 0 < max(alone[:4]) < 0.1 < 0.2 < alone[4] < batched[0]
     assert pacer.prices(PRUNING[0], 1, 200) is None
 
 
 def test_on_the_cpu_kernels_padding_costs_nothing():
-    pacer = Pacer(PRUNING, NATIVE)
+    pacer = Pacer(PRUNING, CPP_KERNELS)
     assert [pacer.choose(32, 200, busy=busy).shape.nodes for busy in (1, 32)] == [7, 0]
     for _ in range(2):
         pacer.note_time(PRUNING[0], 32, 1, 1, 0.0099, busy=1)
@@ -107,7 +107,7 @@ def test_on_the_cpu_kernels_padding_costs_nothing():
 
 def avx512_pacer(monkeypatch, free_tokens=19, sizes=(1, 8, 32)):
     """The default costs are those that a Zen 5 gave for SmolLM2-135M."""
-    monkeypatch.setattr("jspec.engine.choices.library", SimpleNamespace(tile_rows=8))
+    monkeypatch.setattr("jspec.loading.kernel_choice.library", SimpleNamespace(tile_rows=8))
     costs = Costs(free_tokens, draft_step=0.058, cached_token=8.6e-5, group=3, tile_rows=8)
     return Pacer(choose_plans(None, "auto", "cpu"), costs, dict.fromkeys(sizes, 1))
 

@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jspec import SamplingParams
+from jspec.api.job import Owner
 from jspec.decoding.state import Plan
 from jspec.drafters.growth import lookahead
 from jspec.drafters.tree import Shape
-from jspec.engine.job import Owner
-from jspec.engine.limits import CPU_CHUNKS, Limits
 from jspec.engine.scheduler import Scheduler
-from jspec.models.cache import PAGE_SIZE
+from jspec.loading.limits import CPU_CHUNKS, Limits
+from jspec.ops.attention import PAGE_SIZE
 
 LENGTH = 400
 PLANS = [Plan(Shape.chain(0), "xla", defers=True), Plan(Shape(7, 7, 4), "xla")]

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.cpu.ops import padded_channels
-from jspec.engine.llm import engine_of
-from jspec.engine.page_pool import PagePool, extend_keys
+from jspec.api.llm import engine_of
+from jspec.cpu.calls import padded_channels
 from jspec.engine.runner import Runner
-from jspec.engine.scheduler import Scheduler
+from jspec.engine.scheduler import Scheduler, extend_keys
+from jspec.stores.page_pool import PagePool
 from tests import tiny
 from tests.helpers import assert_no_page_is_held, small_pool, tiered, variant
 
@@ -133,7 +133,7 @@ def test_a_pool_that_memory_no_longer_holds_gives_way_to_a_smaller(llm_with, mon
 
 
 def test_a_containers_limit_bounds_the_pool(model, monkeypatch, tmp_path):
-    monkeypatch.setattr("jspec.engine.limits.CONTAINER_MEMORY", limit := tmp_path / "memory.max")
+    monkeypatch.setattr("jspec.loading.limits.CONTAINER_MEMORY", limit := tmp_path / "memory.max")
     sizes = []
     for text in ("max\n", "4000000\n"):
         limit.write_text(text)

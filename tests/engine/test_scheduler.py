@@ -11,8 +11,8 @@ import pytest
 from tqdm import tqdm
 
 from jspec import LLM, SamplingParams
-from jspec.engine.llm import engine_of
-from jspec.engine.pacer import Pacer
+from jspec.api.llm import engine_of
+from jspec.engine.draft_sizer import Pacer
 from jspec.engine.runner import Runner
 from tests import tiny
 from tests.helpers import assert_no_page_is_held, compilations, tiered, variant
@@ -218,7 +218,7 @@ def test_threads_and_open_streams_may_outnumber_the_slots(warm):
 
 
 def test_progress_is_shown(warm, monkeypatch, capsys):
-    monkeypatch.setattr("jspec.engine.llm.tqdm", lambda *a, **x: tqdm(*a, **x | {"delay": 0}))
+    monkeypatch.setattr("jspec.api.llm.tqdm", lambda *a, **x: tqdm(*a, **x | {"delay": 0}))
     warm.generate(["a"] * 5, seeded(max_tokens=1))
     assert "5/5" in capsys.readouterr().err
 

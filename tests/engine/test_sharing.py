@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.engine.job import Job, Owner
-from jspec.engine.llm import engine_of
+from jspec.api.job import Job, Owner
+from jspec.api.llm import engine_of
 from jspec.text.guide import Guide
 from tests.helpers import assert_no_page_is_held, small_pool, variant
 

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from jspec import LLM, SamplingParams
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
 from tests import tiny
 
 PROMPT = "<s>u#838</s><s>a"  # The head has learnt its answer, so rounds are long.

@@ -8,8 +8,8 @@ import jsonschema
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
+from jspec.families.known_models import KNOWN_MODELS
 from jspec.text.rendering import Rendering
-from jspec.text.templates import SMOLLM2_TOOLS
 from tests import tiny
 from tests.helpers import with_tree
 
@@ -153,9 +153,8 @@ def test_smollm2s_template_writes_calls_as_its_card_shows_them():
     call = {"function": {"name": "moon", "arguments": '{"day": 1}'}}
     messages = [*ASKED, {"role": "assistant", "content": "", "tool_calls": [call, call]}]
     messages += [{"role": "tool", "content": "full"}, {"role": "tool", "content": "new"}]
-    text = Rendering(SMOLLM2_TOOLS.read_text(), messages, TOOLS, False, {}).fitted(lambda _: None)[
-        1
-    ]
+    template = KNOWN_MODELS[2].tool_template[1].read_text()
+    text = Rendering(template, messages, TOOLS, False, {}).fitted(lambda _: None)[1]
     turns = re.findall(r"<\|im_start\|>(\w+)\n(.*?)(?:<\|im_end\|>\n|$)", text, re.DOTALL)
     assert [role for role, _ in turns] == ["system", "user", "assistant", "user", "assistant"]
     assert json.loads(re.search("<tools>(.*)</tools>", turns[0][1])[1]) == TOOLS

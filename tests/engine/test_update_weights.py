@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jspec import LLM, JspecError, SamplingParams, functional
+from jspec.api.llm import engine_of
 from jspec.checkpoints.names import EMBEDDING, LM_HEAD
 from jspec.checkpoints.tensors import Given
-from jspec.checkpoints.updates import updated
-from jspec.engine.llm import engine_of
+from jspec.loading.updates import updated
 from tests import quantizers, tiny, tiny_hybrid, tiny_vision
 from tests.conftest import made_once
 from tests.helpers import compilations, tiered, transformers_model, variant

@@ -10,12 +10,13 @@ import pytest
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jspec.models.config import ExpertsConfig
-from jspec.models.experts import Experts
-from jspec.models.kernels import Kernels
-from jspec.models.layers import Linear, Mlp, RMSNorm
-from jspec.models.matrices import Dense, Quantized
-from jspec.models.meshes import MODEL
+from jspec.layers.config import ExpertsConfig
+from jspec.layers.experts import Experts
+from jspec.layers.linear import RMSNorm
+from jspec.ops.experts import Stacks
+from jspec.ops.kernels import Kernels
+from jspec.ops.matrices import Dense, Quantized
+from jspec.ops.meshes import MODEL
 from pallas_kernels.products import FP8
 from tests.helpers import scratch_bytes, tiered
 
@@ -47,9 +48,9 @@ def weight(kind, *shape, dtype="bfloat16"):
 
 
 def mixture(kind, dtype="bfloat16", sharded=False):
-    config = ExpertsConfig(EXPERTS, 2, 128, (0,), sigmoid=False, normed=True)
-    gate_up = Linear([weight(kind, EXPERTS, 256, WIDTH, dtype=dtype)])
-    stack = Mlp(gate_up, Linear([weight(kind, EXPERTS, WIDTH, 128, dtype=dtype)]))
+    config = ExpertsConfig(EXPERTS, 2, 128, sigmoid=False, normed=True)
+    gate_up = (weight(kind, EXPERTS, 256, WIDTH, dtype=dtype),)
+    stack = Stacks(gate_up, (weight(kind, EXPERTS, WIDTH, 128, dtype=dtype),))
     router = weight("plain", EXPERTS, WIDTH, dtype="float32")
     return Experts(config, RMSNorm(np.ones(WIDTH, "f4"), 1e-6), router, None, stack, sharded)
 

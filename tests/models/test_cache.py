@@ -6,15 +6,26 @@ import numpy as np
 import pytest
 
 from jspec.drafters.tree import lineage
-from jspec.models.buffers import stored_type
-from jspec.models.cache import PAGE_SIZE, KVCache, Placement, consecutive_pages
-from jspec.models.config import HeadShape
-from jspec.models.kernels import Kernels
+from jspec.ops.attention import PAGE_SIZE, Heads, HeadShape, Rope, Rotary, join_heads, move_entries
+from jspec.ops.buffers import stored_type
+from jspec.ops.kernels import Kernels
+from jspec.stores.base import Placement, consecutive_pages
+from jspec.stores.pages import KVCache
 from pallas_kernels.attention import xla
 from tests.helpers import scratch_bytes, tiered
 
 PARENTS = [-1, 0, 0, 2, 1, 3]
 STARTS = [253, 532]
+
+
+def attend(cache, layer, at, window, q, k, v):
+    """Take scaled queries `[B, N, G, T, D]`, and keys and values `[B, N, T, D]`, without RoPE."""
+    rows, heads, group, count, dim = q.shape
+    qkv = jnp.concatenate([q.reshape(rows, -1, count, dim) * dim**0.5, k, v], axis=1)
+    shape = HeadShape(heads * group, heads, dim)
+    given = Heads(join_heads(qkv), Rotary.at(at.positions, Rope()), shape)
+    mixed, cache = cache.attend_heads(layer, at, window, given)
+    return jnp.moveaxis(mixed.reshape(rows, count, heads, group, dim), 1, 3), cache
 
 
 def expected(context, q, k, v, window):
@@ -44,7 +55,7 @@ def test_a_tree_sees_the_text_and_its_ancestors(window):
     @jax.jit
     def run(cache):
         at = Placement.tree(jnp.array(tables), jnp.array(STARTS), lineage(jnp.array([PARENTS] * 2)))
-        return cache.attend(1, at, window, q, k, v)
+        return attend(cache, 1, at, window, q, k, v)
 
     mixed, after = run(KVCache(pages, layers=2))
     context = pages[1::2][tables].reshape(2, -1, 4, 8)
@@ -58,7 +69,7 @@ def test_a_tree_sees_the_text_and_its_ancestors(window):
 def test_a_nan_reaches_only_the_tokens_that_see_it(monkeypatch, attention, broken):
     """The TPU's kernel adds its mask, so its cache encodes a NaN in another way."""
     monkeypatch.setattr(
-        "jspec.models.cache.paged_attention", lambda *x, window, **_: xla.attend(*x, window, "cpu")
+        "jspec.ops.attention.paged_attention", lambda *x, window, **_: xla.attend(*x, window, "cpu")
     )
     q = jnp.ones((1, 1, 1, 6, 8))
     k, v = (q[0].at[:, :, 2, 0].set(jnp.nan if x == broken else 1) for x in ("keys", "values"))
@@ -67,9 +78,9 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(monkeypatch, attention, broke
     @jax.jit
     def run(cache):
         at = Placement.tree(tables, jnp.array([0]), lineage(jnp.array([PARENTS])))
-        mixed, cache = cache.attend(0, at, None, q, k, v)
+        mixed, cache = attend(cache, 0, at, None, q, k, v)
         after = Placement.chain(tables, jnp.array([1]), 1)  # The entry is now stale.
-        return mixed, *cache.attend(0, after, None, one, one[0], one[0])
+        return mixed, *attend(cache, 0, after, None, one, one[0], one[0])
 
     with Kernels("cpu", attention).in_use():
         mixed, later, cache = run(KVCache.empty(HeadShape(1, 1, 8), 1, 2, jnp.float32))
@@ -97,13 +108,13 @@ def test_heads_are_folded_into_what_the_tpus_kernel_takes(heads, dim, dtype, sto
     q = rng.standard_normal((1, heads, 3, 5, dim), np.float32) * dim**-0.5
     k, v = rng.standard_normal((2, 1, heads, 5, dim), np.float32)
 
-    def attend():
+    def run():
         cache = KVCache.empty(HeadShape(3 * heads, heads, dim), 1, 2, dtype)
-        return cache.attend(0, Placement.chain(jnp.array([[1]]), jnp.array([0]), 5), None, q, k, v)
+        return attend(cache, 0, Placement.chain(jnp.array([[1]]), jnp.array([0]), 5), None, q, k, v)
 
     with Kernels("tpu", "tpu", interpret=True).in_use():
-        assert "pure_callback" in str(jax.make_jaxpr(attend)())  # It stands for the kernel.
-        mixed, cache = jax.jit(attend)()
+        assert "pure_callback" in str(jax.make_jaxpr(run)())  # It stands for the kernel.
+        mixed, cache = jax.jit(run)()
     weights = np.exp(np.einsum("bngtd,bnsd->bngts", q, k)) * np.tri(5)
     right = np.einsum("bngts,bnsd->bngtd", weights / weights.sum(-1, keepdims=True), v)
     np.testing.assert_allclose(mixed, right, atol=1e-5 if dtype == "float32" else 4e-2)
@@ -113,7 +124,7 @@ def test_heads_are_folded_into_what_the_tpus_kernel_takes(heads, dim, dtype, sto
 def test_an_idle_row_and_tokens_past_a_rows_pages_write_only_the_null_page():
     cache, new = KVCache(jnp.zeros((3, PAGE_SIZE, 2, 8)), layers=1), jnp.ones((2, 1, 4, 8))
     at = Placement.chain(jnp.array([[2], [0]]), jnp.array([PAGE_SIZE - 1, 3]), 4)
-    _, after = jax.jit(KVCache.attend)(cache, 0, at, None, new[:, :, None], new, new)
+    _, after = jax.jit(attend)(cache, 0, at, None, new[:, :, None], new, new)
     assert after.pages.any(axis=(2, 3)).sum(axis=1)[1:].tolist() == [0, 1]
 
 
@@ -125,9 +136,10 @@ def test_scratch_memory_does_not_grow_with_the_cache(count):
     def step(carry, index):
         cache, x = carry
         at = Placement.chain(tables, jnp.full(1, index), count)
-        mixed, cache = cache.attend(index % 2, at, None, x[:, :, None], x, x)
+        mixed, cache = attend(cache, index % 2, at, None, x[:, :, None], x, x)
         path = at.cache_indices + (mixed.sum() > 0)  # As in a round, it follows from the pass.
-        return cache.moved(tables, path, at.cache_indices), mixed[:, :, 0]
+        pages = move_entries(cache.pages, 2, tables, path, at.cache_indices)
+        return KVCache(pages, layers=2), mixed[:, :, 0]
 
     cache = KVCache(jnp.zeros((2 * pages, PAGE_SIZE, 8, 64), stored_type(jnp.bfloat16)), layers=2)
     assert scratch_bytes(step, (cache, jnp.ones((1, 4, count, 64)))) < cache.pages.nbytes / 16

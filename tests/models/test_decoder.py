@@ -8,12 +8,12 @@ from zeros import Zeros
 
 from jspec import LLM, SamplingParams
 from jspec.checkpoints.builder import Builder
-from jspec.checkpoints.config import decoder_config
-from jspec.checkpoints.decoder import build_decoder
-from jspec.checkpoints.verifier import Checkpoint
-from jspec.models import buffers
-from jspec.models.cache import Placement
-from jspec.models.products import lookup, project
+from jspec.families import decoder_config
+from jspec.families.checkpoint import Checkpoint
+from jspec.families.common.assembly import build_decoder
+from jspec.ops import buffers
+from jspec.ops.products import lookup, project
+from jspec.stores.base import Placement
 from tests import tiny
 from tests.helpers import (
     assert_bfloat16_logits,

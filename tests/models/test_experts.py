@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from jspec import JspecError
-from jspec.checkpoints.verifier import Checkpoint
-from jspec.models.config import ExpertsConfig
-from jspec.models.experts import TILE, Experts
-from jspec.models.layers import Linear, Mlp, RMSNorm
-from jspec.models.matrices import Dense, Quantized, to_int8
+from jspec.families.checkpoint import Checkpoint
+from jspec.layers.config import ExpertsConfig
+from jspec.layers.experts import Experts
+from jspec.layers.linear import Linear, Mlp, RMSNorm
+from jspec.ops.experts import TILE, Stacks
+from jspec.ops.matrices import Dense, Quantized, to_int8
 from tests import quantizers, tiny
 from tests.helpers import model_logits, scratch_bytes, tiered, transformers_model
 from tests.models.test_decoder import save_with_transformers
@@ -21,13 +22,13 @@ def mixture(count, width, store, bias):
 
     def stack(rows):
         weights = jnp.asarray(rng.normal(0, width**-0.5, (count, rows, width)), jnp.float32)
-        return Linear([jax.vmap(store)(weights)])
+        return (jax.vmap(store)(weights),)
 
-    config = ExpertsConfig(count, 2, width, (0,), sigmoid=True, normed=True)
+    config = ExpertsConfig(count, 2, width, sigmoid=True, normed=True)
     router = Dense(jnp.asarray(rng.normal(0, width**-0.5, (count, width)), jnp.float32))
     norm = RMSNorm(jnp.ones(width), 1e-6)
     return Experts(
-        config, norm, router, jnp.asarray(bias), Mlp(stack(2 * width), stack(width)), False
+        config, norm, router, jnp.asarray(bias), Stacks(stack(2 * width), stack(width)), False
     )
 
 
@@ -37,7 +38,7 @@ def test_only_chosen_experts_run_however_many_tokens_choose_them():
     )  # All choose the first, and none two others.
     x = np.random.default_rng(1).normal(size=(2 * TILE + 5, 8)).astype(np.float32)
     chosen, weights = layer._route(layer.norm(x))
-    every = jax.vmap(lambda expert: expert(layer.norm(x)))(layer.experts)
+    every = jax.vmap(lambda expert: Mlp(*map(Linear, expert))(layer.norm(x)))(layer.experts)
     expected = x + (every[chosen, np.arange(len(x))[:, None]] * weights[..., None]).sum(1)
     layer.experts = jax.tree.map(lambda w: w.at[jnp.array([1, 4])].set(jnp.nan), layer.experts)
     np.testing.assert_allclose(jax.jit(lambda f: f(x))(layer), expected, atol=1e-5)
@@ -82,7 +83,7 @@ def test_quantized_experts_match_transformers_and_stay_quantized(tmp_path, famil
     expected = transformers_model(twin)(torch.tensor(ids)).logits
     np.testing.assert_allclose(model_logits(decoder, ids), expected, atol=1e-4)
     experts = decoder.layers[-1].feed_forward.experts
-    assert all(x.codes.itemsize == 1 for x in (*experts.gate_up.matrices, *experts.down.matrices))
+    assert all(x.codes.itemsize == 1 for x in (*experts.gate_up, *experts.down))
 
 
 @pytest.mark.oracle

@@ -10,12 +10,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.checkpoints.verifier import Checkpoint
+from jspec.api.llm import engine_of
 from jspec.cli.main import run
-from jspec.engine.dtypes import for_this_device
-from jspec.engine.llm import engine_of
-from jspec.models.layers import Linear
-from jspec.models.matrices import Dense, Groups, Quantized, to_int8
+from jspec.families.checkpoint import Checkpoint
+from jspec.layers.linear import Linear
+from jspec.loading.device import for_this_device
+from jspec.ops.matrices import Dense, Groups, Quantized, to_int8
 from pallas_kernels.backends import warn_once
 from tests import quantizers, tiny
 from tests.helpers import model_logits, tiered, train_arguments

@@ -9,12 +9,11 @@ import pytest
 from PIL import Image
 
 from jspec import LLM, JspecError, SamplingParams, functional
-from jspec.checkpoints.verifier import Checkpoint
+from jspec.api.llm import engine_of
 from jspec.cli.main import run
 from jspec.decoding import programs
-from jspec.engine.llm import engine_of
-from jspec.models.cache import Placement, consecutive_pages
-from jspec.models.recurrent import StatePool
+from jspec.families.checkpoint import Checkpoint
+from jspec.stores.base import Placement, consecutive_pages
 from tests import quantizers, tiny, tiny_hybrid
 from tests.conftest import made_once
 from tests.helpers import (
@@ -207,8 +206,9 @@ def test_a_nan_reaches_only_the_tokens_after_it(folder):
 def test_no_program_copies_the_pool_of_states(llm):
     engine = engine_of(llm)
     model, weights = programs.ModelDef.of(engine.models)
-    pool = jax.eval_shape(lambda: StatePool.empty(engine.models.verifier.config.recurrent, 8192))
-    state = programs.empty.eval_shape(model, weights, 4, 64, 9)._replace(recurrent=pool)
+    with engine.models.verifier.kernels.in_use():
+        pool, _ = cache = jax.eval_shape(lambda: engine.models.verifier.empty_cache(9, 8192))
+    state = programs.empty.eval_shape(model, weights, 4, 64, 9)._replace(cache=cache)
     batch = programs.Batch(np.zeros((1, 4), np.int32), np.zeros((1, 4, 4), np.int32))
     calls = [
         programs.rounds.lower(model, weights, state, batch, np.ones(1, np.int32), engine.plan),
@@ -255,5 +255,5 @@ def test_the_single_draft_of_a_batch_gives_transformers_ids(llm, expected):
 
 
 def test_a_tree_is_refused(llm):
-    with pytest.raises(JspecError, match="Gated DeltaNet layers can verify a chain"):
+    with pytest.raises(JspecError, match="Recurrent layers can verify a chain"):
         with_tree(llm).generate([1, 2], GREEDY)

@@ -5,8 +5,8 @@ import pytest
 from scipy.linalg import hadamard
 
 from jspec import LLM, JspecError
-from jspec.engine.llm import engine_of
-from jspec.models.matrices import Dense, Quantized, rotate, to_int8
+from jspec.api.llm import engine_of
+from jspec.ops.matrices import Dense, Quantized, rotate, to_int8
 from tests import tiny
 from tests.helpers import model_logits, scratch_bytes
 

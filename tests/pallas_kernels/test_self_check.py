@@ -12,8 +12,8 @@ import pytest
 import pallas_kernels as pk
 from jspec import LLM, JspecError
 from jspec.cli.main import run
-from jspec.engine import choices
-from jspec.models.kernels import Kernels
+from jspec.loading import kernel_choice
+from jspec.ops.kernels import Kernels
 from pallas_kernels import backends, gpu, self_check, tpu, verdicts, xla
 from pallas_kernels.cases import Case
 from tests.helpers import tiered
@@ -108,11 +108,11 @@ def test_a_model_falls_back_too_but_an_explicit_choice_is_an_error(plant, model)
 
 def test_a_failure_on_another_host_counts_here(monkeypatch):
     monkeypatch.setattr(self_check, "first_problem", lambda *_: None)
-    assert choices.choose_kernels("auto") == ("tpu", Kernels("cpu", "tpu", "tpu"))
-    monkeypatch.setattr(choices, "in_any_process", lambda *_: True)
-    assert choices.choose_kernels("auto") == ("xla", Kernels("cpu"))
+    assert kernel_choice.choose_kernels("auto") == ("tpu", Kernels("cpu", "tpu", "tpu"))
+    monkeypatch.setattr(kernel_choice, "in_any_process", lambda *_: True)
+    assert kernel_choice.choose_kernels("auto") == ("xla", Kernels("cpu"))
     with pytest.raises(JspecError, match="another host"):
-        choices.choose_kernels("tpu")
+        kernel_choice.choose_kernels("tpu")
 
 
 @pytest.mark.parametrize("group", ["attention", "products"])
@@ -127,10 +127,10 @@ def test_a_models_kernels_fail_alone(monkeypatch, group, factor):
     monkeypatch.setattr(self_check, "cases_of", cases_of)
     verdicts.store("tpu", None)
     with pytest.warns(UserWarning, match=f"TPU {group} kernels failed .*a case: it is off"):
-        chosen = choices.choose_kernels("auto")
+        chosen = kernel_choice.choose_kernels("auto")
     assert chosen == ("tpu", replace(Kernels("cpu", "tpu", "tpu"), **{group: "xla"}))
     with pytest.raises(JspecError, match=group):
-        choices.choose_kernels("tpu")
+        kernel_choice.choose_kernels("tpu")
 
 
 def test_xla_and_interpreted_kernels_need_no_check(checks):

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 from round_memory import check_memory
 
+from jspec.api.llm import engine_of
 from jspec.decoding.state import empty_state
-from jspec.engine.llm import engine_of
 
 
 def check(llm, step, donate=True):

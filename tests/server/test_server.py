@@ -16,8 +16,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from jspec import LLM, SamplingParams
+from jspec.api.llm import engine_of
 from jspec.cli.main import run
-from jspec.engine.llm import engine_of
 from tests import tiny
 from tests.helpers import transformers_model
 from tests.server.conftest import BAN_POISON, KEY, OTHER_KEY, POISON, TOOL_TEMPLATE

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from jspec import JspecError, SamplingParams
-from jspec.checkpoints.verifier import Checkpoint
-from jspec.engine.llm import engine_of
+from jspec.api.llm import engine_of
+from jspec.families.checkpoint import Checkpoint
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import PromptReader
 from jspec.text.rendering import Rendering

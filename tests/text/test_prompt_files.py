@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jspec import JspecError, SamplingParams
-from jspec.engine.params import SETTINGS
+from jspec.api.params import SETTINGS
 from jspec.text import records
 from jspec.text.prompt_files import read_prompts
 

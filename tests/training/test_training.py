@@ -13,11 +13,11 @@ from filelock import FileLock
 from safetensors.numpy import load_file
 
 from jspec import LLM, SamplingParams
+from jspec.api.llm import engine_of
+from jspec.api.outputs import total
 from jspec.cli.main import run
 from jspec.drafters.unrolled import unroll
 from jspec.drafters.unrolled.steps import Borrowed
-from jspec.engine.llm import engine_of
-from jspec.engine.outputs import total
 from jspec.training import batches, losses
 from jspec.training.answers import AnswerStore
 from tests import tiny

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from jspec import LLM, SamplingParams
+from jspec.api.outputs import total
 from jspec.cli.main import run
-from jspec.engine.outputs import total
 from tests import tiny, tiny_vision
 from tests.helpers import blinded
 

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.checkpoints.verifier import Checkpoint
+from jspec.api.llm import engine_of
 from jspec.cli.main import run
-from jspec.engine.llm import engine_of
+from jspec.families.checkpoint import Checkpoint
 from jspec.text.prompts import PromptReader
 from tests import tiny, tiny_vision
 from tests.helpers import after_rounds, assert_no_page_is_held, compilations, tiered, variant
@@ -169,9 +169,9 @@ def test_pages_are_reused_only_for_the_same_image(folder, tmp_path):
 
 
 def test_an_image_that_changes_while_it_waits_fails_only_its_request(plain, tmp_path):
-    noise(40, 30).save(path := tmp_path / "a.png")
+    noise(41, 30).save(path := tmp_path / "a.png")
     stream = plain.stream(chat({"type": "image", "image": path}, "Hi"))
-    noise(40, 30).rotate(180).save(path)
+    noise(41, 30).rotate(180).save(path)
     (chunk,) = stream
     assert "changed while its request was waiting" in chunk.error
     assert_no_page_is_held(engine_of(plain))

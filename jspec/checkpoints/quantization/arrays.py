@@ -10,7 +10,7 @@ from jaxtyping import Float, Int, UInt8
 
 from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.errors import JspecError, check_int
-from jspec.models.matrices import Quantized
+from jspec.ops.matrices import Quantized
 
 FLOAT8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 SCALE_TYPES = (*FLOAT_TYPES, "float8_e8m0fnu")

@@ -13,7 +13,7 @@ from jspec.checkpoints.quantization import arrays
 from jspec.checkpoints.quantization.scheme import Scheme, Spellings, names_in_config
 from jspec.checkpoints.tensors import Tensors
 from jspec.errors import JspecError, check_choice, check_int, check_object, check_pattern, located
-from jspec.models.matrices import Quantized, Weight
+from jspec.ops.matrices import Quantized, Weight
 
 FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 STRATEGIES = ("tensor", "channel", "group", "block")

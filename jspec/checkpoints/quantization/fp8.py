@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jspec.checkpoints.quantization import arrays
 from jspec.checkpoints.quantization.scheme import Scheme
 from jspec.checkpoints.tensors import Tensors
-from jspec.models.matrices import Weight
+from jspec.ops.matrices import Weight
 
 
 class Fp8(Scheme):

@@ -11,7 +11,7 @@ from jspec.checkpoints.quantization import arrays
 from jspec.checkpoints.quantization.scheme import Scheme, Spellings, names_in_config
 from jspec.checkpoints.tensors import Tensors
 from jspec.errors import JspecError, check_choice, check_int, check_object, check_pattern, located
-from jspec.models.matrices import Weight
+from jspec.ops.matrices import Weight
 
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the position of each of eight outputs in a packed int32
 

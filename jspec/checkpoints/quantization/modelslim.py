@@ -15,7 +15,7 @@ from jspec.checkpoints.quantization.scheme import Scheme
 from jspec.checkpoints.tensors import Tensors
 from jspec.checkpoints.weight_files import list_file
 from jspec.errors import JspecError, check_choice, check_object
-from jspec.models.matrices import Weight
+from jspec.ops.matrices import Weight
 
 DESCRIPTION = "quant_model_description.json"
 KINDS = ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A16")

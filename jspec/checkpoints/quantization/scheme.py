@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.errors import JspecError
-from jspec.models.float16 import cast_weight
-from jspec.models.matrices import Dense, Weight, to_int8
+from jspec.ops.float16 import cast_weight
+from jspec.ops.matrices import Dense, Weight, to_int8
 
 # Static scales for activations and the KV cache, which jspec never uses.
 UNUSED_SCALE = re.compile(r".*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)")

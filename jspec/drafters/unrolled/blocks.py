@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from jspec.drafters.block import BlockHead
 from jspec.drafters.unrolled.steps import Borrowed, Examples, Step, ahead
-from jspec.models.attention import Heads, Rotary
-from jspec.models.block import BlockHead
-from jspec.models.products import product
+from jspec.ops.attention import Heads
+from jspec.ops.products import product
 
 
 def _attend(
@@ -55,7 +55,7 @@ def block_steps(
     x = borrowed.embedding.rows(head.tokens(anchors))
     x = lax.collapse(jnp.where(segments[..., None, None] > 0, x, 0), 1, 3)  # Masks let NaN through.
     for index, window in enumerate(config.windows):
-        heads = head.layers[index].attention.heads(context, Rotary.at(slots[None], config))
+        heads = head.layers[index].mixer.heads(context, head.rotary(slots[None]))
         seen = earlier if window is None else earlier & (positions[:, None] - slots < window)
         attend = partial(_attend, heads, seen, head.mask(index))
         x, _ = head.run_layer(index, x, positions[None], partial(Heads.attended, attend=attend))

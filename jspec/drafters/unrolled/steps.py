@@ -7,11 +7,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from jspec.drafters.block import BlockHead
+from jspec.drafters.eagle import Head
 from jspec.drafters.head import HeadDrafter
-from jspec.models.block import BlockHead
-from jspec.models.eagle import Head
-from jspec.models.layers import RMSNorm
-from jspec.models.matrices import Matrix
+from jspec.layers.linear import RMSNorm
+from jspec.ops.matrices import Matrix
 
 
 class Examples(NamedTuple):

@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
+from jspec.drafters.block import BlockHead
+from jspec.drafters.eagle import Head
 from jspec.drafters.unrolled.blocks import block_steps
 from jspec.drafters.unrolled.steps import Borrowed, Examples, Step, ahead
-from jspec.models.attention import Heads
-from jspec.models.block import BlockHead
-from jspec.models.eagle import Head
-from jspec.models.products import product
+from jspec.ops.attention import Heads
+from jspec.ops.products import product
 
 
 def _attend(

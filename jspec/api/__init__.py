@@ -1,0 +1,1 @@
+"""What users call: `LLM`, its settings and its results."""

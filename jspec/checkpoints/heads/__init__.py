@@ -1,1 +1,0 @@
-"""EAGLE heads, in the checkpoint layouts that their training libraries save."""

@@ -1,0 +1,1 @@
+"""Drafters in the formats that their makers publish."""

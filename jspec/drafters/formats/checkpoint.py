@@ -1,0 +1,131 @@
+"""Loading a drafter from its own files. It never sees the verifier's quantization."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from jspec.checkpoints.adapter import locate_with_adapter
+from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.hub import Source, read_json
+from jspec.checkpoints.names import MTP, VISUAL
+from jspec.checkpoints.quantization.choice import choose_scheme
+from jspec.checkpoints.shards import Shards
+from jspec.checkpoints.tensors import Tensors
+from jspec.drafters.base import Drafter
+from jspec.drafters.config import HeadConfig
+from jspec.drafters.draft_model import ModelDrafter
+from jspec.drafters.formats import layouts
+from jspec.drafters.formats.build import borrows, build_drafter, draft_rows
+from jspec.drafters.formats.config import head_config
+from jspec.drafters.formats.overrides import Readings, check_overrides, open_readings
+from jspec.drafters.head import HeadDrafter
+from jspec.errors import JspecError, located
+from jspec.families import model_config
+from jspec.families.checkpoint import model_tensors, with_adapter
+from jspec.families.common.assembly import build_decoder
+from jspec.layers.config import DecoderConfig
+from jspec.layers.decoder import Decoder
+from jspec.ops.matrices import Unrotated
+
+BORROWABLE = {"embed_tokens": "embedding", "lm_head": "lm_head"}
+MASK_FILE = "mask_embedding.pt"  # In vLLM it replaces the mask token's embedding.
+
+
+class DrafterCheckpoint:
+    """A head or a draft model, checked against the verifier's config before any weight is read."""
+
+    readings: Sequence[Readings] = ()  # of each setting that the head's config leaves open
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str] | Source,
+        verifier: DecoderConfig,
+        quantization: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ):
+        self.source, self._adapter = locate_with_adapter(name, "drafter")
+        self.quantization, self.overrides = quantization, dict(overrides or {})
+        self._verifier = verifier
+        where = str(self.source.config_file)
+        raw = read_json(self.source.config_file)
+        with located(where):
+            layouts.refuse_other_algorithms(raw)
+        spellings = partial(layouts.spellings, verifier_depth=verifier.num_layers)
+        self.scheme = choose_scheme(self.source, quantization, spellings)
+        tensors = Tensors.of(self.source)
+        tensors.discard_under(MTP)  # A whole model may have them.
+        with located(str(self.source.folder)):
+            self.layout = layouts.find_layout(raw, tensors)
+        check_overrides(self.overrides, self.layout, verifier.num_layers)
+        self.config: HeadConfig | DecoderConfig
+        self.assumed: list[str] = []
+        self.made_for = raw.get("jspec_verifier_digest")
+        with located(where):
+            if self.layout is layouts.HeadLayout.MODEL:
+                self.config = with_adapter(model_config(raw), self._adapter)
+                if not self.config.paged:
+                    raise JspecError(
+                        "A model with Gated DeltaNet layers cannot be a draft model; use the "
+                        'model\'s own head (drafter="mtp"), a block head, or "ngram".'
+                    )
+                return
+            if self._adapter:
+                raise JspecError("An adapter beside a head is not supported; merge it first.")
+            tensors.rename(layouts.common_name)
+            config, self.assumed = head_config(raw, self.layout, verifier, tensors, overrides)
+        if config.block and (self.source.folder / MASK_FILE).exists():
+            raise JspecError(f"A head with its own {MASK_FILE} is not supported.")
+        self.readings = open_readings(raw, self.layout, config, verifier.num_layers, self.overrides)
+        self.config, builder = config, Builder(tensors, "float32")
+        self._borrowed = [module for module in BORROWABLE if borrows(config, builder, module)]
+        self.assumed += [f"{x} is absent: the model's {BORROWABLE[x]}" for x in self._borrowed]
+
+    @property
+    def open_settings(self) -> list[str]:
+        return [key for group in self.readings for key in group[0]]
+
+    def with_overrides(self, overrides: Mapping[str, Any]) -> "DrafterCheckpoint":
+        """Return the same head, with these overrides in the place of its own."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # shown already
+            return DrafterCheckpoint(self.source, self._verifier, self.quantization, overrides)
+
+    def with_reading(self, reading: Mapping[str, Any]) -> "DrafterCheckpoint":
+        return self.with_overrides({**reading, **self.overrides}) if reading else self
+
+    def load(self, verifier: Decoder) -> Drafter:
+        builder = partial(
+            Builder, dtype=verifier.dtype, scheme=self.scheme, shards=Shards(verifier.mesh)
+        )
+        if isinstance(self.config, DecoderConfig):
+            tensors = model_tensors(self.source, self._adapter, self.config)
+            # It drafts from text.
+            tensors.discard_under(VISUAL, MTP)
+            with (own := builder(tensors)).building("Loading the drafter"):
+                return ModelDrafter(build_decoder(self.config, own), verifier.config.vocab_size)
+        unrotate = self.needs_unrotating(verifier.digest(), verifier.rotation is not None)
+        tensors = Tensors.of(self.source)
+        tensors.rename(layouts.common_name)
+        with (own := builder(tensors)).building("Loading the drafter"):
+            return build_drafter(self.config, own, verifier, unrotate)
+
+    def refresh_lm_head(self, head: HeadDrafter, verifier: Decoder) -> None:
+        """Copy its rows again, if the head has a copy of some rows of the verifier's `lm_head`."""
+        if "lm_head" in self._borrowed and len(head.token_ids) < head.vocab_size:
+            table = verifier.lm_head
+            if head.rotation is not None:
+                table = Unrotated(verifier.embedding, head.rotation)
+            head.lm_head = draft_rows(table, head.token_ids[...], self.scheme)
+
+    def needs_unrotating(self, verifier_digest: str, rotated: bool) -> bool:
+        """Return whether QuaRot must be undone for this head. Warn if it is for other weights."""
+        if self.made_for == verifier_digest:
+            return False
+        if self.made_for and not rotated:  # A fine-tune may still gain from it.
+            warnings.warn(
+                f"The head in {self.source.folder} was trained for another model of this shape; "
+                "expect lower acceptance.",
+                stacklevel=2,
+            )
+        return rotated

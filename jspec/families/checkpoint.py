@@ -1,0 +1,163 @@
+"""Loading a language model: the verifier, or a smaller one that drafts for it."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from jspec.checkpoints.adapter import Adapter, locate_with_adapter
+from jspec.checkpoints.builder import Builder, Locations, by_leaf
+from jspec.checkpoints.generation import end_token_ids, sampling_settings
+from jspec.checkpoints.hub import GENERATION_CONFIG, Source, read_json
+from jspec.checkpoints.names import MTP, drop_tied_copy, with_common_names
+from jspec.checkpoints.quantization.choice import choose_scheme
+from jspec.checkpoints.quantization.modelslim import read_rotation
+from jspec.checkpoints.quantization.scheme import Int8AtLoad, Scheme
+from jspec.checkpoints.shards import Shards
+from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
+from jspec.checkpoints.weight_files import list_adapter, list_tensors
+from jspec.errors import check_choice, located
+from jspec.families import family_of, model_config
+from jspec.families.common.assembly import build_decoder, build_part
+from jspec.families.common.vision import Vision
+from jspec.layers.config import DecoderConfig
+from jspec.layers.decoder import Decoder, digest
+
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A verifier's files, with the small ones read."""
+
+    source: Source  # of the whole weights
+    config: DecoderConfig
+    vision: Vision | None
+    scheme: Scheme
+    named_dtype: str | None  # by the caller, or else by the config
+    adapter: Adapter | None = None
+    half: str = "bfloat16"  # the type in which a model of 16 bits runs
+
+    @classmethod
+    def open(
+        cls,
+        model: str | os.PathLike[str],
+        dtype: str = "auto",
+        quantization: str | None = None,
+        revision: str | None = None,
+        max_model_len: int | None = None,
+    ) -> "Checkpoint":
+        """Dynamic RoPE is scaled for `max_model_len`."""
+        check_choice("dtype", dtype, DTYPES)
+        source, adapter = locate_with_adapter(model, "model", revision)
+        raw = read_json(source.config_file)
+        with located(str(source.config_file)):
+            config = model_config(raw, max_model_len)
+            read_vision = family_of(config.family).vision
+            vision = read_vision(raw) if read_vision else None
+        written = (x.get(key) for x in (raw, raw.get("text_config") or {}) for key in DTYPE_KEYS)
+        named = next((x for x in (dtype, *written) if x in FLOAT_TYPES), None)
+        scheme = choose_scheme(source, quantization)
+        config = with_adapter(config, adapter, max_model_len)
+        half = "float16" if dtype == "float16" else "bfloat16"
+        return cls(source, config, vision, scheme, named, adapter, half)
+
+    @property
+    def sources(self) -> list[Source]:
+        """An adapter's own tokenizer and settings come before its base's."""
+        return [self.adapter.source, self.source] if self.adapter else [self.source]
+
+    def file(self, name: str) -> Path:
+        paths = [source.folder / name for source in self.sources]
+        return next((path for path in paths if path.exists()), paths[-1])
+
+    @cached_property
+    def end_token_ids(self) -> frozenset[int]:
+        names = (GENERATION_CONFIG, "config.json")
+        paths = [source.folder / name for name in names for source in self.sources]
+        return end_token_ids(paths, self.config.vocab_size)
+
+    @cached_property
+    def sampling(self) -> dict[str, Any]:
+        return sampling_settings(self.file(GENERATION_CONFIG))
+
+    @cached_property
+    def dtype(self) -> str:
+        """The type of products. Where nothing names one, this downloads the weights to see."""
+        stored = self.named_dtype or Tensors.of(self.source).main_float_type()
+        return self.half if stored in ("bfloat16", "float16") else "float32"
+
+    def files(self) -> list[Path]:
+        """Return every file that the model's answers depend on. This downloads the weights."""
+        stored = list(list_tensors(self.source)[0].values())
+        stored += list_adapter(self.adapter.source)[0].values() if self.adapter else []
+        return [x.path for x in stored] + [x for own in self.sources for x in own.small_files()]
+
+    def tensors(self) -> Tensors:
+        """Return the tensors in the files, with common names and with any adapter merged."""
+        return model_tensors(self.source, self.adapter, self.config)
+
+    def weights_digest(self) -> str:
+        """Hash a few rows of attention, to tell apart fine-tunes that did not train the norms.
+
+        They come from the files, since a model in float16 has rounded its smallest weights.
+        """
+        config = self.config
+        attending = list(config.attention_layers)
+
+        def first_rows(index: int) -> list[Array]:
+            builder = Builder(self.tensors(), jnp.bfloat16, self.scheme)
+            built = build_part(config.layers[index].mixer, builder, f"model.layers.{index}", config)
+            return [x.matrices[0].rows(jnp.zeros(1, int)) for x in (built.qkv, built.out)]
+
+        return digest([*first_rows(attending[0]), *first_rows(attending[-1])])
+
+    def load(self, mesh: Mesh | None = None, tensors: Tensors | None = None) -> Decoder:
+        """Read the files, or else `tensors` that have common names."""
+        return self.load_with_locations(mesh, tensors)[0]
+
+    def load_with_locations(
+        self, mesh: Mesh | None = None, tensors: Tensors | None = None
+    ) -> tuple[Decoder, Locations]:
+        if tensors is None:
+            tensors = self.tensors()
+            if self.config.tied_head:
+                drop_tied_copy(tensors)
+        tensors.discard_under(MTP)  # The drafter reads these.
+        builder = Builder(tensors, self.dtype, self.scheme, Shards(mesh))
+        rotation = read_rotation(self.source, self.config.hidden_size)
+        with builder.building("Loading the model"):
+            decoder = build_decoder(self.config, builder)
+            if self.vision is not None:  # It runs once for each image, so int8 would gain little.
+                builder.scheme = Scheme() if isinstance(self.scheme, Int8AtLoad) else self.scheme
+                decoder.vision = self.vision.build(builder, self.config.hidden_size)
+        decoder.mesh = mesh
+        decoder.rotation = builder.shards.place(rotation)
+        return decoder, by_leaf(builder.locations, decoder)
+
+
+def with_adapter(
+    config: DecoderConfig, adapter: Adapter | None, length: int | None = None
+) -> DecoderConfig:
+    """Return the base's config, or the adapter's own, with a vocabulary that may be resized."""
+    if adapter is None:
+        return config
+    vocab_size = adapter.vocab_size(family_of(config.family).naming) or config.vocab_size
+    if (path := adapter.source.config_file).exists():
+        with located(str(path)):
+            config = replace(model_config(read_json(path), length), tied_head=config.tied_head)
+    return replace(config, vocab_size=vocab_size)
+
+
+def model_tensors(source: Source, adapter: Adapter | None, config: DecoderConfig) -> Tensors:
+    naming = family_of(config.family).naming
+    tensors = with_common_names(Tensors.of(source), naming, config.tied_head)
+    if adapter:
+        adapter.merge_into(tensors, naming, config.tied_head)
+    return tensors

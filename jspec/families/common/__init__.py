@@ -1,0 +1,1 @@
+"""What families share: reading a config, and assembling layers from tensors."""

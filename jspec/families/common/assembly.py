@@ -1,0 +1,158 @@
+"""Building a decoder from its config, and from tensors that have Llama's names.
+
+A family with a kind of layer of its own registers that layer's config with `build_part`.
+"""
+
+from dataclasses import replace
+from functools import singledispatch
+from itertools import product
+from typing import Any
+
+import jax
+import numpy as np
+
+from jspec.checkpoints.builder import Builder, Locations, by_leaf
+from jspec.checkpoints.shards import Shards, channels, check_alike
+from jspec.errors import JspecError
+from jspec.layers.attention import Attention, HeadNorms, WholeNorms
+from jspec.layers.config import (
+    AttentionConfig,
+    DecoderConfig,
+    ExpertsConfig,
+    LayerConfig,
+    MlpConfig,
+)
+from jspec.layers.decoder import Decoder, DecoderLayer
+from jspec.layers.experts import Experts, SharedExpert
+from jspec.layers.linear import FeedForward, RMSNorm
+from jspec.ops.attention import HeadShape
+from jspec.ops.experts import Stacks
+
+
+def has_own_head(config: DecoderConfig, builder: Builder) -> bool:
+    """A stored `lm_head` is used even where the config ties it to the embedding."""
+    return not config.tied_head or builder.has_matrix("lm_head")
+
+
+def build_decoder(config: DecoderConfig, builder: Builder) -> Decoder:
+    # The two largest matrices come first, while there is room for their passing copies.
+    shape = (config.vocab_size, config.hidden_size)
+    own_head = has_own_head(config, builder)
+    embedding = builder.table("model.embed_tokens", *shape, multiplied=config.tied_head)
+    head = builder.table("lm_head", *shape) if own_head else None
+    layers = build_layers(config, builder, "model.layers")
+    return Decoder(config, embedding, layers, stream_norm(builder, "model.norm", config), head)
+
+
+def build_layers(config: DecoderConfig, builder: Builder, prefix: str, first: int = 0) -> list[Any]:
+    layers = list(enumerate(config.layers))[first:]
+    return [build_part(layer, builder, f"{prefix}.{index}", config) for index, layer in layers]
+
+
+def stream_norm(builder: Builder, name: str, model: DecoderConfig) -> RMSNorm:
+    """Read a norm of the residual stream."""
+    return builder.norm(name, model.hidden_size, model.norm_eps, model.norm_offset)
+
+
+@singledispatch
+def build_part(config: object, builder: Builder, layer: str, model: DecoderConfig) -> Any:
+    """Build a layer or a part of one, by the type of its config. `layer` starts its names."""
+    raise TypeError(f"Nothing builds a {type(config).__name__}.")
+
+
+@build_part.register
+def _(config: LayerConfig, builder: Builder, layer: str, model: DecoderConfig) -> DecoderLayer:
+    return DecoderLayer(
+        stream_norm(builder, f"{layer}.input_layernorm", model),
+        build_part(config.mixer, builder, layer, model),
+        build_part(config.feed_forward, builder, layer, model),
+    )
+
+
+@build_part.register(AttentionConfig)
+def build_attention(
+    config: AttentionConfig, builder: Builder, layer: str, model: DecoderConfig, inputs: int = 0
+) -> Attention:
+    """Each shard gets some of the heads. `inputs` is by default the model's width."""
+    name = f"{layer}.self_attn"
+    queries, keys, dim = config.heads
+    query_heads, key_heads = builder.shards.heads(queries, keys)
+    of_q = channels(query_heads, dim)
+    of_k = channels(key_heads, dim)
+    query_dim = 2 * dim if config.gated else dim
+    sizes = {f"{name}.q_proj": queries * query_dim}
+    sizes |= {f"{name}.{x}_proj": keys * dim for x in "kv"}
+    picks = dict(zip(sizes, (channels(query_heads, query_dim), of_k, of_k), strict=True))
+    width = model.hidden_size
+    qkv = builder.linear(sizes, inputs or width, config.qkv_bias, picks)
+    out = builder.row_parallel(f"{name}.o_proj", width, queries * dim, config.out_bias, of_q, dim)
+    norms: HeadNorms | WholeNorms | None = None
+    of_norms = {f"{name}.q_norm": of_q, f"{name}.k_norm": of_k}
+    if config.qk_norms == "head":
+        norms = HeadNorms(
+            *(builder.norm(x, dim, model.norm_eps, model.norm_offset) for x in of_norms)
+        )
+    elif config.qk_norms == "whole":
+        scales = [
+            builder.vectors({f"{x}.weight": int(y.max()) + 1}, [y]) for x, y in of_norms.items()
+        ]
+        counts = tuple(int((x >= 0).sum()) for x in of_norms.values())
+        norms = WholeNorms(scales, counts, model.norm_eps, sharded=builder.shards.count > 1)
+    local = HeadShape(query_heads.shape[1], key_heads.shape[1], dim)
+    return Attention(replace(config, heads=local), qkv, out, norms)
+
+
+@build_part.register
+def _(config: MlpConfig, builder: Builder, layer: str, model: DecoderConfig) -> FeedForward:
+    return FeedForward(
+        stream_norm(builder, f"{layer}.post_attention_layernorm", model),
+        builder.mlp(f"{layer}.mlp", model.hidden_size, config.width, config.bias),
+    )
+
+
+class _OnHost(Shards):
+    def place(self, tree: object, axis: int | None = None, rank: int = 2) -> object:
+        return tree
+
+
+@build_part.register
+def _(config: ExpertsConfig, builder: Builder, layer: str, model: DecoderConfig) -> Experts:
+    """Each shard gets some of the experts, whole."""
+    name = f"{layer}.mlp"
+    count = config.count
+    shards = builder.shards
+    width = model.hidden_size
+    if count % shards.count:
+        raise JspecError(f"{count} experts cannot be shared evenly by {shards.count} devices.")
+    inside: Locations = {}  # of one expert's tensors, by the end of their names. All are alike.
+
+    def read_one(number: int) -> Stacks:
+        on_host = Builder(builder.tensors, builder.dtype, builder.scheme, _OnHost())
+        prefix = f"{name}.experts.{number}"
+        mlp: Any = on_host.mlp(prefix, width, config.width, False)
+        expert = Stacks(mlp.gate_up.matrices, mlp.down.matrices)
+        for tensor, location in by_leaf(on_host.locations, expert).items():
+            inside[tensor.removeprefix(prefix)] = location
+        return expert
+
+    def read(numbers: range) -> Stacks:
+        return jax.tree.map(lambda *x: np.stack(x), *check_alike(list(map(read_one, numbers))))
+
+    router = builder.router(f"{name}.gate", count, width)
+    bias = builder.vectors({f"{name}.e_score_correction_bias": count}) if config.sigmoid else None
+    stacks = shards.stack(count, read)
+    arrays = jax.tree.leaves(stacks)
+    for number, (ending, location) in product(range(count), inside.items()):
+        builder.locations[f"{name}.experts.{number}{ending}"] = location._replace(
+            target=[arrays[index] for index in location.target], expert=number
+        )
+    if jax.process_count() > 1:  # Other processes read the rest.
+        builder.tensors.discard_under(f"{name}.experts.")
+    norm = stream_norm(builder, f"{layer}.post_attention_layernorm", model)
+    shared = None
+    if config.shared_width:
+        shared = SharedExpert(
+            builder.router(f"{name}.shared_expert_gate", 1, width),
+            builder.mlp(f"{name}.shared_expert", width, config.shared_width, False),
+        )
+    return Experts(config, norm, router, bias, stacks, shards.count > 1, shared)

@@ -1,0 +1,47 @@
+"""The published models that jspec brings something for: a head, a draft model or a template."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from jspec.layers.config import DecoderConfig
+
+HEADS = Path(__file__).parent.parent / "heads"
+
+
+class KnownModel(NamedTuple):
+    name: str
+    hidden_size: int
+    num_layers: int
+    vocab_size: int
+    digest: str  # `Decoder.digest`. A copy has another name, and a fine-tune the same shape.
+    head: Path | None = None
+    draft_model: str | None = None
+    # Words of its own chat template, which drops tools, and the one that it learned to call with
+    tool_template: tuple[str, Path] | None = None
+
+
+SMOLLM2_135M = KnownModel(
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    *(576, 30, 49152, "b1c3b88d13d30d19"),
+    head=HEADS / "smollm2-135m-instruct",
+)
+KNOWN_MODELS = [
+    SMOLLM2_135M,
+    KnownModel(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        *(960, 32, 49152, "da0b559bcdc1ca28"),
+        draft_model=SMOLLM2_135M.name,
+    ),
+    KnownModel(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        *(2048, 24, 49152, "4e7d9e31d02b3c5c"),
+        draft_model=SMOLLM2_135M.name,
+        tool_template=("named SmolLM", Path(__file__).with_name("smollm2_tools.jinja")),
+    ),
+]
+
+
+def shaped_like(config: DecoderConfig) -> KnownModel | None:
+    """Return the known model that this one is, or may be a fine-tune of."""
+    shape = (config.hidden_size, config.num_layers, config.vocab_size)
+    return next((known for known in KNOWN_MODELS if known[1:4] == shape), None)

@@ -1,0 +1,1 @@
+"""What layers remember between passes, and who holds it."""

@@ -1,0 +1,68 @@
+"""The paged cache of keys and values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import jax
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float
+
+from jspec.ops import buffers, kernels
+from jspec.ops.attention import (
+    Access,
+    Heads,
+    HeadShape,
+    Pages,
+    cached_attention,
+    empty_pages,
+    move_entries,
+)
+from jspec.ops.matrices import STATIC
+from jspec.stores.base import Accepted, Placement, Store
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KVCache(Store):
+    paged: ClassVar[bool] = True
+
+    pages: Pages
+    layers: int = field(metadata=STATIC)
+    # The CPU kernels order the values inside a page in their own way, and only they can read it.
+    cpp: bool = field(default=False, metadata=STATIC)
+
+    @classmethod
+    def empty(cls, heads: HeadShape, layers: int, count: int, dtype: DTypeLike) -> "KVCache":
+        return cls(empty_pages(heads, count * layers, dtype), layers, kernels.current().cpp)
+
+    def attend_heads(
+        self, layer: Array | int, at: Placement, window: int | None, heads: Heads
+    ) -> tuple[Float[Array, "B T Q"], "KVCache"]:
+        assert self.cpp == kernels.current().cpp, "Other kernels laid out these pages."
+        access = Access(self.layers, layer, at.cache_indices, at.within(window), at.live, window)
+        mixed, pages = cached_attention(self.pages, access, heads)
+        return mixed, replace(self, pages=pages)
+
+    def stored(self, layer: int, at: Placement, heads: Heads) -> "KVCache":
+        """Only store. XLA drops the unused attention, and a window of 1 costs a CPU little."""
+        return self.attend_heads(layer, at, 1, heads)[1]
+
+    def committed(self, at: Placement, pending: Sequence[None], accepted: Accepted) -> "KVCache":
+        """What lies past a row's length is masked, so only a tree's path has to move."""
+        if at.visible.mask is None:
+            return self
+        start, path, _ = accepted
+        moves = (at.visible.page_tables, start[:, None] + path, buffers.span(start, path.shape[1]))
+        return replace(self, pages=move_entries(self.pages, self.layers, *moves))
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    paged: ClassVar[bool] = True
+
+    heads: HeadShape
+
+    def empty(self, layers: int, pages: int, slots: int, dtype: DTypeLike) -> KVCache:
+        return KVCache.empty(self.heads, layers, pages, dtype)

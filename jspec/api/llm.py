@@ -63,6 +63,7 @@ class LLM:
         enable_prefix_caching: Reuse the cache of a prefix that an earlier request has read.
         kv_cache_memory_bytes: The size of the cache on each device. By default it holds
             `max_num_seqs` whole contexts, or as much as memory allows.
+        mm_processor_kwargs: Settings of the image processor, under transformers' names.
     """
 
     @explaining_keywords("LLM", SETTINGS)
@@ -86,6 +87,7 @@ class LLM:
         drafter_revision: str | None = None,
         enable_prefix_caching: bool = True,
         kv_cache_memory_bytes: int | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ):
         refuse_fork()
         self._engine = load_engine(
@@ -102,6 +104,7 @@ class LLM:
             quantization=quantization,
             mesh=choose_mesh(mesh, tensor_parallel_size),
             revision=revision,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         self._engine.report(announce)
 

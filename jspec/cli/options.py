@@ -49,6 +49,10 @@ ChatTemplateKwargs = Annotated[
     Option(metavar="JSON", help="""The template's variables: '{"enable_thinking": false}'."""),
 ]
 
+MmProcessorKwargs = Annotated[
+    str | None,
+    Option(metavar="JSON", help="""The image processor's settings: '{"max_pixels": 250000}'."""),
+]
 Temperature = Annotated[float | None, Option(help="0 is greedy.", rich_help_panel=FILTERS)]
 TopK = Annotated[
     int | None, Option(help="Keep this many tokens; 0 keeps all.", rich_help_panel=FILTERS)
@@ -113,6 +117,7 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "drafter_revision": (DrafterRevision, None),
     "enable_prefix_caching": (PrefixCaching, True),
     "kv_cache_memory_bytes": (CacheBytes, None),
+    "mm_processor_kwargs": (MmProcessorKwargs, None),
     "chat_template": (ChatTemplate, None),
     "chat_template_kwargs": (ChatTemplateKwargs, None),
     "temperature": (Temperature, None),
@@ -204,6 +209,7 @@ def load(context: Context, slots: int = 1) -> Engine:
         tensor_parallel_size=given.get("tensor_parallel_size"),
         drafter_overrides=overrides(given.get("drafter_overrides")),
         revision=given.get("revision"),
+        mm_processor_kwargs=image_options(context),
         drafter_revision=given.get("drafter_revision"),
         **{name: given[name].lower() for name in words if name in given},
         **{name: given[name] for name in CACHE if name in given},
@@ -214,6 +220,11 @@ def load(context: Context, slots: int = 1) -> Engine:
 def overrides(text: str | None) -> Mapping[str, Any]:
     given = _json("--drafter-overrides", text, '{"rope_theta": 500000}')
     return check_object("--drafter-overrides", given)
+
+
+def image_options(context: Context) -> Any:
+    given = context.params.get("mm_processor_kwargs")
+    return _json("--mm-processor-kwargs", given, '{"do_image_splitting": false}')
 
 
 def drafter_name(text: str) -> str | None:

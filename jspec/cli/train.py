@@ -14,7 +14,10 @@ from jspec.training.recipe import DRAFT_VOCAB_SIZE, Recipe
 
 
 @options.with_shared(
-    only=("model", "revision", "chat_template", "chat_template_kwargs", "dtype", "kernels")
+    only=(
+        *("model", "revision", "dtype", "kernels"),
+        *("chat_template", "chat_template_kwargs", "mm_processor_kwargs"),
+    )
 )
 def train(
     context: Context,
@@ -70,6 +73,15 @@ def train(
     model, dtype, revision = (context.params[x] for x in ("model", "dtype", "revision"))
     kernels = context.params["kernels"].lower()
     length = trainer.train(
-        model, read_prompts(prompts), out, recipe, dtype.lower(), start, revision, chat, kernels
+        model,
+        read_prompts(prompts),
+        out,
+        recipe,
+        dtype.lower(),
+        start,
+        revision,
+        chat,
+        kernels,
+        options.image_options(context),
     )
     print(printable(f"Saved the head in {out}; validation acceptance length {length:.2f}."))

@@ -1,6 +1,8 @@
 """From the arguments of `LLM` to an engine."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -38,6 +40,7 @@ def load_engine(
     quantization: str | None,
     mesh: Mesh | None,
     revision: str | None,
+    mm_processor_kwargs: Mapping[str, Any] | None,
 ) -> Engine:
     """All that can be checked is checked before the weights load, which may take minutes."""
     slots = DEFAULT_SLOTS if max_num_seqs is None else max_num_seqs
@@ -56,7 +59,7 @@ def load_engine(
     checkpoint, kernels = for_this_device(checkpoint, dtype, kernels)
     if not kernel_choice.start_kernels(kernels) or kernels == "cpu":  # Else they compile meanwhile.
         kernel_choice.choose_kernels(kernels, mesh)
-    reader = PromptReader(checkpoint)
+    reader = PromptReader(checkpoint, mm_processor_kwargs)
     drafter.check(checkpoint, reader.tokenizer)
     drafter.check_count(count, loaded=False)
     with use_mesh(mesh):

@@ -3,20 +3,20 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from jspec.checkpoints.hub import read_json
+from jspec.checkpoints.hub import locate, read_json
 from jspec.checkpoints.weight_files import WEIGHTS_FILE
 from jspec.checkpoints.writing import write_json, write_tensors
 from jspec.drafters.formats import new
-from jspec.drafters.formats.checkpoint import DrafterCheckpoint
 from jspec.drafters.formats.config import head_config
 from jspec.drafters.unrolled import unroll
 from jspec.drafters.unrolled.steps import Borrowed, Examples
@@ -59,6 +59,7 @@ def train(
     revision: str | None = None,
     chat: ChatOptions = NO_OPTIONS,
     kernels: str = "auto",
+    image_options: Mapping[str, Any] | None = None,
 ) -> float:
     """Train a head into `out`, or resume the run there. Return its validation acceptance length."""
     checkpoint = Checkpoint.open(model, dtype, revision=revision)
@@ -67,12 +68,12 @@ def train(
     checkpoint, kernels = for_this_device(checkpoint, dtype, kernels)
     start_kernels(kernels)
     check_int("max_length", recipe.max_length, 1, checkpoint.config.max_positions)
-    reader = PromptReader(checkpoint)
+    reader = PromptReader(checkpoint, image_options)
     kept, encoded = training_prompts.encode(reader, prompts, chat, recipe.max_length)
     held_out = range(0, len(encoded), max(10, len(encoded) // VALIDATION_PROMPTS))
     draft_vocab = recipe.draft_tokens(vocab)
     init = bundled_head_for(checkpoint.config) if init == "bundled" else init
-    start = None if init is None else DrafterCheckpoint(init, checkpoint.config)
+    start = None if init is None else locate(init, "head")
     verifier = checkpoint.load()
     classes = read_json(checkpoint.source.config_file).get("architectures") or []
     saved_config = (

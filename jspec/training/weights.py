@@ -8,13 +8,13 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.hub import Source, read_json
 from jspec.checkpoints.tensors import Tensors
 from jspec.drafters.block import BlockHead
 from jspec.drafters.config import HeadConfig
 from jspec.drafters.eagle import Head
 from jspec.drafters.formats.block import CONFIDENCE, MARKOV
 from jspec.drafters.formats.build import build_head
-from jspec.drafters.formats.checkpoint import DrafterCheckpoint
 from jspec.drafters.formats.new import ROPE_THETA
 from jspec.drafters.unrolled.steps import Borrowed
 from jspec.errors import JspecError
@@ -76,15 +76,16 @@ def new_weights(config: HeadConfig, verifier: Decoder, seed: int) -> Weights:
     return {name: jnp.asarray(tensor) for name, tensor in tensors.made.items()}
 
 
-def read_weights(config: HeadConfig, start: DrafterCheckpoint, verifier: Decoder) -> Weights:
-    """Return an earlier head's weights. Its draft vocabulary and attention window may differ."""
-    methods = (config.method, getattr(start.config, "method", None))
-    if methods != ("eagle3",) * 2 or start.made_for != verifier.digest():
+def read_weights(config: HeadConfig, start: Source, verifier: Decoder) -> Weights:
+    """Return an earlier head's weights. Its vocabularies and attention window may differ."""
+    written = read_json(start.config_file)
+    methods = (config.method, written.get("speculators_model_type"))
+    if methods != ("eagle3",) * 2 or "jspec_verifier_digest" not in written:
         raise JspecError(
-            "--init takes an EAGLE-3 head that jspec train made for this model, and needs "
-            "--method eagle3."
+            "--init takes an EAGLE-3 head that jspec train made for a model of this width, and "
+            "needs --method eagle3."
         )
-    tensors = Tensors.of(start.source)
+    tensors = Tensors.of(start)
     return {
         name: jnp.asarray(tensors.read(name, *weight.shape), jnp.float32)
         for name, weight in new_weights(config, verifier, 0).items()

@@ -18,8 +18,8 @@ from jspec.decoding.state import empty_state
 from jspec.drafters.base import Drafter
 from jspec.engine.work import Rounds, Row, Span, Work
 from jspec.loading.drafter_choice import Chosen
-from jspec.ops.attention import PAGE_SIZE
-from jspec.stores.base import Placement, consecutive_pages
+from jspec.ops.attention import PAGE_SIZE, consecutive_pages
+from jspec.stores.base import Placement
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -14,9 +14,9 @@ from jspec.decoding.settings import Settings
 from jspec.drafters.base import Context, Drafter
 from jspec.drafters.tree import Shape
 from jspec.layers.decoder import Decoder
-from jspec.ops.attention import NULL_PAGE, PageTables
+from jspec.ops.attention import NULL_PAGE, PageTables, consecutive_pages
 from jspec.ops.sampling import CpuBackend
-from jspec.stores.base import NO_SLOT, Cache, consecutive_pages, is_store, snapshot_slots
+from jspec.stores.base import NO_SLOT, Cache, is_store, snapshot_slots
 from pallas_kernels.backends import Backend
 
 MAX_TOP_LOGPROBS = 20

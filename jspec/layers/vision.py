@@ -2,9 +2,16 @@
 
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
 from jaxtyping import Float
+
+from jspec.layers.linear import Linear
+from jspec.ops.attention import Heads, HeadShape, Rope, Rotary, full_attention
+from jspec.ops.rows import rms_norm
 
 
 class Tile(NamedTuple):
@@ -22,3 +29,44 @@ class Tower(nnx.Module):
     def blank(self) -> Tile:
         """Return a tile that makes `encode` compile all that it can need."""
         raise NotImplementedError
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, scale: Float[Array, " E"], bias: Float[Array, " E"], eps: float):
+        self.scale = nnx.Param(scale)
+        self.bias = nnx.Param(bias)
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "*batch E"]) -> Float[Array, "*batch E"]:
+        centred = x - x.mean(axis=-1, keepdims=True)
+        return rms_norm(centred, self.scale[...], self.eps) + self.bias[...]
+
+
+class VitBlock(nnx.Module):
+    """Attention over a whole tile, and an MLP with tanh GELU, each after a LayerNorm."""
+
+    def __init__(
+        self,
+        heads: int,
+        norm: LayerNorm,
+        qkv: Linear,
+        out: Linear,
+        mlp_norm: LayerNorm,
+        up: Linear,
+        down: Linear,
+    ):
+        self.heads = heads
+        self.norm = norm
+        self.qkv = qkv
+        self.out = out
+        self.mlp_norm = mlp_norm
+        self.up = up
+        self.down = down
+
+    @jax.jit  # All blocks share this program.
+    def __call__(self, x: Float[Array, "B N E"]) -> Float[Array, "B N E"]:
+        shape = HeadShape(self.heads, self.heads, x.shape[-1] // self.heads)
+        no_rope = Rotary.at(jnp.zeros(x.shape[:2]), Rope())
+        heads = Heads(self.qkv(self.norm(x)), no_rope, shape)
+        x = self.out(full_attention(heads, self.out.matrices[0].dtype), residual=x)
+        return self.down(jax.nn.gelu(self.up(self.mlp_norm(x))), residual=x)

@@ -35,9 +35,10 @@ from jspec.engine.cache_memory import unless_out_of_memory
 from jspec.errors import JspecError
 from jspec.layers.decoder import Decoder
 from jspec.loading.compilation import announce, announcing_compilation
+from jspec.ops.attention import consecutive_pages
 from jspec.ops.meshes import broadcast
 from jspec.ops.products import project
-from jspec.stores.base import Placement, consecutive_pages
+from jspec.stores.base import Placement
 from jspec.text.conversations import user_turn
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import PromptReader

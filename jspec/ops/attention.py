@@ -14,6 +14,7 @@ from jspec.cpu import calls
 from jspec.ops import buffers, kernels
 from jspec.ops.float16 import cast_activation, nan_if_too_large
 from jspec.ops.kernels import Op
+from jspec.ops.products import product
 from pallas_kernels.attention import Visibility, paged_attention
 from pallas_kernels.attention.folding import Folding
 from pallas_kernels.attention.layout import value_type
@@ -114,6 +115,12 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def consecutive_pages(rows: int, capacity: int) -> tuple[PageTables, int]:
+    """Give each row pages for `capacity` tokens. Also return how many the cache then needs."""
+    count = 1 + rows * pages_for(capacity)
+    return jnp.arange(1, count, dtype=jnp.int32).reshape(rows, -1), count
+
+
 @Op
 def entry_shape(heads: HeadShape, dtype: DTypeLike) -> tuple[int, int]:
     """Return the last two axes of the pages."""
@@ -167,6 +174,29 @@ def _(pages: Pages, at: Access, heads: Heads) -> tuple[Float[Array, "B T Q"], Pa
         return jnp.where(jnp.abs(mixed) < LARGEST_OUTPUT, mixed, jnp.nan), written
 
     return heads.attended(attend)
+
+
+@Op
+def full_attention(heads: Heads, dtype: DTypeLike) -> Float[Array, "B T Q"]:
+    """Apply RoPE, and let each token see every token of its row. Products are taken in `dtype`."""
+
+    def attend(q: Array, k: Array, v: Array) -> tuple[Array, None]:
+        weights = jax.nn.softmax(product("bngtd,bnsd->bngts", q, cast_activation(k, dtype)))
+        return product("bngts,bnsd->bngtd", weights, cast_activation(v, dtype)), None
+
+    return heads.attended(attend)[0]
+
+
+@full_attention.on("cpp")
+def _(heads: Heads, dtype: DTypeLike) -> Float[Array, "B T Q"]:
+    """The kernel stores before it reads, so the row can be its own context in scratch pages."""
+    rows, count, _ = heads.qkv.shape
+    tables, pages = consecutive_pages(rows, count)
+    indices = buffers.span(jnp.zeros(rows, jnp.int32), count)
+    nothing_more = jnp.zeros((rows, count, 1), bool)
+    visible = Visibility(tables, jnp.full(rows, count), indices, nothing_more)
+    at = Access(1, 0, indices, visible, None, None)
+    return cached_attention(empty_pages(heads.shape, pages, dtype), at, heads)[0]
 
 
 def _store_and_attend(

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from jspec.ops import buffers
-from jspec.ops.attention import NULL_PAGE, PageTables, Positions, pages_for
+from jspec.ops.attention import NULL_PAGE, PageTables, Positions
 from jspec.ops.rows import skip_padding
 from pallas_kernels.attention import Visibility
 
@@ -120,9 +120,3 @@ def is_store(node: object) -> bool:
 def snapshot_slots(rows: int) -> range:
     """Return the slots that follow the rows' own, and hold snapshots. One prompt may fill two."""
     return range(rows, rows + max(rows, 2))
-
-
-def consecutive_pages(rows: int, capacity: int) -> tuple[PageTables, int]:
-    """Give each row pages for `capacity` tokens. Also return how many the cache then needs."""
-    count = 1 + rows * pages_for(capacity)
-    return jnp.arange(1, count, dtype=jnp.int32).reshape(rows, -1), count

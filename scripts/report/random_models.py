@@ -17,9 +17,10 @@ from jspec.drafters.formats.layouts import HeadLayout
 from jspec.drafters.head import HeadDrafter
 from jspec.layers.decoder import with_kernels
 from jspec.layers.linear import RMSNorm
+from jspec.ops.attention import consecutive_pages
 from jspec.ops.kernels import Kernels
 from jspec.ops.matrices import Dense, Quantized
-from jspec.stores.base import consecutive_pages, is_store
+from jspec.stores.base import is_store
 from jspec.stores.pages import KVCache
 
 HEADS = {"eagle3": HeadLayout.EAGLE3, "dspark": HeadLayout.DEEPSPEC, "mtp": HeadLayout.MTP}

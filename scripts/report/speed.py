@@ -20,9 +20,9 @@ from jspec.drafters.tree import Shape
 from jspec.layers.experts import Experts
 from jspec.loading.limits import ACCELERATOR_CHUNKS
 from jspec.loading.plans import ACCELERATOR_DRAFTS, ACCELERATOR_TREES
+from jspec.ops.attention import consecutive_pages
 from jspec.ops.buffers import size_in_bytes
 from jspec.ops.kernels import Kernels
-from jspec.stores.base import consecutive_pages
 from report import device
 from report.random_models import abstract_state, random_models, random_state
 from report.runner import Json, Results, attempt

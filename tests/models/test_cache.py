@@ -6,10 +6,19 @@ import numpy as np
 import pytest
 
 from jspec.drafters.tree import lineage
-from jspec.ops.attention import PAGE_SIZE, Heads, HeadShape, Rope, Rotary, join_heads, move_entries
+from jspec.ops.attention import (
+    PAGE_SIZE,
+    Heads,
+    HeadShape,
+    Rope,
+    Rotary,
+    consecutive_pages,
+    join_heads,
+    move_entries,
+)
 from jspec.ops.buffers import stored_type
 from jspec.ops.kernels import Kernels
-from jspec.stores.base import Placement, consecutive_pages
+from jspec.stores.base import Placement
 from jspec.stores.pages import KVCache
 from pallas_kernels.attention import xla
 from tests.helpers import scratch_bytes, tiered

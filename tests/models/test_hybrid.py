@@ -13,7 +13,8 @@ from jspec.api.llm import engine_of
 from jspec.cli.main import run
 from jspec.decoding import programs
 from jspec.families.checkpoint import Checkpoint
-from jspec.stores.base import Placement, consecutive_pages
+from jspec.ops.attention import consecutive_pages
+from jspec.stores.base import Placement
 from tests import quantizers, tiny, tiny_hybrid
 from tests.conftest import made_once
 from tests.helpers import (

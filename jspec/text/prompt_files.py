@@ -3,7 +3,8 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -94,47 +95,53 @@ def _read_text(path: Path) -> str:
     return re.sub("^\ufeff", "", re.sub("\r\n?", "\n", text), flags=re.MULTILINE)
 
 
-def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Yield each record with the line that it starts on."""
+def _records(path: Path, text: str) -> Iterable[tuple[int, Any]]:
+    """Return each record with the line that it starts on.
+
+    A file holds JSON records if its suffix or its first line says so, or if all of it parses. Else
+    it is a table if its suffix or a header with tabs says so. Else every line is a prompt.
+    """
     suffix = path.suffix.lower()
     # Not `splitlines`, which also breaks at characters that JSON strings may hold.
     lines = [(n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if suffix not in JSON_SUFFIXES and not _holds_json(text, [line for _, line in lines]):
-        tabular = suffix in tables.SEPARATORS or tables.has_tabbed_header(text)
-        yield from tables.read_table(path, text) if tabular else lines
-    elif lines and not _is_json(text) and (suffix == ".jsonl" or _is_json(lines[0][1])):
+    if lines and suffix in JSON_SUFFIXES:
+        return _json_records(path, text, lines)
+    if re.match(r'\s*(\{\s*"|\[\s*[{"[])', text):
+        first = _value(lines[0][1])
+        if is_record(first) or is_conversation(first) or lines[0][1] in ("[", "{", "[{"):
+            return _json_records(path, text, lines)
+        if len(lines) > 1 or isinstance(first, list):
+            with suppress(JspecError):
+                return list(_json_records(path, text, lines))
+    if suffix in tables.SEPARATORS or tables.has_tabbed_header(text):
+        return tables.read_table(path, text)
+    return lines
+
+
+def _value(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+
+
+def _json_records(path: Path, text: str, lines: list[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
+    """A file is one JSON document, or else has one on every line."""
+    if _value(text) is None and (
+        path.suffix.lower() == ".jsonl" or _value(lines[0][1]) is not None
+    ):
         yield from ((number, _parse(path, line, number)) for number, line in lines)
-    elif lines:
-        document = _parse(path, text, 1)
-        if not isinstance(document, list) or is_conversation(document):
-            yield lines[0][0], document
-            return
-        end, line, counted = text.index("[") + 1, 1, 0
-        for record in document:
-            start = end + len(next(_SEPARATORS.finditer(text, end))[0])
-            line, counted = line + text.count("\n", counted, start), start
-            end = json.JSONDecoder().raw_decode(text, start)[1]
-            yield line, record
-
-
-def _holds_json(text: str, lines: list[str]) -> bool:
-    """Return whether the file holds JSON records, even malformed ones, rather than plain text."""
-    if not re.match(r'\s*(\{\s*"|\[\s*[{"])', text):
-        return False
-    first = json.loads(lines[0]) if _is_json(lines[0]) else None
-    if is_record(first) or is_conversation(first) or lines[0] in ("[", "{", "[{"):
-        return True
-    if len(lines) == 1:
-        return isinstance(first, list)
-    return _is_json(text) or all(map(_is_json, lines))
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+        return
+    document = _parse(path, text, 1)
+    if not isinstance(document, list) or is_conversation(document):
+        yield lines[0][0], document
+        return
+    end = text.index("[") + 1
+    line = 1 + text.count("\n", 0, end)
+    for record in document:
+        start = end + len(next(_SEPARATORS.finditer(text, end))[0])
+        line += text.count("\n", end, start)
+        yield line, record
+        end = json.JSONDecoder().raw_decode(text, start)[1]
+        line += text.count("\n", start, end)
 
 
 def _parse(path: Path, text: str, first_line: int) -> Any:

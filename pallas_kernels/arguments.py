@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels import backends
+from pallas_kernels import backends, verdicts
 from pallas_kernels.backends import Backend
 from pallas_kernels.distribution import MAX_VOCAB
 
@@ -99,7 +99,7 @@ def backend(implementation: Any, interpret: Any, values: Array) -> Backend:
         return implementation
     name = choice("implementation", implementation, backends.IMPLEMENTATIONS)
     if not choice("interpret", interpret, (False, True)):
-        name = backends.resolve(name)
+        name = verdicts.resolve(name)
     elif (name := backends.native_implementation() if name == "auto" else name) == "xla":
         raise ValueError('interpret=True needs implementation="gpu" or "tpu"')
     # A traced call may be compiled for a device that is not present, so it is not checked.

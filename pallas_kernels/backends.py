@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_kernels import cards, shortlist, verdicts
+from pallas_kernels import cards, shortlist
 from pallas_kernels.distribution import Distribution
 from pallas_kernels.drawing import Deduction, Noise, pick
 from pallas_kernels.filtering import Filters, Form, Settled
@@ -95,26 +95,3 @@ def device_refusal(group: str) -> str | None:
 @functools.cache
 def warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=1)
-
-
-def resolve(implementation: str, group: str = "sampling") -> str:
-    """Return the back end that runs. This device's kernels must first pass their self-check.
-
-    "auto" falls back to XLA with one warning, and an explicit choice raises a `ValueError`.
-    """
-    native, device = native_implementation(group), jax.devices()[0]
-    if implementation not in ("auto", native):
-        return implementation
-    if native == "xla":
-        if implementation == "auto" and (reason := device_refusal(group)):
-            warn_once(f"Using XLA on {device.device_kind}: {reason}.")
-        return native
-    if not (problem := verdicts.problem(native, group)):
-        return native
-    name = native.upper() if group == "sampling" else f"{native.upper()} {group}"
-    failure = f"The {name} kernels failed their self-check on {device.device_kind}"
-    retry = "`jspec doctor` checks them again."
-    if implementation == native:
-        raise ValueError(f'{failure} ({problem}); use "auto" or "xla". {retry}')
-    warn_once(f"{failure} ({problem}); using XLA. {retry}")
-    return "xla"

@@ -6,20 +6,15 @@ scalars or `[B]`, and `key` is one key or `[B]` keys. All work under `jit`. Wher
 `[B, V]` it also takes one row `[V]`, and its result then has no batch axis.
 """
 
-from functools import partial
 from typing import Any, get_args
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_kernels import arguments, rules
-from pallas_kernels.backends import Backend
-from pallas_kernels.distribution import Distribution
-from pallas_kernels.drawing import make_noise
-from pallas_kernels.filtering import MIN_TEMPERATURE, Form, Order
+from pallas_kernels import arguments, programs, rules
+from pallas_kernels.filtering import Form, Order
 
 
 def softmax(
@@ -37,7 +32,7 @@ def softmax(
     values, single = arguments.one_or_more_rows("logits", logits)
     settings = _settings(values, temperature=temperature)
     backend = arguments.backend(implementation, interpret, values)
-    probs = _probs(backend, Form(logits=True, order=None), values, settings)
+    probs = programs.probs(backend, Form(logits=True, order=None), values, settings)
     return probs[0] if single else probs
 
 
@@ -61,7 +56,9 @@ def filtered_probs(
     values, single = arguments.one_or_more_rows("logits", logits)
     settings = _settings(values, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     form = Form(logits=True, order=_order(filter_apply_order))
-    probs = _probs(arguments.backend(implementation, interpret, values), form, values, settings)
+    probs = programs.probs(
+        arguments.backend(implementation, interpret, values), form, values, settings
+    )
     return probs[0] if single else probs
 
 
@@ -82,7 +79,7 @@ def top_k_top_p_sampling_from_logits(
     A row with a NaN, `+inf` or no finite logit yields -1.
     """
     values, single = arguments.one_or_more_rows("logits", logits)
-    ids = _sample(
+    ids = programs.sample(
         arguments.backend(implementation, interpret, values),
         Form(logits=True, order=_order(filter_apply_order)),
         arguments.keys(key, len(values)),
@@ -117,7 +114,7 @@ def top_k_top_p_sampling_from_probs(
         not isinstance(settings[name], Array) and np.all(settings[name] == off)
         for name, off in (("temperature", 1), ("min_p", 0))
     )
-    ids = _sample(
+    ids = programs.sample(
         arguments.backend(implementation, interpret, values),
         Form(logits=not plain, order=_order(filter_apply_order)),
         arguments.keys(key, len(values)),
@@ -156,7 +153,7 @@ def chain_speculative_sampling(
     rows, count, vocab = q.shape
     ids = arguments.ids("draft_token_ids", draft_token_ids)
     p = arguments.rows("target_probs", target_probs, "B", "K + 1", "V")
-    return _verify(
+    return programs.verify(
         arguments.backend(implementation, interpret, p),
         arguments.choice("rule", rule, get_args(rules.Rule)),
         arguments.keys(key, rows),
@@ -172,45 +169,3 @@ def _order(value: str) -> Order:
 
 def _settings(values: Array, **settings: Any) -> dict[str, Array]:
     return {name: arguments.setting(name, value, len(values)) for name, value in settings.items()}
-
-
-def _row_keys(key: Array, rows: int) -> Array:
-    return key if key.shape else jax.random.split(key, rows)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _written(backend: Backend, form: Form, values: Array, settings: dict[str, Array]) -> Array:
-    return backend.write(backend.describe(values, form, **settings))
-
-
-@_written.defjvp
-def _written_jvp(backend: Backend, form: Form, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Return softmax's derivative over the tokens that the filters keep; 0 for a greedy row."""
-    (values, settings), (of_values, of_settings) = primals, tangents
-    probs = _written(backend, form, values, settings)
-    temperature, warming = (jnp.reshape(x["temperature"], (-1, 1)) for x in (settings, of_settings))
-    sharpness = jnp.where(temperature > 0.0, 1.0 / jnp.maximum(temperature, MIN_TEMPERATURE), 0.0)
-    log_probs = jnp.log(jnp.where(probs > 0.0, probs, 1.0))  # logits / temperature, less a constant
-    change = probs * (of_values.astype(jnp.float32) - log_probs * warming)
-    return probs, sharpness * (change - probs * change.sum(axis=1, keepdims=True))
-
-
-_probs = jax.jit(_written, static_argnums=(0, 1))
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _sample(
-    backend: Backend, form: Form, key: Array, values: Array, settings: dict[str, Array]
-) -> Array:
-    noise = make_noise(_row_keys(key, len(values)), values.shape[1])
-    return backend.sample(values, form, noise, **settings)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _verify(
-    backend: Backend, rule: rules.Rule, key: Array, q: Array, ids: Array, p: Array
-) -> tuple[Array, Array]:
-    keys = jax.vmap(jax.random.split)(_row_keys(key, len(ids)))
-    uniforms = jax.vmap(lambda key: jax.random.uniform(key, ids.shape[1:], jnp.float32))(keys[:, 0])
-    noise = make_noise(keys[:, 1], p.shape[-1])
-    return rules.verify_chain(backend, rule, uniforms, noise, q, ids, Distribution.given(p))

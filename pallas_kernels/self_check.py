@@ -1,7 +1,7 @@
 """Comparing a back end's kernels with the XLA path, which defines every op."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import ops
+from pallas_kernels import programs
 from pallas_kernels.backends import Backend
 from pallas_kernels.cases import Case
+from pallas_kernels.filtering import Form
 
 # More rows than a TPU program takes, and enough ids for several blocks of every pass. Both end
 # inside a tile.
@@ -23,8 +24,11 @@ MAX_DISTANCE = 1e-4
 CHECKED = np.array([(1.0, 40, 0.95), (0.0, 0, 1.0), (2.0, 0, 0.9), (0.7, 1000, 1.0)])
 
 
-def arguments(rows: int, vocab: int, settings: np.ndarray) -> dict[Callable[..., Any], Any]:
-    """Return seeded arguments for each op."""
+Check = tuple[str, Callable[[], str | None]]  # a name, and what returns the problem
+
+
+def arguments(rows: int, vocab: int, settings: np.ndarray) -> dict[str, Any]:
+    """Return seeded arguments for each public op, by its name."""
     rng, key = np.random.default_rng(0), jax.random.key(0)
     logits = 3 * rng.standard_normal((rows, DRAFTS + 1, vocab), np.float32)
     logits[:, :, 1::9] = -np.inf
@@ -35,11 +39,11 @@ def arguments(rows: int, vocab: int, settings: np.ndarray) -> dict[Callable[...,
     temperature, top_k, top_p = np.resize(settings, (rows, 3)).T.astype(np.float32)
     filters = (top_k.astype(np.int32), top_p)
     return {
-        ops.softmax: (logits[:, 0], temperature),
-        ops.filtered_probs: (logits[:, 0], temperature, *filters),
-        ops.top_k_top_p_sampling_from_logits: (key, logits[:, 0], *filters),
-        ops.top_k_top_p_sampling_from_probs: (key, target[:, 0], *filters),
-        ops.chain_speculative_sampling: (key, draft, drafts, target),
+        "softmax": (logits[:, 0], temperature),
+        "filtered_probs": (logits[:, 0], temperature, *filters),
+        "top_k_top_p_sampling_from_logits": (key, logits[:, 0], *filters),
+        "top_k_top_p_sampling_from_probs": (key, target[:, 0], *filters),
+        "chain_speculative_sampling": (key, draft, drafts, target),
     }
 
 
@@ -52,11 +56,6 @@ def difference(result: Any, expected: Any) -> str | None:
         elif not (distance := np.abs(ours - right).sum(-1).max() / 2) <= MAX_DISTANCE:
             return f"probabilities are off by {distance:.1e} in total variation"
     return None
-
-
-def on(backend: Backend, op: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the jitted op on this very back end, whatever verdict its kernels have."""
-    return jax.jit(partial(op, implementation=backend))
 
 
 def cases_of(group: str) -> Any:
@@ -76,10 +75,17 @@ def case_difference(result: Any, expected: Any, case: Case) -> str | None:
 
 def first_problem(kernels: str, group: str) -> str | None:
     """Run every op of a group on the default device. Return what is wrong."""
+    backend = Backend(kernels)
+    return run_checks(
+        _sampling_checks(backend) if group == "sampling" else _model_checks(group, backend)
+    )
+
+
+def run_checks(checks: Iterable[Check]) -> str | None:
+    """Return the first problem, with the name of its check."""
     # The inputs hold infinities, and come from the host, which a program may have forbidden.
     with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
-        checks = _sampling_checks if group == "sampling" else partial(_model_checks, group)
-        for name, check in checks(Backend(kernels)):
+        for name, check in checks:
             try:
                 problem = check()
             except Exception as error:  # A compiler may raise anything.
@@ -89,22 +95,34 @@ def first_problem(kernels: str, group: str) -> str | None:
     return None
 
 
-def _sampling_checks(backend: Backend) -> list[tuple[str, Callable[[], str | None]]]:
-    """Every op is checked, and softmax on bfloat16 too."""
+def _sampling_checks(backend: Backend) -> Iterator[Check]:
+    """Every op's program is checked, and softmax on bfloat16 too."""
 
-    def check(op: Callable[..., Any], inputs: Any) -> str | None:
-        return difference(*(on(x, op)(*inputs) for x in (backend, Backend("xla"))))
+    def check(program: Callable[..., Any], *inputs: Any) -> Callable[[], str | None]:
+        return lambda: difference(*(program(x, *inputs) for x in (backend, Backend("xla"))))
 
-    cases = arguments(ROWS, VOCAB, CHECKED)
-    logits, temperature = cases[ops.softmax]
-    every = [*cases.items(), (ops.softmax, (logits.astype(jnp.bfloat16), temperature))]
-    return [(op.__name__, partial(check, op, inputs)) for op, inputs in every]
+    softmax, filtered, _, from_probs, chain = arguments(ROWS, VOCAB, CHECKED).values()
+    logits, temperature, top_k, top_p = filtered
+    key, probs, *_ = from_probs
+    filters = {"top_k": top_k, "top_p": top_p}
+    warm = {"temperature": temperature}
+    of_logits = Form(logits=True, order="top_k_first")
+    for values in (softmax[0], softmax[0].astype(jnp.bfloat16)):
+        yield "softmax", check(programs.probs, Form(logits=True, order=None), values, warm)
+    yield "filtered_probs", check(programs.probs, of_logits, logits, warm | filters)
+    yield "sampling from logits", check(programs.sample, of_logits, key, logits, filters)
+    yield (
+        "sampling from probs",
+        check(programs.sample, Form(False, "top_k_first"), key, probs, filters),
+    )
+    yield "chain_speculative_sampling", check(programs.verify, "block", *chain)
 
 
-def _model_checks(group: str, backend: Backend) -> list[tuple[str, Callable[[], str | None]]]:
+def _model_checks(group: str, backend: Backend) -> Iterator[Check]:
     def check(case: Case) -> str | None:
         inputs = case.arguments()
         ours, right = (case_on(x, case)(*inputs) for x in (backend, Backend("xla")))
         return case_difference(ours, right, case)
 
-    return [(case.name, partial(check, case)) for case in cases_of(group).checked(backend.name)]
+    for case in cases_of(group).checked(backend.name):
+        yield case.name, partial(check, case)

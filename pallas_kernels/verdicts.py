@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import jaxlib
 
+from pallas_kernels import backends, self_check
 from pallas_kernels.user_cache import cache_folder
 
 FORMAT_VERSION = 1
@@ -32,7 +33,6 @@ def problem(kernels: str, group: str = "sampling") -> str | None:
 
 def check_again(kernels: str, group: str = "sampling") -> None:
     """Run the self-check, and replace the stored verdict."""
-    from pallas_kernels import self_check  # It calls the ops, which import this module.
 
     # A new thread is outside any `jit`, mesh or other JAX context that the caller is in.
     with ThreadPoolExecutor(1) as pool:
@@ -71,3 +71,26 @@ def _setup(kernels: str, group: str) -> dict[str, object]:
         "jax": jax.__version__,
         "jaxlib": jaxlib.__version__,
     }
+
+
+def resolve(implementation: str, group: str = "sampling") -> str:
+    """Return the back end that runs. This device's kernels must first pass their self-check.
+
+    "auto" falls back to XLA with one warning, and an explicit choice raises a `ValueError`.
+    """
+    native, device = backends.native_implementation(group), jax.devices()[0]
+    if implementation not in ("auto", native):
+        return implementation
+    if native == "xla":
+        if implementation == "auto" and (reason := backends.device_refusal(group)):
+            backends.warn_once(f"Using XLA on {device.device_kind}: {reason}.")
+        return native
+    if not (found := problem(native, group)):
+        return native
+    name = native.upper() if group == "sampling" else f"{native.upper()} {group}"
+    failure = f"The {name} kernels failed their self-check on {device.device_kind}"
+    retry = "`jspec doctor` checks them again."
+    if implementation == native:
+        raise ValueError(f'{failure} ({found}); use "auto" or "xla". {retry}')
+    backends.warn_once(f"{failure} ({found}); using XLA. {retry}")
+    return "xla"

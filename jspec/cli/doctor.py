@@ -81,7 +81,7 @@ def _print_back_ends(cpu_works: bool) -> None:
         print(f"Back end  cpu, {thread_count()} thread(s)", flush=True)
         return
     for group in verdicts.GROUPS:
-        path = op_paths.on_device(group, backends.resolve("auto", group))
+        path = op_paths.on_device(group, verdicts.resolve("auto", group))
         print(f"Back end  {path.describe(group)}", flush=True)
 
 

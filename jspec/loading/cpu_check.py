@@ -1,5 +1,6 @@
 """Comparing the native CPU kernels with XLA, which defines each op, through the models' code."""
 
+import functools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jspec.errors import first_line
 from jspec.layers.linear import Linear, RMSNorm
 from jspec.ops import kernels
 from jspec.ops.attention import NULL_PAGE, Heads, HeadShape, Rotary, pages_for
@@ -21,7 +21,7 @@ from jspec.stores.pages import KVCache
 from pallas_kernels.attention.cases import ancestors
 from pallas_kernels.backends import Backend
 from pallas_kernels.cases import Case
-from pallas_kernels.self_check import CHECKED, case_difference
+from pallas_kernels.self_check import CHECKED, case_difference, run_checks
 
 # XLA rounds scaled weights and softmax weights to bfloat16, and the kernels do not.
 TOLERANCES = {"bfloat16": 1e-2, "float32": 2e-5}
@@ -149,15 +149,14 @@ def results(
 
 def first_problem() -> str | None:
     """Return what is wrong with the kernels that are loaded, if anything."""
-    cases, quickly = checked(), partial(jax.jit, compiler_options=QUICKLY)
-    # The inputs hold infinities, and come from the host, which a program may have forbidden.
-    with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
-        expected = results(cases, kernels.Kernels("cpu"), quickly)
-        try:
-            found = jax.block_until_ready(results(cases, kernels.CPP_KERNELS, quickly))
-        except jax.errors.JaxRuntimeError as error:
-            return first_line(error)
-    for case, ours, right in zip(cases, found, expected, strict=True):
-        if problem := case_difference(ours, right, case):
-            return f"{case.name}: {problem}"
-    return None
+    cases = checked()
+
+    @functools.cache
+    def outputs(chosen: kernels.Kernels) -> list[Array]:
+        return results(cases, chosen, partial(jax.jit, compiler_options=QUICKLY))
+
+    def check(index: int) -> str | None:
+        ours, right = (outputs(x)[index] for x in (kernels.CPP_KERNELS, kernels.Kernels("cpu")))
+        return case_difference(ours, right, cases[index])
+
+    return run_checks((case.name, partial(check, index)) for index, case in enumerate(cases))

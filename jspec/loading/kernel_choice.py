@@ -54,7 +54,7 @@ def _checked(kernels: str, group: str, mesh: Mesh | None) -> str:
     # Each process checks its own device, but all must compile the same programs, or all raise.
     failed = in_any_process(own != "xla" and bool(verdicts.problem(own, group)), mesh)
     try:
-        chosen = backends.resolve(kernels, group)
+        chosen = verdicts.resolve(kernels, group)
     except ValueError as error:
         raise JspecError(str(error)) from None
     if failed and kernels != "auto":

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+import pallas_kernels
 from jspec.errors import first_line
 from jspec.loading import cpu_check
 from jspec.ops.kernels import CPP_KERNELS, Kernels
@@ -20,7 +21,6 @@ from pallas_kernels.self_check import (
     case_on,
     cases_of,
     difference,
-    on,
 )
 
 TIMED = CHECKED[:1]
@@ -33,12 +33,18 @@ class Check(NamedTuple):
     reference_seconds: float
 
 
+def on(backend: Backend, op: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the jitted op on this very back end, whatever verdict its kernels have."""
+    return jax.jit(partial(op, implementation=backend))
+
+
 def check_ops(kernels: str, interpret: bool, rows: int, vocab: int) -> Iterator[Check]:
     """Check the ops that sample and reject."""
     checked, timed = (arguments(rows, vocab, settings) for settings in (CHECKED, TIMED))
-    for op in checked:
+    for name in checked:
+        op = getattr(pallas_kernels, name)
         functions = (on(Backend("xla"), op), on(Backend(kernels, interpret), op))
-        yield _check(op.__name__, *functions, checked[op], jax.device_put(timed[op]), difference)
+        yield _check(name, *functions, checked[name], jax.device_put(timed[name]), difference)
 
 
 def check_model_ops(kernels: str, interpret: bool, group: str) -> Iterator[Check]:

@@ -11,9 +11,8 @@ import torch
 from compare_samplers import make_logits, with_lax_top_k, with_transformers
 
 from jspec.tools.bench import in_turns
-from jspec.tools.kernel_checks import Check, check_model_ops, check_ops
+from jspec.tools.kernel_checks import Check, check_model_ops, check_ops, on
 from pallas_kernels import backends, top_k_top_p_sampling_from_logits, verdicts
-from pallas_kernels.self_check import on
 from report import device
 from report.runner import Json, Results, attempt
 

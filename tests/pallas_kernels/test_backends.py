@@ -12,12 +12,16 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels import backends, filtering, verdicts, xla
+from pallas_kernels import filtering, verdicts, xla
 from pallas_kernels.backends import Backend
 from pallas_kernels.filtering import Form
 from pallas_kernels.self_check import CHECKED, arguments
 
 pytestmark = pytest.mark.wheel
+
+
+def small_cases():
+    return [(getattr(pk, name), x) for name, x in arguments(2, 300, CHECKED).items()]
 
 
 @pytest.mark.parametrize(
@@ -33,8 +37,7 @@ def test_every_op_lowers_to_its_chips_kernels_and_never_to_xlas_passes(
     for name in ("settle_rows", "write_rows", "block_masses"):
         monkeypatch.delattr(xla, name)
     programs = [
-        jax.jit(partial(op, implementation=kernels)).trace(*values)
-        for op, values in arguments(2, 300, CHECKED).items()
+        jax.jit(partial(op, implementation=kernels)).trace(*values) for op, values in small_cases()
     ]
     lowered = [program.lower(lowering_platforms=(platform,)).as_text() for program in programs]
     assert [text.count(call) for text in lowered] == counts
@@ -102,14 +105,14 @@ def test_auto_follows_the_device_and_warns_once_of_a_fallback(
     monkeypatch.setattr(verdicts, "problem", lambda *_: None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [backends.resolve("auto") for _ in range(3)] == [sampling] * 3
-        assert backends.resolve("auto", "attention") == attention
+        assert [verdicts.resolve("auto") for _ in range(3)] == [sampling] * 3
+        assert verdicts.resolve("auto", "attention") == attention
     messages = [str(warning.message) for warning in caught]
     assert [kind in x and reason in x for x in messages] == [True] * bool(reason)
 
 
 def test_64_bit_mode_changes_no_type_and_reaches_no_kernel():
-    for op, values in arguments(2, 300, CHECKED).items():
+    for op, values in small_cases():
         expected = jax.eval_shape(op, *values)
         with jax.enable_x64():
             assert jax.eval_shape(op, *values) == expected

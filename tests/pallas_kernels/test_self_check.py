@@ -146,7 +146,7 @@ def test_a_verdict_holds_for_one_device_and_its_versions(monkeypatch):
     def is_checked():
         new_process()
         ran.clear()
-        assert backends.resolve("auto") == backends.resolve("tpu") == "tpu"
+        assert verdicts.resolve("auto") == verdicts.resolve("tpu") == "tpu"
         return ran == ["tpu"]
 
     assert [is_checked(), is_checked()] == [True, False]
@@ -173,7 +173,7 @@ def test_a_lack_of_memory_is_not_held_against_the_next_process(plant, message):
 def test_a_cache_that_cannot_be_written_only_repeats_the_check(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(self_check, "first_problem", lambda *_: None)
     (tmp_path / "jspec").write_text("a file")
-    assert backends.resolve("auto") == "tpu"
+    assert verdicts.resolve("auto") == "tpu"
     assert "not kept" in caplog.text
 
 
@@ -199,4 +199,4 @@ def test_the_real_kernels_pass_when_interpreted(monkeypatch, name):
         monkeypatch.setattr(module, each, lambda *x, interpret, real=real: real(*x, interpret=True))
     monkeypatch.setattr(backends, "native_implementation", lambda *_: name)
     with warnings.catch_warnings(action="error", category=UserWarning), jax.debug_nans(True):
-        assert backends.resolve("auto") == name
+        assert verdicts.resolve("auto") == name

@@ -27,13 +27,11 @@ from jspec.decoding.settings import Settings
 from jspec.decoding.state import FAILED, RUNNING, Models, Plan, cleared
 from jspec.decoding.state import State as Slots
 from jspec.engine.draft_sizer import USUAL_SKILL, Pacer
-from jspec.engine.engine import Setup
 from jspec.errors import JspecError, check_int
-from jspec.layers.decoder import with_kernels
-from jspec.loading.updates import Arrays, given_tensors, take_mtp, with_drafter
+from jspec.loading.setup import Setup
+from jspec.loading.updates import Arrays, NewWeights
 from jspec.ops import buffers
 from jspec.ops.matrices import STATIC
-from jspec.ops.meshes import use_mesh
 
 __all__ = ["get_weights", "make_state", "prefill", "read", "run_round", "update_weights"]
 
@@ -86,31 +84,18 @@ def get_weights(llm: LLM) -> Weights:
     """Return the model and its drafter as a pytree, to pass to a jitted function as an argument."""
     engine = engine_of(llm)
     model, leaves = programs.ModelDef.of(engine.models)
-    return Weights(leaves, model, engine.setup, engine.pacer, engine.requests)
+    return Weights(leaves, model, engine.setup, engine.core.pacer, engine.requests)
 
 
 def update_weights(weights: Weights, arrays: Arrays) -> Weights:
     """Return `weights` with a new verifier, which recompiles nothing. Call it outside `jit`.
 
-    `arrays` holds every tensor of the model as a JAX, NumPy or torch array, with the name and shape
-    that transformers saves it under. They are cast, quantized and sharded as the `LLM` loaded its
-    own, and what the drafter borrows is taken from them.
+    `arrays` is as for `LLM.update_weights`.
     """
     refuse_fork()
-    setup = weights._setup
-    mesh = weights._model.mesh
-    tensors = given_tensors(arrays, setup.verifier, setup.locations)
-    mtp = take_mtp(tensors, setup.chosen)
-    with use_mesh(mesh):
-        verifier = with_kernels(setup.checkpoint.load(mesh, tensors), setup.verifier.kernels)
-        if len({jax.tree.structure(x) for x in (verifier, setup.verifier)}) > 1:
-            raise JspecError(
-                "The new arrays must be those of the loaded model, and stored as they were."
-            )
-        old = weights._model.structure.unflatten(weights._leaves)
-        chosen = setup.chosen._replace(drafter=old.drafter)
-        verifier, chosen = with_drafter(old.verifier, verifier, chosen, mtp)
-    return replace(weights, _leaves=programs.ModelDef.of(Models(verifier, chosen.drafter))[1])
+    old = weights._model.structure.unflatten(weights._leaves)
+    new = NewWeights(weights._setup, arrays).applied_to(old)
+    return replace(weights, _leaves=programs.ModelDef.of(new)[1])
 
 
 def make_state(

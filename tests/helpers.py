@@ -133,18 +133,19 @@ def small_pool(llm, tokens, **changes):
 def assert_no_page_is_held(engine):
     while engine.busy:
         engine.step()
-    for pool in engine.scheduler.pools:
+    for pool in engine.core.scheduler.pools:
         assert (sorted(pool.free), any(pool.holders)) == (list(range(1, pool.size)), False)
 
 
 def after_rounds(llm, request, rounds):
     """Return the state of a request alone in a new engine, and its tokens."""
     engine = engine_of(llm).variant()
-    runner, pages = engine.runner, list(range(16, 0, -1))
+    runner, pages = engine.core.runner, list(range(16, 0, -1))
     row = Row(engine.job(request, streaming=False), request.prompt, pages=pages)
-    runner.allocate(engine.scheduler.pool_size)
-    runner.encode_images(span := Span(row, 0, len(row.tokens) - 1))
-    runner.launch(Work([row], [span], Rounds([row], 1, engine.plan, rounds) if rounds else None))
+    runner.allocate(engine.core.scheduler.pool_size)
+    span = Span(row, 0, len(row.tokens) - 1)
+    work = Work([row], [span], Rounds([row], 1, engine.plan, rounds) if rounds else None)
+    engine.core.launch(work)
     if engine.plan.defers:
         runner.decode(Rounds([row], 1, engine.plan, 0))
     state = Batch(np.array([0]), jnp.array([pages])).rows_of(runner.state)

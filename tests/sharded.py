@@ -131,7 +131,7 @@ def main(address, processes, index, mesh=None, image=None, warm=False, **options
         "unseeded": llm.generate([1, 2], SamplingParams(max_tokens=12))[0].token_ids,
         "rollouts": rollouts(llm) if warm else None,
         "weights": share(engine_of(llm).models.verifier),
-        "cache": share(engine_of(llm).runner.state.cache),
+        "cache": share(engine_of(llm).core.runner.state.cache),
         "bytes": sum(x.nbytes for x in jax.tree.leaves(engine_of(llm).models.verifier)),
         "updated": after_an_update(llm),
     }

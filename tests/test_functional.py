@@ -96,7 +96,6 @@ def test_a_tied_and_quantized_model_takes_a_state_dict(model, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: x.pop("model.norm.weight"), "lacks the tensor model.norm.weight"),
         (lambda x: x.update({"model.norm.weight": np.ones(3)}), r"has shape \(3,\)"),
         (lambda x: x.update({"value_head.weight": np.ones(3)}), "value_head"),
         (lambda x: x.update({"model.norm.weight": [1.0]}), "JAX or NumPy array"),

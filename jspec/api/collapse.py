@@ -4,9 +4,9 @@ import warnings
 
 from jspec.api.job import Job
 from jspec.api.outputs import Chunk
+from jspec.loading.head_trials import FLOOR
 
 ROUNDS = 100  # judged together
-FLOOR = 0.15  # for the first draft. The bundled head keeps 0.4 or more.
 LOW_ACCEPTANCE = "The drafter's first token was accepted"
 
 

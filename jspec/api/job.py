@@ -1,12 +1,11 @@
 """Turning a row's new tokens into chunks. Streams and whole completions are both made of them."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby, repeat
 from operator import itemgetter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +15,8 @@ from jspec.decoding.logits import Logprobs
 from jspec.decoding.programs import Progress
 from jspec.decoding.round import ACCEPTED, PLAIN
 from jspec.decoding.state import FAILED, STOPPED
-from jspec.drafters.tree import Shape
+from jspec.engine.work import Output, Submission
 from jspec.text.answers import Splitter
-from jspec.text.guide import Guide
 from jspec.text.stream import TextStream
 from jspec.text.tokenizer import Tokenizer
 
@@ -30,61 +28,59 @@ NO_TOKEN = (
 NAN_SCORES = f"The model's logits for the prompt held a NaN; {ABOUT_NAN}."
 
 
-class Owner(NamedTuple):
-    """Whose share of the slots a job counts towards."""
-
-    client: Hashable = None
-    call: Hashable = None  # of the Python API, or a request to the server
-
-
-class Job:
+class Job(Submission):
     """A request on its way. Unless it is cancelled, its last chunk has a `finish_reason`."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer, depth: int, streaming: bool):
         """`depth` is that of the deepest draft. A `streaming` job gets a chunk for every round."""
-        self.request, self.streaming = request, streaming
+        params = request.params
+        super().__init__(
+            request.prompt,
+            request.limit,
+            request.vocab_size,
+            request.sampling,
+            seeded=params.seed is not None,
+            cache_salt=params.cache_salt,
+            pictures=request.pictures,
+            guides=request.guides,
+            streaming=streaming,
+            has_stop_strings=bool(params.stop),
+        )
+        self.request = request
         self.deliver: Callable[[Chunk], object] = lambda _: None
-        self.owner = Owner()
-        self.over = False
         self.length = len(request.prompt)
-        self.prefill_seconds = self._decode_seconds = 0.0
-        self.cached_tokens: int | None = None  # of the prompt, once the request has been admitted
-        self.keeps_drafter_entries = False  # Training sets this, and then reads `drafter_entries`.
-        self.drafter_entries: np.ndarray | None = None
+        self.drafter_entries: np.ndarray | None = None  # with `keeps_drafter_entries`
+        self._cached_tokens = 0
+        self._prefill_seconds = self._decode_seconds = 0.0
         self._tokenizer = tokenizer
         self._text = text_stream(tokenizer, request, request.params.stop or ())
         self._splitter = Splitter(request.form, request.params.structured_outputs is not None)
         self._called = False
         self.drafter_gave_nan = False
         self._unsent: list[Origin] = []  # for each character that is held back
-        self._guide: Guide | None = None
         self._prompt_scores: Logprobs | None = None
         self._drafts = self._draft_tokens = self._run = 0
         self._by_position, self._by_size = [0] * depth, Counter[int]()
 
-    @property
-    def guide(self) -> Guide | None:
-        """A matcher is large, so a request holds one only from its first round to its last."""
-        if self._guide is None and self.request.guides:
-            self._guide = self.request.guides()
-        return self._guide
-
     def cancel(self) -> None:
-        """Any thread may call this. Its slot and pages are free from the engine's next step."""
         self.over = True
 
-    def fail(self, message: str) -> None:
-        if not self.over:
-            self._send("", [], [], [], "error", message)
-
-    def begin(self, scores: Logprobs | None) -> None:
-        """Take the scores of the prompt's tokens, which may be all that was asked for."""
-        self._prompt_scores = scores
-        if self.request.params.max_tokens == 0:
-            if scores is not None and np.isnan(scores.logprob).any():
-                self.fail(NAN_SCORES)
-            else:
-                self._send("", [], [], [], "length", None)
+    def take(self, output: Output) -> None:
+        """Deliver a chunk, if the core's output makes one."""
+        if self.over:
+            return
+        self._cached_tokens = output.cached_tokens
+        self._prefill_seconds = output.prefill_seconds
+        if output.progress is not None:
+            return self._read(output.progress, output)
+        if output.error is not None:
+            return self._send("", [], [], [], "error", output.error)
+        self._prompt_scores = scores = output.prompt_scores
+        if not self.generates:
+            broken = scores is not None and np.isnan(scores.logprob).any()
+            self._send(
+                "", [], [], [], "error" if broken else "length", NAN_SCORES if broken else None
+            )
 
     def with_prompt_logprobs(self, chunk: Chunk) -> Chunk:
         """Make records of a chunk's scores. That takes long, so its reader does, not the engine."""
@@ -95,15 +91,16 @@ class Job:
         # Nothing predicts the first token.
         return replace(chunk, prompt_logprobs=[None, *records], _prompt_scores=None)
 
-    def read(self, row: Progress, shape: Shape, seconds: float) -> None:
+    def _read(self, row: Progress, output: Output) -> None:
         params, emitted = self.request.params, row.emitted
-        self._decode_seconds += seconds
+        self._decode_seconds += output.decode_seconds
+        self.drafter_entries = output.drafter_entries
         self.drafter_gave_nan |= bool(row.drafter_gave_nan)
         tokens, origins, text = [], [], ""
         for token, origin, drafted in zip(*(x.tolist() for x in emitted[:3]), strict=True):
             tokens.append(token)
             origins.append(ORIGINS[origin])
-            self._count(origin, drafted, shape)
+            self._count(origin, drafted, output.draft_size)
             ends = row.status == STOPPED and len(tokens) == len(emitted.tokens)
             if not ends or params.include_stop_str_in_output:
                 may_stop = self.length - len(self.request.prompt) > params.min_tokens
@@ -116,15 +113,15 @@ class Job:
         records = self._records(tokens, emitted.scores, params.logprobs)
         error = None
         if reason == "error":
-            problem = self.guide and self.guide.error
+            problem = output.error
             error = f"The grammar could not be followed: {problem}" if problem else NO_TOKEN
         self._send(text, tokens, origins, records, reason, error)
 
-    def _count(self, origin: int, drafted: int, shape: Shape) -> None:
+    def _count(self, origin: int, drafted: int, draft_size: int) -> None:
         self.length += 1
         self._drafts += drafted > 0
         self._draft_tokens += drafted
-        self._by_size[shape.nodes] += self._run == 0
+        self._by_size[draft_size] += self._run == 0
         self._run = self._run + 1 if origin == ACCEPTED else 0  # A round ends with a drawn token.
         if self._run:  # Text that a grammar forces may go deeper than any draft.
             self._by_position += [0] * (self._run - len(self._by_position))
@@ -185,7 +182,6 @@ class Job:
         self.deliver(chunk)
         if reason:
             self.over = True
-            self._guide = None
 
     def _stats(self) -> Stats:
         return Stats(
@@ -194,8 +190,8 @@ class Job:
             num_draft_tokens=self._draft_tokens,
             num_accepted_by_position=self._by_position,
             num_rounds_by_draft_size=dict(sorted(self._by_size.items())),
-            num_cached_tokens=self.cached_tokens or 0,
-            prefill_seconds=self.prefill_seconds,
+            num_cached_tokens=self._cached_tokens,
+            prefill_seconds=self._prefill_seconds,
             decode_seconds=self._decode_seconds,
         )
 

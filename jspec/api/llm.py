@@ -12,14 +12,14 @@ from tqdm.auto import tqdm
 
 from jspec.api.forks import refuse_fork
 from jspec.api.keywords import explaining_keywords
+from jspec.api.llm_engine import LLMEngine
 from jspec.api.outputs import Chunk, Completion
 from jspec.api.params import SETTINGS, SamplingParams
-from jspec.api.requests import Params, Request, as_list, is_conversation
-from jspec.engine.engine import Engine
+from jspec.api.requests import Params, Request, as_list, default_params, is_conversation
 from jspec.errors import JspecError
 from jspec.loading.compilation import announce
 from jspec.loading.drafter_choice import DrafterChoice
-from jspec.loading.setup import load_engine
+from jspec.loading.setup import Loader
 from jspec.loading.updates import Arrays
 from jspec.ops.meshes import choose_mesh
 from jspec.text.conversations import Conversation
@@ -90,7 +90,7 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ):
         refuse_fork()
-        self._engine = load_engine(
+        loader = Loader(
             model,
             DrafterChoice(drafter, drafter_quantization, drafter_overrides, drafter_revision),
             num_draft_tokens=num_draft_tokens,
@@ -106,6 +106,9 @@ class LLM:
             revision=revision,
             mm_processor_kwargs=mm_processor_kwargs,
         )
+        checkpoint = loader.open()
+        default_params(checkpoint)  # A bad generation_config.json is refused before the long wait.
+        self._engine = LLMEngine(loader.load(checkpoint))
         self._engine.report(announce)
 
     def __repr__(self) -> str:
@@ -215,13 +218,13 @@ class LLM:
         return [results[index] for index in range(len(requests))]
 
 
-def engine_of(llm: LLM) -> Engine:
+def engine_of(llm: LLM) -> LLMEngine:
     """Return the engine behind an `LLM`, for jspec's own front ends and tools."""
     refuse_fork()
     return llm._engine
 
 
-def llm_over(engine: Engine) -> LLM:
+def llm_over(engine: LLMEngine) -> LLM:
     """Return the Python front end of an engine."""
     llm = LLM.__new__(LLM)
     llm._engine = engine

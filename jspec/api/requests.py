@@ -10,6 +10,7 @@ import numpy as np
 
 from jspec.api.forks import refuse_fork
 from jspec.api.params import SamplingParams
+from jspec.checkpoints.generation import SAMPLING
 from jspec.checkpoints.hub import GENERATION_CONFIG
 from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
@@ -23,6 +24,8 @@ from jspec.text.guide import Guide
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import Encoded, PromptReader, check_room
 from jspec.text.templates import ChatOptions
+
+SAME_SETTINGS = (*SAMPLING, "min_tokens", "ignore_eos", "logit_bias")
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -41,29 +44,23 @@ class Request(NamedTuple):
     guides: Callable[[], Guide] | None = None  # if a grammar constrains the output
 
     @property
-    def settings(self) -> Settings:
+    def sampling(self) -> dict[str, Any]:
+        """The keywords of `Settings.of_row`."""
         params = self.params
-        return Settings.of_row(
-            self.vocab_size,
-            seed=self.seed,
-            limit=self.limit,
-            prompt=self.prompt,
-            min_tokens=params.min_tokens,
-            stop_token_ids=params.stop_token_ids or (),
-            end_token_ids=self.end_token_ids,
-            ignore_eos=params.ignore_eos,
-            logit_bias=params.logit_bias,
-            repetition_penalty=params.repetition_penalty,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            temperature=params.temperature,
-            top_k=params.top_k,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            logprobs=params.logprobs is not None,
-            processed_logprobs=params.logprobs_mode == "processed",
-            prompt_logprobs=params.prompt_logprobs is not None,
-        )
+        return {name: getattr(params, name) for name in SAME_SETTINGS} | {
+            "seed": self.seed,
+            "limit": self.limit,
+            "prompt": self.prompt,
+            "stop_token_ids": params.stop_token_ids or (),
+            "end_token_ids": self.end_token_ids,
+            "logprobs": params.logprobs is not None,
+            "processed_logprobs": params.logprobs_mode == "processed",
+            "prompt_logprobs": params.prompt_logprobs is not None,
+        }
+
+    @property
+    def settings(self) -> Settings:
+        return Settings.of_row(self.vocab_size, **self.sampling)
 
 
 class RequestBuilder:

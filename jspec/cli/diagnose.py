@@ -5,16 +5,15 @@ import shlex
 from collections.abc import Sequence
 
 from jspec import Completion, JspecError
-from jspec.api.collapse import FLOOR
+from jspec.api.llm_engine import LLMEngine
 from jspec.api.outputs import total
 from jspec.cli.terminal import printable
 from jspec.drafters.formats.layouts import HeadLayout
-from jspec.engine.engine import Engine
-from jspec.loading.head_trials import Trial
+from jspec.loading.head_trials import FLOOR, Trial
 from jspec.tools import diagnosis
 
 
-def diagnose(engine: Engine) -> None:
+def diagnose(engine: LLMEngine) -> None:
     if not engine.plan.shape.nodes:
         raise JspecError("There is no drafting to check; give a drafter, and some draft tokens.")
     checkpoint = engine.setup.chosen.checkpoint

@@ -12,8 +12,8 @@ from typer import Context, Option
 
 from jspec import LLM, JspecError, SamplingParams
 from jspec.api.llm import engine_of
+from jspec.api.llm_engine import LLMEngine
 from jspec.checkpoints.generation import SAMPLING as ADVISED
-from jspec.engine.engine import Engine
 from jspec.errors import check_object
 from jspec.families.known_models import SMOLLM2_135M
 from jspec.loading.drafter_choice import KEYWORDS
@@ -195,7 +195,7 @@ def _parse_bias(text: str) -> tuple[int, float]:
         raise JspecError(f"--logit-bias takes ID=BIAS, such as 42=-5, not {text!r}.") from None
 
 
-def load(context: Context, slots: int = 1) -> Engine:
+def load(context: Context, slots: int = 1) -> LLMEngine:
     """Return the engine that a command's options describe."""
     given = {name: value for name, value in context.params.items() if value is not None}
     drafts = given.get("num_draft_tokens", "auto")

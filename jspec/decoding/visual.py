@@ -1,12 +1,12 @@
 """What the images of a prompt change: the embeddings of their tokens, and all later positions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jspec.layers.vision import Tile, Tower
+from jspec.layers.vision import Tile
 
 
 class Picture(NamedTuple):
@@ -37,23 +37,11 @@ def position_shift(pictures: Sequence[Picture]) -> int:
     return sum(max(x.rows, x.columns) - x.rows * x.columns for x in pictures if x.mrope)
 
 
-class Images:
-    """The images of one prompt. The tower runs on each when a run of tokens first needs it."""
+class Images(NamedTuple):
+    """The pictures of one prompt, with the embeddings of those that are about to be prefilled."""
 
-    def __init__(self, tower: Tower, pictures: Sequence[Picture]):
-        self._tower, self._pictures = tower, pictures
-        self._embeddings: dict[Picture, Float[np.ndarray, "T H"]] = {}
-
-    def encode(self, start: int, end: int) -> None:
-        """Hold the embeddings of the images that have tokens in this range, and no others."""
-        self._embeddings = {
-            x: self._embeddings[x] if x in self._embeddings else self._encoded(x)
-            for x in self._pictures
-            if x.start < end and start < x.end
-        }
-
-    def _encoded(self, picture: Picture) -> Float[np.ndarray, "T H"]:
-        return self._tower.encode(picture.tile())
+    pictures: Sequence[Picture]
+    embeddings: Mapping[Picture, Float[np.ndarray, "T H"]]
 
     def fill(self, visual: Visual, start: int) -> None:
         """Correct one run of tokens, which holds plain text from `start`.
@@ -61,17 +49,17 @@ class Images:
         An image's tokens share a time. Text goes on from the largest position so far.
         """
         indices = start + np.arange(len(visual.positions))
-        for number, picture in enumerate(self._pictures):
+        for number, picture in enumerate(self.pictures):
             inside = (picture.start <= indices) & (indices < picture.end)
             own, origin = indices[inside] - picture.start, picture.start
-            origin += position_shift(self._pictures[:number])
+            origin += position_shift(self.pictures[:number])
             if picture.mrope:
                 places = [0 * own, *np.divmod(own, picture.columns)]
                 visual.positions[inside] = origin + np.column_stack(places)
             visual.positions[indices >= picture.end] += position_shift([picture])
-            if picture in self._embeddings:
+            if picture in self.embeddings:
                 (tokens,) = inside[:-1].nonzero()
-                visual.embeddings[tokens] = self._embeddings[picture][own[: len(tokens)]]
+                visual.embeddings[tokens] = self.embeddings[picture][own[: len(tokens)]]
                 visual.in_image[tokens] = True
 
 

@@ -73,10 +73,8 @@ class Tree(NamedTuple):
         return Tree(tokens, parents, chances)
 
     def pruned(self, prices: Float[Array, " N"]) -> "Tree":
-        """Keep the first nodes, as many as give the most chance beyond their prices."""
-        chances = jnp.where(self.tokens < 0, 0, self.chances)
-        gains = jnp.cumsum(jnp.pad(chances - prices, ((0, 0), (1, 0))), axis=1)
-        kept = jnp.arange(len(prices)) < gains.argmax(axis=1, keepdims=True)
+        count = nodes_that_pay(jnp.where(self.tokens < 0, 0, self.chances), prices)
+        kept = jnp.arange(len(prices)) < count[:, None]
         return self._replace(tokens=jnp.where(kept, self.tokens, -1))
 
     def merged(self, path: "Tree") -> "Tree":
@@ -105,6 +103,13 @@ class Tree(NamedTuple):
         (chances, _), (tokens, parents) = lax.scan(add, start, nodes, unroll=unroll)
         parts = ((self.tokens, tokens.T), (self.parents, parents.T), (chances, path.chances))
         return Tree(*(jnp.concatenate(pair, axis=1) for pair in parts))
+
+
+def nodes_that_pay(chances: Any, prices: Any) -> Any:
+    """Count the first nodes that give the most chance beyond their costs, in JAX or in NumPy."""
+    xp = chances.__array_namespace__()
+    gains = xp.pad(chances - prices, [(0, 0)] * (chances.ndim - 1) + [(1, 0)])
+    return gains.cumsum(axis=-1).argmax(axis=-1)
 
 
 def lineage(parents: Int[Array, "B N"]) -> Bool[Array, "B N N"]:

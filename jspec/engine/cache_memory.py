@@ -1,35 +1,19 @@
 """Making the cache on the device, growing it, and making do with less memory than expected."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
-
-import jax
 
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
 from jspec.errors import JspecError
-from jspec.loading.limits import POOL_GROWTH, Limits
+from jspec.loading.limits import POOL_GROWTH, Limits, unless_out_of_memory
 from jspec.ops.attention import PAGE_SIZE, pages_for
-from pallas_kernels.verdicts import NO_MEMORY
 
 logger = logging.getLogger("jspec")
-
-Result = TypeVar("Result")
 
 
 class NoMemory(JspecError):
     """The device has no room for the cache."""
-
-
-def unless_out_of_memory(call: Callable[[], Result]) -> Result | None:
-    try:
-        return call()
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either.
-        if not NO_MEMORY.search(str(error)):
-            raise
-        return None
 
 
 class CacheMemory:

@@ -6,7 +6,7 @@ other choices here only change how many tokens a round gives.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,11 @@ import numpy as np
 
 from jspec.decoding.guided import Checked, Opening
 from jspec.decoding.logits import words_for
-from jspec.drafters.tree import ROOT, Tree
+from jspec.drafters.tree import ROOT, Tree, nodes_that_pay
 from jspec.engine import packing
+from jspec.engine.runner import Call, Runner
 from jspec.engine.work import Rounds, Row
+from jspec.loading.compilation import Stopwatch
 from jspec.loading.limits import Limits
 from jspec.text.guide import Guide, Path
 
@@ -29,25 +31,47 @@ class Node(NamedTuple):
     chance: float
 
 
+def launch_guided(runner: Runner, rounds: Rounds) -> None:
+    """Draft, check that against the rows' grammars, and start verifying it."""
+    on_host = Stopwatch()
+    with on_host.running():
+        guidance = Guidance(rounds, runner.limits)
+        opening = guidance.opening() if rounds.plan.shape.nodes else None
+    tree, probs, seconds = (None, None, 0.0) if opening is None else runner.draft(rounds, opening)
+    with on_host.running():
+        checked = guidance.checked(tree, probs)
+    runner.decode(rounds, checked, seconds + on_host.seconds)
+
+
+def guided_calls(runner: Runner, rounds: Rounds) -> Iterator[Call]:
+    """Yield the calls of `launch_guided`, but for one that needs a sampled draft."""
+    guidance = Guidance(rounds, runner.limits)
+    if rounds.plan.shape.nodes:
+        yield runner.draft_call(rounds, guidance.opening())
+    if not rounds.plan.shape.nodes or rounds.plan.verification == "coupled":
+        yield runner.rounds_call(rounds, guidance.checked())
+
+
 class Guidance:
     """One round of a batch in which some rows have a grammar."""
 
     def __init__(self, rounds: Rounds, limits: Limits):
         self._rounds, self._rows = rounds, (limits.shards, rounds.size)
         self._places = list(packing.places(packing.rows_by_shard(rounds.rows, limits)))
-        self._words = words_for(rounds.rows[0].job.request.vocab_size)
+        self._words = words_for(rounds.rows[0].job.vocab_size)
         self._forced: dict[Row, Path] = {}
         for row in rounds.rows:
-            if guide := row.job.guide:
-                guide.follow(row.tokens[len(row.job.request.prompt) :])
+            if row.job.guides:
+                row.guide = row.guide or row.job.guides()
+                row.guide.follow(row.tokens[len(row.job.prompt) :])
 
     def opening(self) -> Opening:
         depth = self._rounds.plan.shape.depth
         forced: Any = np.full((*self._rows, depth), -1, np.int32)
         masks: Any = np.full((*self._rows, self._words), EVERY_TOKEN, np.uint32)
         for place, row in self._places:
-            if guide := row.job.guide:
-                room = row.job.request.limit - len(row.tokens)
+            if guide := row.guide:
+                room = row.job.limit - len(row.tokens)
                 own = self._forced[row] = guide.forced(())[: min(depth, room)]
                 forced[place][: len(own)], masks[place] = own, guide.mask(own)[: self._words]
         return Opening(forced, masks)
@@ -67,7 +91,7 @@ class Guidance:
             for index, (path, parent, chance) in enumerate(nodes):
                 for array, value in zip(tree, (path[-1], parent, chance), strict=True):
                     array[place][index] = value
-            if guide := row.job.guide:
+            if guide := row.guide:
                 # In sorted order, the matcher has the least to roll back.
                 for path, index in sorted((x.path, i) for i, x in enumerate([_ROOT, *nodes])):
                     if guide.allows(path) and not guide.ends(path):
@@ -78,7 +102,7 @@ class Guidance:
 
     def _sampled(self, row: Row, chain: Sequence[Node]) -> list[Node]:
         """A forbidden token stays, and is rejected. To cut it instead would bias the next draw."""
-        guide, kept = row.job.guide, []
+        guide, kept = row.guide, []
         for node in chain[: self._rounds.plan.shape.nodes]:
             if node.path[-1] < 0:
                 break
@@ -89,7 +113,7 @@ class Guidance:
 
     def _likeliest(self, row: Row, drafted: Sequence[Node]) -> list[Node]:
         """Grow a tree, best first, from the drafts that are allowed and from forced tokens."""
-        guide, rounds, shape = row.job.guide, self._rounds, self._rounds.plan.shape
+        guide, rounds, shape = row.guide, self._rounds, self._rounds.plan.shape
         shares = defaultdict[Path, dict[int, float]](dict)  # of each path's chance, by next token
         for path, parent, chance in drafted:
             if path[-1] >= 0:
@@ -108,8 +132,8 @@ class Guidance:
         nodes = nodes[1:]
         if rounds.prices is None:
             return nodes
-        gains = np.cumsum([0, *(x.chance - y for x, y in zip(nodes, rounds.prices, strict=False))])
-        return nodes[: gains.argmax()]
+        chances = np.array([node.chance for node in nodes[: len(rounds.prices)]])
+        return nodes[: nodes_that_pay(chances, rounds.prices[: len(chances)])]
 
 
 _ROOT = Node((), ROOT, 1.0)

@@ -1,6 +1,6 @@
 """Laying the rows and spans of a step out as the arrays that the compiled programs take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,7 +8,7 @@ from jaxtyping import Int
 
 from jspec.decoding.prefill import Reuse
 from jspec.decoding.programs import Batch
-from jspec.decoding.visual import Visual, plain_text
+from jspec.decoding.visual import Images, Visual, plain_text
 from jspec.engine.work import Row, Span
 from jspec.loading.limits import ChunkShape, Limits
 from jspec.ops.attention import NULL_PAGE, pages_for
@@ -54,7 +54,7 @@ def batch(by_shard: Sequence[Sequence[Row]], size: int, limits: Limits) -> Batch
 
 
 def prefill_inputs(
-    chunk: Chunk, shape: ChunkShape, limits: Limits, width: int
+    chunk: Chunk, shape: ChunkShape, limits: Limits, width: int, images: Mapping[Row, Images]
 ) -> tuple[Batch, Int[np.ndarray, "D R"], Visual | None]:
     """Return a chunk's segments, where each starts, and what images change in them."""
     segments = batch([[span.row for span in own] for own in chunk], shape.segments, limits)
@@ -62,12 +62,12 @@ def prefill_inputs(
     for place, span in places(chunk):
         starts[place] = span.start
     segments = segments._replace(reuse=_reuse(chunk, starts.shape))
-    with_images = [(place, x.row.images) for place, x in places(chunk) if x.row.images]
+    with_images = [(place, images[x.row]) for place, x in places(chunk) if x.row in images]
     if not with_images:
         return segments, starts, None
     visual = plain_text(starts, shape.size, width)
-    for place, images in with_images:
-        images.fill(Visual(*(x[place] for x in visual)), starts[place])
+    for place, of_row in with_images:
+        of_row.fill(Visual(*(x[place] for x in visual)), starts[place])
     return segments, starts, visual
 
 

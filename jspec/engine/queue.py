@@ -4,8 +4,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain, islice
 
-from jspec.api.job import Owner
-from jspec.engine.work import Row
+from jspec.engine.work import Owner, Row
 
 
 class Shares:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -12,19 +12,22 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
+from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from jspec.checkpoints.tensors import BAR
 from jspec.decoding import programs, visual
-from jspec.decoding.guided import Checked
+from jspec.decoding.guided import Checked, Opening
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.programs import Progress
-from jspec.decoding.state import Models, State
+from jspec.decoding.settings import Settings
+from jspec.decoding.state import Models, Plan, State
+from jspec.decoding.visual import Images
 from jspec.drafters.tree import Tree
 from jspec.engine import packing
-from jspec.engine.guidance import Guidance
 from jspec.engine.launcher import Launcher
-from jspec.engine.work import Decoded, Prefilled, Rounds, Row, Span, Work
+from jspec.engine.work import Decoded, Prefilled, Rounds, Row, Span
+from jspec.layers.vision import Tile
 from jspec.loading.compilation import Stopwatch, announcing_compilation
 from jspec.loading.limits import ChunkShape, Limits
 from jspec.ops.meshes import broadcast, use_mesh
@@ -32,7 +35,7 @@ from jspec.ops.meshes import broadcast, use_mesh
 COMPILERS = min(os.cpu_count() or 1, 8)  # threads, each of which takes a few hundred MB
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     """The program takes the model, its weights and the state first, and returns the state first."""
 
     program: Any
@@ -44,15 +47,29 @@ class _Fetched(NamedTuple):
     seconds: float  # that the device spent on the call
 
 
+_Launched = Future[Future[_Fetched]]  # the call, and then the copy of its results
+
+
+class _Prefilling(NamedTuple):
+    spans: list[Span]
+    calls: list[tuple[packing.Chunk, _Launched]]
+
+
+class _Decoding(NamedTuple):
+    rounds: Rounds
+    call: _Launched
+    earlier_seconds: float
+
+
 class Runner:
-    """`launch` returns while the device works, and `wait` gives what came of it."""
+    """`prefill` and `decode` return while the device works, and `wait` gives what came of them."""
 
     def __init__(self, models: Models, limits: Limits):
-        self._limits = limits
+        self.limits = limits
         self._launcher = Launcher(models.verifier.kernels.platform)
         self._state: State | None = None  # Only the launcher's calls touch it.
         self.allocated = False
-        self._pending: list[Callable[[], Prefilled | Decoded]] = []
+        self._pending: list[_Prefilling | _Decoding] = []
         # It notes when each call ends, which the engine's thread may be too busy to see.
         self._fetcher, self._idle_since = ThreadPoolExecutor(1, "jspec-fetch"), 0.0
         self.use(models)
@@ -85,7 +102,7 @@ class Runner:
         self._launcher.abandon(drop_state)
 
     def allocate(self, pages: int) -> State:
-        sizes = (self._limits.slots, self._limits.max_model_len, pages)
+        sizes = (self.limits.slots, self.limits.max_model_len, pages)
 
         def make() -> None:
             self._state = None  # Ctrl-C may have left a call running that `free` never saw.
@@ -97,48 +114,40 @@ class Runner:
         self.allocated = True
         return self.state
 
-    def encode_images(self, span: Span) -> None:
-        row, tower = span.row, self._verifier.vision
-        if tower is not None and (pictures := row.job.request.pictures):
-            row.images = row.images or visual.Images(tower, pictures)
-            with (
-                (watch := Stopwatch()).running(),
-                self._on_device(),
-                self._verifier.kernels.outside_shard_map().in_use(),
-                announcing_compilation("the vision tower"),
-            ):
-                row.images.encode(span.start, span.end)
-            row.job.prefill_seconds += watch.seconds
+    def encode_image(self, tile: Tile) -> Float[np.ndarray, "T H"]:
+        """The host waits for this."""
+        tower = self._verifier.vision
+        assert tower is not None
+        kernels = self._verifier.kernels.outside_shard_map()
+        with self._on_device(), kernels.in_use(), announcing_compilation("the vision tower"):
+            return tower.encode(tile)
 
-    def launch(self, work: Work) -> None:
-        for row in work.admitted:
-            self.admit(row)
-        if work.spans:
-            self.prefill(work.spans, packing.chunk_shape(work.spans, self._limits))
-        if work.rounds:
-            self.decode(work.rounds)
+    def give_way(self) -> None:
         self._launcher.give_way()
 
     def wait(self) -> list[Prefilled | Decoded]:
         self._launcher.wait()
-        results = [read() for read in self._pending]
+        results = [
+            self._prefilled(*x) if isinstance(x, _Prefilling) else self._decoded(*x)
+            for x in self._pending
+        ]
         self._pending = []
         return results
 
     def admit(self, row: Row) -> None:
-        request, limits = row.job.request, self._limits
+        job, limits = row.job, self.limits
         tokens = np.zeros((1, limits.max_model_len), np.int32)
         tokens[0, : len(row.tokens)] = row.tokens
-        output = tokens[0, len(request.prompt) : len(row.tokens)]
+        output = tokens[0, len(job.prompt) : len(row.tokens)]
         fields: dict[str, Any] = {
-            "settings": request.settings,
+            "settings": Settings.of_row(job.vocab_size, **job.sampling),
             "tokens": tokens,
             "length": np.array([len(row.tokens)], np.int32),
-            "shift": np.array([visual.position_shift(request.pictures)], np.int32),
-            "counts": np.bincount(output, minlength=request.vocab_size)[None].astype(np.int32),
+            "shift": np.array([visual.position_shift(job.pictures)], np.int32),
+            "counts": np.bincount(output, minlength=job.vocab_size)[None].astype(np.int32),
         }
-        if request.params.seed is None:  # Each process drew entropy of its own.
-            seed = broadcast(request.seed[None], self._model.mesh)
+        if not job.seeded:  # Each process drew entropy of its own.
+            seed = broadcast(fields["settings"].seed, self._model.mesh)
             fields["settings"] = fields["settings"]._replace(seed=seed)
         slot = np.full((limits.shards, 1), limits.slots, np.int32)
         slot[row.shard] = row.slot
@@ -149,31 +158,54 @@ class Runner:
 
         self._launcher.submit(write)
 
-    def prefill(self, spans: list[Span], shape: ChunkShape) -> None:
+    def prefill(self, spans: list[Span], shape: ChunkShape, images: Mapping[Row, Images]) -> None:
         scored = any(span.row.scores_prompt for span in spans)
 
         def wanted(scores: Logprobs) -> Logprobs | Array:
             return scores if scored else scores.logprob  # Some result must show when it is done.
 
         calls = [
-            (chunk, self._start("prefill", self._prefill_call(chunk, shape), wanted))
-            for chunk in packing.chunks(spans, shape, self._limits)
+            (chunk, self._start("prefill", self.prefill_call(chunk, shape, images), wanted))
+            for chunk in packing.chunks(spans, shape, self.limits)
         ]
+        self._pending.append(_Prefilling(spans, calls))
 
-        def read() -> Prefilled:
-            scores: dict[Row, list[Logprobs]] = {}
-            for chunk, call in calls:
-                for place, (row, start, end) in packing.places(chunk):
-                    if row.scores_prompt:
-                        own = _own(call().value, place, end - start)
-                        scores.setdefault(row, []).append(own)
-            return Prefilled(spans, scores, sum(call().seconds for _, call in calls))
+    def _prefilled(
+        self, spans: list[Span], calls: list[tuple[packing.Chunk, _Launched]]
+    ) -> Prefilled:
+        scores: dict[Row, list[Logprobs]] = {}
+        total = 0.0
+        for chunk, call in calls:
+            value, seconds = call.result().result()
+            total += seconds
+            for place, (row, start, end) in packing.places(chunk):
+                if row.scores_prompt:
+                    scores.setdefault(row, []).append(_of_row(value, place, end - start))
+        return Prefilled(spans, scores, total)
 
-        self._pending.append(read)
+    def catch_up(self, rounds: Rounds, plan: Plan) -> None:
+        """Show the drafter the backlog of these rounds' rows."""
+        self._start_rounds(rounds._replace(plan=plan, most=0), None)
 
-    def decode(self, rounds: Rounds) -> None:
-        by_shard = packing.rows_by_shard(rounds.rows, self._limits)
-        scored = any(row.job.request.params.logprobs is not None for row in rounds.rows)
+    def draft(self, rounds: Rounds, opening: Opening) -> tuple[Tree, Array | None, float]:
+        """Wait for a draft. Also return its probabilities, still on the device, and its time."""
+        probs = None
+
+        def wanted(results: tuple[Tree, Array | None]) -> Tree:
+            nonlocal probs
+            tree, probs = results
+            return tree
+
+        call = self._start("drafting under a grammar", self.draft_call(rounds, opening), wanted)
+        tree, seconds = call.result().result()
+        return tree, probs, seconds
+
+    def decode(self, rounds: Rounds, checked: Checked | None = None, seconds: float = 0.0) -> None:
+        """A `checked` draft has taken these `seconds` already."""
+        self._pending.append(_Decoding(rounds, self._start_rounds(rounds, checked), seconds))
+
+    def _start_rounds(self, rounds: Rounds, checked: Checked | None) -> _Launched:
+        scored = any(row.job.sampling["logprobs"] for row in rounds.rows)
 
         def wanted(results: tuple[Progress, Array]) -> tuple[Progress, Array]:
             progress, done = results
@@ -181,65 +213,30 @@ class Runner:
             emitted = emitted if scored else emitted._replace(scores=None)
             return progress._replace(emitted=emitted), done
 
-        def launch(own: Rounds, checked: Checked | None = None) -> Callable[[], _Fetched]:
-            call = self._rounds_call(own, checked)
-            return self._start(f"a round of {own.plan.shape.nodes} drafts", call, wanted)
+        what = f"a round of {rounds.plan.shape.nodes} drafts"
+        return self._start(what, self.rounds_call(rounds, checked), wanted)
 
-        if rounds.catch_up:
-            launch(rounds._replace(plan=rounds.catch_up, most=0))
-        checked, drafting = self._guided_draft(rounds) if rounds.guided else (None, 0.0)
-        call = launch(rounds, checked)
-
-        def read() -> Decoded:
-            (progress, done), seconds = call()
-            by_row = {
-                row: jax.tree.map(itemgetter(place), progress)._replace(
-                    emitted=_own(progress.emitted, place, progress.added[place])
-                )
-                for place, row in packing.places(by_shard)
-            }
-            # Every process must go on to choose the same plan.
-            seconds = float(broadcast(np.array(drafting + seconds, np.float32), self._model.mesh))
-            return Decoded(rounds, [by_row[row] for row in rounds.rows], int(done.max()), seconds)
-
-        self._pending.append(read)
-
-    def _guided_draft(self, rounds: Rounds) -> tuple[Checked, float]:
-        """Draft, and check that against the rows' grammars. Also return the time that it took."""
-        on_host, limits, probs = Stopwatch(), self._limits, None
-
-        def wanted(results: tuple[Tree, Array | None]) -> Tree:
-            nonlocal probs  # They stay on the device.
-            tree, probs = results
-            return tree
-
-        with on_host.running():
-            guidance = Guidance(rounds, limits)
-            opening = guidance.opening() if rounds.plan.shape.nodes else None
-        tree, seconds = None, 0.0
-        if opening is not None:
-            call = _Call(programs.draft, (self._batch(rounds), opening, rounds.plan))
-            tree, seconds = self._start("drafting under a grammar", call, wanted)()
-        with on_host.running():
-            checked = guidance.checked(tree, probs)
-        return checked, seconds + on_host.seconds
+    def _decoded(self, rounds: Rounds, call: _Launched, earlier_seconds: float) -> Decoded:
+        (progress, done), seconds = call.result().result()
+        by_row = {
+            row: jax.tree.map(itemgetter(place), progress)._replace(
+                emitted=_of_row(progress.emitted, place, progress.added[place])
+            )
+            for place, row in packing.places(packing.rows_by_shard(rounds.rows, self.limits))
+        }
+        # Every process must go on to choose the same plan.
+        total = broadcast(np.array(earlier_seconds + seconds, np.float32), self._model.mesh)
+        return Decoded(rounds, [by_row[row] for row in rounds.rows], int(done.max()), float(total))
 
     def drafter_pages(self, row: Row) -> np.ndarray:
         """Return the entries of a row, if the drafter's state is a cache of one layer."""
-        table = packing.batch([[row]], 1, self._limits).page_tables[0, 0]
+        table = packing.batch([[row]], 1, self.limits).page_tables[0, 0]
         return np.concatenate(np.asarray(self.state.drafter.pages[table]))[: len(row.tokens) - 1]
 
-    def compile(
-        self, prefills: Sequence[tuple[Span, ChunkShape]], rounds: Sequence[Rounds]
-    ) -> None:
-        """Compile the programs for such work side by side. JAX keeps them for their first calls."""
-        calls = [call for one in rounds for call in self._calls_of(one)]
-        for span, shape in prefills:
-            calls += [
-                self._prefill_call(x, shape) for x in packing.chunks([span], shape, self._limits)
-            ]
+    def compile(self, calls: Sequence[Call]) -> None:
+        """Compile the programs side by side. JAX keeps them for their first calls."""
 
-        def lower(call: _Call) -> jax.stages.Lowered:
+        def lower(call: Call) -> jax.stages.Lowered:
             with self._on_device():
                 return call.program.lower(*self._arguments(call))
 
@@ -256,46 +253,36 @@ class Runner:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _calls_of(self, rounds: Rounds) -> Iterator[_Call]:
-        """Yield a round's calls, but for one that takes a sampled draft from the device."""
-        if not rounds.guided:
-            yield self._rounds_call(rounds)
-            return
-        guidance = Guidance(rounds, self._limits)
-        if rounds.plan.shape.nodes:
-            yield _Call(programs.draft, (self._batch(rounds), guidance.opening(), rounds.plan))
-        if not rounds.plan.shape.nodes or rounds.plan.verification == "coupled":
-            yield self._rounds_call(rounds, guidance.checked())
-
     def _batch(self, rounds: Rounds) -> programs.Batch:
-        by_shard = packing.rows_by_shard(rounds.rows, self._limits)
-        return packing.batch(by_shard, rounds.size, self._limits)
+        by_shard = packing.rows_by_shard(rounds.rows, self.limits)
+        return packing.batch(by_shard, rounds.size, self.limits)
 
-    def _rounds_call(self, rounds: Rounds, checked: Checked | None = None) -> _Call:
-        limits = self._limits
+    def rounds_call(self, rounds: Rounds, checked: Checked | None = None) -> Call:
+        limits = self.limits
         batch = self._batch(rounds)._replace(checked=checked)
         if rounds.plan.prunes and checked is None:  # The host has pruned a checked tree.
             prices: Any = np.full((limits.shards, rounds.plan.shape.nodes), rounds.prices or 0.0)
             batch = batch._replace(prices=prices.astype(np.float32))
         counts = np.full(limits.shards, rounds.most, np.int32)
-        return _Call(programs.rounds, (batch, counts, rounds.plan))
+        return Call(programs.rounds, (batch, counts, rounds.plan))
 
-    def _prefill_call(self, chunk: packing.Chunk, shape: ChunkShape) -> _Call:
+    def draft_call(self, rounds: Rounds, opening: Opening) -> Call:
+        return Call(programs.draft, (self._batch(rounds), opening, rounds.plan))
+
+    def prefill_call(
+        self, chunk: packing.Chunk, shape: ChunkShape, images: Mapping[Row, Images]
+    ) -> Call:
         width = self._verifier.config.hidden_size
-        inputs = packing.prefill_inputs(chunk, shape, self._limits, width)
-        return _Call(programs.prefill, (*inputs, shape.size))
+        inputs = packing.prefill_inputs(chunk, shape, self.limits, width, images)
+        return Call(programs.prefill, (*inputs, shape.size))
 
-    def _arguments(self, call: _Call) -> tuple[Any, ...]:
+    def _arguments(self, call: Call) -> tuple[Any, ...]:
         return self._model, self._weights, self._state, *call.inputs
 
-    def _start(
-        self, what: str, call: _Call, wanted: Callable[[Any], Any]
-    ) -> Callable[[], _Fetched]:
-        """Start a program. Return a function that waits for its `wanted` results."""
-        launched = self._launcher.submit(partial(self._dispatch, what, call, wanted))
-        return lambda: launched.result().result()
+    def _start(self, what: str, call: Call, wanted: Callable[[Any], Any]) -> _Launched:
+        return self._launcher.submit(partial(self._dispatch, what, call, wanted))
 
-    def _dispatch(self, what: str, call: _Call, wanted: Callable[[Any], Any]) -> Future[_Fetched]:
+    def _dispatch(self, what: str, call: Call, wanted: Callable[[Any], Any]) -> Future[_Fetched]:
         """Call a program, and have the `wanted` results copied to the host once it is done."""
         with (watch := Stopwatch()).running(), self._on_device(), announcing_compilation(what):
             self._state, results = call.program(*self._arguments(call))
@@ -315,6 +302,6 @@ class Runner:
             yield
 
 
-def _own(tree: Any, place: tuple[int, int], count: Any) -> Any:
+def _of_row(tree: Any, place: tuple[int, int], count: Any) -> Any:
     """Return the first `count` tokens of one row of `[D, R, T, ...]` arrays."""
     return jax.tree.map(lambda x: x[place][:count], tree)

@@ -7,18 +7,17 @@ its output so far.
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 import numpy as np
 
-from jspec.api.job import Job
 from jspec.decoding.round import WINDOW
 from jspec.decoding.visual import Picture
 from jspec.drafters.growth import lookahead
 from jspec.engine.draft_sizer import Pacer
 from jspec.engine.queue import Queue, Shares
-from jspec.engine.work import Rounds, Row, Span, Work, busiest_shard
+from jspec.engine.work import Rounds, Row, Span, Submission, Work, busiest_shard
 from jspec.loading.limits import Limits
 from jspec.ops.attention import PAGE_SIZE, pages_for
 from jspec.stores.page_pool import PagePool, new_pool
@@ -30,15 +29,12 @@ class Scheduler:
         limits: Limits,
         pacer: Pacer,
         prefix_caching: bool,
-        prepare: Callable[[Span], bool] = lambda _: True,
         block_size: int = 0,
     ):
-        """`prepare` is asked about each span before it is scheduled. False drops its request.
-
-        `block_size` is the drafter's, whose whole block needs pages however short the draft is.
-        """
-        self._limits, self._pacer = limits, pacer
-        self._prefix_caching, self._prepare = prefix_caching, prepare
+        """`block_size` is the drafter's, whose whole block needs pages however short a draft is."""
+        self._limits = limits
+        self._pacer = pacer
+        self._prefix_caching = prefix_caching
         self._lookahead = max(block_size, *(lookahead(plan.shape) for plan in pacer.plans))
         # Under a grammar, a drafter starts after the forced tokens.
         widest = (pacer.widened(plan, 1).shape for plan in pacer.plans)
@@ -58,11 +54,11 @@ class Scheduler:
     def pool_size(self) -> int:
         return self.pools[0].size
 
-    def add(self, jobs: Iterable[Job]) -> None:
+    def add(self, jobs: Iterable[Submission]) -> None:
         if all(row.job.over for row in chain(self.running, self.waiting)):
             self._largest_batch = 0
         for job in jobs:
-            self.waiting.append(Row(job, list(job.request.prompt)))
+            self.waiting.append(Row(job, list(job.prompt)))
 
     def reset(self, pool_size: int) -> None:
         """Pause every row, and forget all that the cache holds."""
@@ -88,7 +84,7 @@ class Scheduler:
         self._make_room()
         self._even_shares()
         admitted, spans, prompts_remain = self._prefill()
-        rows = [x for x in self.running if x.decoding and x.job.request.params.max_tokens != 0]
+        rows = [x for x in self.running if x.decoding and x.job.generates]
         # Unless a stream is waiting for tokens, a full batch comes first.
         if not rows or (prompts_remain and not any(row.job.streaming for row in rows)):
             return Work(admitted, spans, None)
@@ -104,7 +100,6 @@ class Scheduler:
         self.running.remove(row)
         self.pools[row.shard].release(row.pages)
         row.pages = []
-        row.images = None
         row.passed = ()
 
     def pause(self, row: Row) -> None:
@@ -113,8 +108,8 @@ class Scheduler:
 
     def _needed(self, row: Row, new_tokens: int = 0) -> int:
         """Return the pages that a row must hold for a round after `new_tokens` more tokens."""
-        length = min(len(row.tokens) + new_tokens, row.job.request.limit)
-        ahead = self._guided_lookahead if row.job.request.guides else self._lookahead
+        length = min(len(row.tokens) + new_tokens, row.job.limit)
+        ahead = self._guided_lookahead if row.job.guides else self._lookahead
         return pages_for(min(length + ahead, self._limits.max_model_len))
 
     def _grow(self, row: Row, count: int) -> None:
@@ -180,8 +175,6 @@ class Scheduler:
         def read(row: Row, segments: int) -> None:
             last = len(row.tokens) - 1
             span = Span(row, row.prefilled, min(last, row.prefilled + segments * shape.size))
-            if not self._prepare(span):
-                return self.release(row)
             spans.append(span)
             room[row.shard] -= shape.count(span.end - span.start)
             row.prefilled, row.decoding = span.end, span.end == last
@@ -200,11 +193,11 @@ class Scheduler:
         while self.waiting and (found := self._next()):
             row, place = found
             if not room[place[0]]:
-                return [row for row in admitted if row.pages], spans, True
+                return admitted, spans, True
             admitted.append(self._admit(row, *place))
             read(row, room[row.shard])
         remain = any(not row.decoding for row in self.running)
-        return [row for row in admitted if row.pages], spans, remain
+        return admitted, spans, remain
 
     def _admit_shorter(self) -> Row | None:
         """Admit the next row if it has at most half as much to read as each that is being read."""
@@ -253,9 +246,9 @@ class Scheduler:
         taken = {other.slot for other in self.running if other.shard == shard}
         row.shard, row.slot = shard, min(set(range(len(taken) + 1)) - taken)
         row.pages, row.published, row.prefilled = reused, len(reused), len(reused) * PAGE_SIZE
-        row.decoding, row.backlog, row.prompt_scores = False, 0, []
-        if row.job.cached_tokens is None:
-            row.job.cached_tokens = row.prefilled
+        row.decoding, row.backlog = False, 0
+        if row.cached_tokens is None:
+            row.cached_tokens = row.prefilled
         self._plan_snapshots(row)
         self.pools[shard].hold(reused)
         self._grow(row, self._needed(row))
@@ -275,15 +268,15 @@ class Scheduler:
         self._largest_batch = max(self._largest_batch, busy)
         most = busy if self.shrinks else self._largest_batch
         size = next(size for size in self._limits.batch_sizes if size >= most)
-        length, params = max(len(x.tokens) for x in rows), [x.job.request.params for x in rows]
-        seeded = any(x.seed is not None for x in params)
-        guided = any(row.job.request.guides for row in rows)
+        length = max(len(row.tokens) for row in rows)
+        seeded = any(row.job.seeded for row in rows)
+        guided = any(row.job.guides for row in rows)
         if guided:
             plan = pacer.choose_guided(size, seeded, busy)
         else:
             plan = pacer.choose(size, length, seeded, busy)
         # Only the host can see a stop string, or follow a grammar.
-        watched = guided or any(row.job.streaming for row in rows) or any(x.stop for x in params)
+        watched = guided or any(row.job.streaming or row.job.has_stop_strings for row in rows)
         count = 1 if watched else pacer.rounds_per_call(plan, size, length, busy)
         if not self._reserve(rows, min((count - 1) * (plan.shape.depth + 1), WINDOW)):
             count = 1
@@ -305,8 +298,7 @@ class Scheduler:
 
 
 def _extend_keys(row: Row) -> None:
-    request = row.job.request
-    extend_keys(row.keys, row.tokens, request.pictures, request.params.cache_salt)
+    extend_keys(row.keys, row.tokens, row.job.pictures, row.job.cache_salt)
 
 
 def extend_keys(

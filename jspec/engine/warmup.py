@@ -1,55 +1,52 @@
 """Running every program that an engine can call, so that no request waits for the compiler."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from itertools import chain, product
 
-import jax
 import numpy as np
 
-from jspec.api.params import SamplingParams
-from jspec.decoding.state import Models
 from jspec.decoding.visual import Images
+from jspec.engine import packing
 from jspec.engine.draft_sizer import Pacer
+from jspec.engine.guidance import guided_calls, launch_guided
 from jspec.engine.runner import Runner
-from jspec.engine.work import Rounds, Row, Span
+from jspec.engine.work import Rounds, Row, Span, Submission
+from jspec.layers.vision import Tower
 from jspec.loading.compilation import announcing_compilation
-from jspec.loading.limits import Limits
-from jspec.ops.meshes import use_mesh
 
 TURNS = 5  # that each round is timed for, after its slow first call
 
 
 @announcing_compilation("every program that requests can need")
 def warm_up(
-    runner: Runner,
-    pacer: Pacer,
-    limits: Limits,
-    models: Models,
-    new_row: Callable[[SamplingParams], Row],
-    grammars: bool,
+    runner: Runner, pacer: Pacer, tower: Tower | None, job: Submission, grammars: bool
 ) -> None:
-    """No request may be running, and no page may hold a prefix."""
-    key = jax.random.wrap_key_data(jax.device_put(np.zeros(2, np.uint32)), impl="threefry2x32")
-    params, verifier = SamplingParams(temperature=0, seed=key), models.verifier
-    rows = [row := new_row(params)]
-    if (tower := verifier.vision) is not None:
-        with use_mesh(verifier.mesh), verifier.kernels.outside_shard_map().in_use():
-            tower.encode(tower.blank())
-        rows.append(replace(row, images=Images(tower, ())))
-    prefills = [(Span(own, 0, 0), shape) for own, shape in product(rows, limits.chunks)]
+    """No request may be running, and no page may hold a prefix. `job` has a prompt of one token."""
+    limits = runner.limits
+    row = Row(job, list(job.prompt), pages=[1])
+    span = Span(row, 0, 0)
+    images: list[dict[Row, Images]] = [{}]
+    if tower is not None:
+        runner.encode_image(tower.blank())
+        images.append({row: Images((), {})})
+    prefills = list(product(limits.chunks, images))
     rounds = {
         size: [Rounds([row], size, plan, 1) for plan in pacer.plans_for(size)]
         for size in limits.batch_sizes
     }
     runner.admit(row)
     guided = [x for size in limits.batch_sizes for x in _guided(pacer, row, size) if grammars]
-    runner.compile(prefills, [*chain(*rounds.values(), guided)])
-    for span, shape in prefills:
-        runner.prefill([span], shape)
+    calls = [runner.rounds_call(one) for one in chain(*rounds.values())]
+    calls += [call for one in guided for call in guided_calls(runner, one)]
+    for shape, shown in prefills:
+        calls += [
+            runner.prefill_call(x, shape, shown) for x in packing.chunks([span], shape, limits)
+        ]
+    runner.compile(calls)
+    for shape, shown in prefills:
+        runner.prefill([span], shape, shown)
     for one in guided:
         runner.admit(row)
-        runner.decode(one)
+        launch_guided(runner, one)
         runner.wait()
 
     def timed(one: Rounds) -> float:

@@ -1,25 +1,56 @@
-"""What the scheduler asks of the runner in one step, and what comes back."""
+"""The data that passes between the front end, the scheduler and the runner."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jspec.api.job import Job
+import numpy as np
+
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.programs import Progress
 from jspec.decoding.state import Plan
-from jspec.decoding.visual import Images
+from jspec.decoding.visual import Picture
+from jspec.text.guide import Guide
+
+
+class Owner(NamedTuple):
+    """Whose share of the slots a job counts towards."""
+
+    client: Hashable = None
+    call: Hashable = None  # of the Python API, or a request to the server
+
+
+@dataclass(eq=False)
+class Submission:
+    """One sequence to generate. The front end owns it, and the engine only reads it."""
+
+    prompt: list[int]
+    limit: int  # on prompt plus output
+    vocab_size: int
+    sampling: Mapping[str, Any]  # the keywords of `Settings.of_row`
+    seeded: bool = False
+    cache_salt: str | None = None
+    pictures: Sequence[Picture] = ()
+    guides: Callable[[], Guide] | None = None  # if a grammar constrains the output
+    streaming: bool = False  # whether it wants its tokens after every round
+    has_stop_strings: bool = False
+    keeps_drafter_entries: bool = False
+    owner: Owner = field(default_factory=Owner)
+    over: bool = False  # Any thread may set this. The next step frees its slot and its pages.
+
+    @property
+    def generates(self) -> bool:
+        return self.limit > len(self.prompt)
 
 
 @dataclass(eq=False)
 class Row:
     """A request as the scheduler knows it. While it waits, it has no slot and no pages."""
 
-    job: Job
+    job: Submission
     tokens: list[int]  # the prompt, and the output so far
     keys: list[bytes] = field(default_factory=list)  # of its full pages
-    started: bool = False  # whether its prompt has been read once, and so its job has begun
     passed: Sequence["Row"] = ()  # those that were ahead of it, and had no room, when it started
     shard: int = 0
     slot: int = 0
@@ -28,16 +59,21 @@ class Row:
     prefilled: int = 0  # tokens that were reused, or that prefill has been scheduled for
     decoding: bool = False
     backlog: int = 0  # tokens that the drafter has yet to see
-    images: Images | None = None
-    prompt_scores: list[Logprobs] = field(default_factory=list)
+    cached_tokens: int | None = None  # of the prompt, once the row has been admitted
     # Slots of snapshots, by position: the one that it starts from, and those that it takes.
     # The latter are chosen only when their tokens are scheduled.
     restores: dict[int, int] = field(default_factory=dict)
     saves: dict[int, int | None] = field(default_factory=dict)
 
+    # The scheduler writes all the fields above, and the core those below.
+    started: bool = False  # whether its prompt has been read once
+    prompt_scores: list[Logprobs] = field(default_factory=list)
+    prefill_seconds: float = 0.0
+    guide: Guide | None = None  # A matcher is large, so it is made for the first round.
+
     @property
     def scores_prompt(self) -> bool:
-        return self.job.request.params.prompt_logprobs is not None and not self.started
+        return self.job.sampling["prompt_logprobs"] and not self.started
 
 
 def busiest_shard(rows: Sequence[Row]) -> int:
@@ -85,3 +121,21 @@ class Decoded(NamedTuple):
     progress: list[Progress]  # for each row, with only its new tokens
     ran: int  # rounds
     seconds: float
+
+
+class Output(NamedTuple):
+    """News for the front end. With neither `progress` nor an `error`, the prompt has been read."""
+
+    job: Submission
+    cached_tokens: int
+    prefill_seconds: float
+    prompt_scores: Logprobs | None = None
+    progress: Progress | None = None
+    draft_size: int = 0  # of the rounds that made the progress
+    decode_seconds: float = 0.0
+    error: str | None = None  # With `progress`, it is the grammar's.
+    drafter_entries: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, row: Row, **fields: Any) -> "Output":
+        return cls(row.job, row.cached_tokens or 0, row.prefill_seconds, **fields)

@@ -1,14 +1,17 @@
 """Keeping compilation out of the user's way, and out of the timings."""
 
+import importlib
 import logging
 import os
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -55,19 +58,25 @@ def _remove_damaged_entries(folder: Path) -> None:
 
     Only entries that have changed since the last check are read.
     """
-    # JAX has no public name for this, and chooses the compression by what is installed.
-    from jax._src.compilation_cache import decompress_executable
-
+    decompress = _compression().decompress
     stamp, started = folder.with_name("jax-checked"), time.time() - CLOCK_MARGIN
     checked = stamp.stat().st_mtime if stamp.exists() else 0.0
     for entry in folder.glob("*-cache"):
         try:
             if entry.stat().st_ctime >= checked:
-                decompress_executable(entry.read_bytes())
+                decompress(entry.read_bytes())
         except Exception:  # Each compression library raises its own.
             entry.unlink(missing_ok=True)
     stamp.touch()
     os.utime(stamp, (started, started))
+
+
+def _compression() -> Any:
+    """Return the module that JAX compresses entries with. It has no public name for that."""
+    for name in ("compression.zstd", "zstandard"):
+        with suppress(ImportError):
+            return importlib.import_module(name)
+    return zlib
 
 
 def announce(message: str, log: logging.Logger = logger) -> None:

@@ -5,7 +5,6 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,10 +25,9 @@ from jspec.families import family_of
 from jspec.families.checkpoint import Checkpoint
 from jspec.families.known_models import KNOWN_MODELS, shaped_like
 from jspec.layers.config import DecoderConfig
-from jspec.layers.decoder import Decoder, with_kernels
+from jspec.layers.decoder import Decoder
 from jspec.loading.head_trials import best_reading
 from jspec.ops.meshes import in_any_process
-from jspec.ops.packed import is_matrix
 from jspec.text.prompts import PromptReader
 from jspec.text.tokenizer import Tokenizer
 from jspec.text.tokenizer_class import has_tokenizer
@@ -52,24 +50,6 @@ class Chosen(NamedTuple):
     drafter: Drafter
     description: str
     checkpoint: DrafterCheckpoint | None = None
-
-    def refreshed(self, old: Decoder, new: Decoder) -> tuple[Decoder, "Chosen"]:
-        """Return `new` with the kernels of `old`, and this drafter borrowing from it."""
-        flat = partial(jax.tree.leaves, is_leaf=is_matrix)
-        replaced = {_identity(x): after for x, after in zip(flat(old), flat(new), strict=True)}
-        drafter = jax.tree.map(
-            lambda x: replaced.get(_identity(x), x), self.drafter, is_leaf=is_matrix
-        )
-        head = drafter.other if isinstance(drafter, CopyFirstDrafter) else drafter
-        if self.checkpoint is not None and isinstance(head, HeadDrafter):
-            self.checkpoint.refresh_lm_head(head, new)
-        new, drafter = with_kernels((new, drafter), old.kernels)
-        return new, self._replace(drafter=drafter)
-
-
-def _identity(node: object) -> int:
-    """A matrix is known by its first array, since copies of a model share only their arrays."""
-    return id(jax.tree.leaves(node)[0])
 
 
 class DrafterChoice:

@@ -19,7 +19,6 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jspec.api.collapse import FLOOR
 from jspec.checkpoints.hub import read_json
 from jspec.decoding import programs
 from jspec.decoding.state import Models
@@ -31,10 +30,10 @@ from jspec.drafters.formats.remembered import Remembered
 from jspec.drafters.head import HeadDrafter
 from jspec.drafters.unrolled.steps import Borrowed, Examples, ahead
 from jspec.drafters.unrolled.unroll import unroll
-from jspec.engine.cache_memory import unless_out_of_memory
 from jspec.errors import JspecError
 from jspec.layers.decoder import Decoder
 from jspec.loading.compilation import announce, announcing_compilation
+from jspec.loading.limits import unless_out_of_memory
 from jspec.ops.attention import consecutive_pages
 from jspec.ops.meshes import broadcast
 from jspec.ops.products import project
@@ -43,6 +42,7 @@ from jspec.text.conversations import user_turn
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import PromptReader
 
+FLOOR = 0.15  # of a first draft's acceptance. The bundled heads keep 0.4 or more.
 DEPTH = 3
 # A change is adopted if the overlap improves by both this fraction and this many standard errors.
 LEAST_GAIN = 0.005

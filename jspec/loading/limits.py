@@ -2,11 +2,12 @@
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from jspec.ops.attention import PAGE_SIZE, pages_for
 from jspec.ops.buffers import size_in_bytes
 from jspec.ops.meshes import DATA, broadcast
 from jspec.stores.base import is_store
+from pallas_kernels.verdicts import NO_MEMORY
 
 DEFAULT_SLOTS, MAX_SLOTS = 8, 2**16
 CPU_ROUNDS, ACCELERATOR_ROUNDS = 6, 7  # Each program adds to the time that a server takes to start.
@@ -27,6 +29,9 @@ ACCELERATOR_SHARE, CPU_SHARE = 0.8, 0.5
 # which takes long for the large models of an accelerator, so there it grows only once.
 POOL_GROWTH, FIRST_BYTES = 4, 2**28
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
+
+
+Result = TypeVar("Result")
 
 
 class ChunkShape(NamedTuple):
@@ -137,3 +142,12 @@ def _rounded(count: int) -> int:
     """Keep four leading bits, so that a little more or less free memory gives the same programs."""
     dropped = max(count.bit_length() - 4, 0)
     return count >> dropped << dropped
+
+
+def unless_out_of_memory(call: Callable[[], Result]) -> Result | None:
+    try:
+        return call()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either.
+        if not NO_MEMORY.search(str(error)):
+            raise
+        return None

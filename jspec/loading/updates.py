@@ -16,23 +16,78 @@ from jspec.checkpoints.builder import Locations
 from jspec.checkpoints.names import EMBEDDING, LM_HEAD, MTP, with_common_names
 from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Given, Tensors
+from jspec.decoding.state import Models
+from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.drafters.formats.mtp import MtpCheckpoint
+from jspec.drafters.head import HeadDrafter
 from jspec.errors import JspecError
 from jspec.families import family_of
-from jspec.layers.decoder import Decoder
-from jspec.loading.drafter_choice import Chosen
+from jspec.layers.decoder import Decoder, with_kernels
+from jspec.loading.setup import Setup
+from jspec.ops.meshes import use_mesh
 from jspec.ops.packed import Packed, is_matrix
+
+WHERE = "The new model"
 
 Arrays = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Model = TypeVar("Model")
 
 
-def given_tensors(arrays: Arrays, model: Decoder, locations: Locations) -> Tensors:
+class NewWeights:
+    """A caller's arrays, checked against a loaded model. Nothing changes until they are applied."""
+
+    def __init__(self, setup: Setup, arrays: Arrays):
+        self._setup = setup
+        given = _given_tensors(arrays, setup.verifier, setup.locations)
+        head = setup.chosen.checkpoint
+        # As in a load, an MTP head's tensors are passed over if it does not draft.
+        self._mtp_locations = head.locations if isinstance(head, MtpCheckpoint) else {}
+        names = [name for name in given if name.startswith(MTP) and self._mtp_locations]
+        self._mtp = _take_located(given, names, self._mtp_locations)
+        given.discard_under(MTP)
+        # Only the loader reads a quantized format's own tensors, and it needs the whole model.
+        stored_quantized = any(x.arrange is None for x in setup.locations.values())
+        self._reloads = stored_quantized and any(name not in setup.locations for name in given)
+        self._tensors: Any = {name: given.peek(name) for name in given}
+        if not self._reloads:
+            _take_located(given, given, setup.locations)
+
+    def applied_to(self, models: Models) -> Models:
+        """Return new models, whose drafter borrows from the new verifier."""
+        old, drafter = models
+        setup = self._setup
+        with use_mesh(old.mesh):
+            if self._reloads:
+                new = setup.checkpoint.load(old.mesh, Tensors(self._tensors, WHERE))
+                new = with_kernels(new, old.kernels)
+                if len({jax.tree.structure(model) for model in (new, old)}) > 1:
+                    raise JspecError("The new arrays must be stored as the loaded ones were.")
+            else:
+                new = _updated(old, setup.locations, self._tensors, old.mesh)
+            if self._mtp:  # A wrapper that also copies adds no arrays, so the locations still hold.
+                drafter = _updated(drafter, self._mtp_locations, self._mtp, old.mesh)
+            flat = partial(jax.tree.leaves, is_leaf=is_matrix)
+            replaced = {_identity(x): after for x, after in zip(flat(old), flat(new), strict=True)}
+            drafter = jax.tree.map(
+                lambda x: replaced.get(_identity(x), x), drafter, is_leaf=is_matrix
+            )
+            head = drafter.other if isinstance(drafter, CopyFirstDrafter) else drafter
+            if setup.chosen.checkpoint is not None and isinstance(head, HeadDrafter):
+                setup.chosen.checkpoint.refresh_lm_head(head, new)
+            return jax.block_until_ready(with_kernels(Models(new, drafter), old.kernels))
+
+
+def _identity(node: object) -> int:
+    """A matrix is known by its first array, since copies of a model share only their arrays."""
+    return id(jax.tree.leaves(node)[0])
+
+
+def _given_tensors(arrays: Arrays, model: Decoder, locations: Locations) -> Tensors:
     """Return a caller's arrays under common names, with the tables that a fresh load would have."""
     given = {name: Given(_as_array(name, x)) for name, x in _as_mapping(arrays).items()}
     tied = model.head is None
     naming = family_of(model.config.family).naming
-    tensors = with_common_names(Tensors(given, "The new model"), naming, tied)
+    tensors = with_common_names(Tensors(given, WHERE), naming, tied)
     tensors.discard_derived()
     if tied and LM_HEAD in tensors:
         first, second = (tensors.peek(name).view() for name in (EMBEDDING, LM_HEAD))  # type: ignore[attr-defined]
@@ -78,7 +133,7 @@ def _as_array(name: object, array: Any) -> np.ndarray | Array:
     return array
 
 
-def take_located(tensors: Tensors, names: Iterable[str], locations: Locations) -> dict[str, Given]:
+def _take_located(tensors: Tensors, names: Iterable[str], locations: Locations) -> dict[str, Given]:
     """Take these tensors, or raise if any of them does not fit its location."""
     found: dict[str, Any] = {}
     for name in names:
@@ -96,7 +151,7 @@ def take_located(tensors: Tensors, names: Iterable[str], locations: Locations) -
     return found
 
 
-def updated(
+def _updated(
     model: Model, locations: Locations, tensors: Mapping[str, Given], mesh: Mesh | None = None
 ) -> Model:
     """Return a model that shares the unchanged arrays of `model`, and none of the caller's.
@@ -145,23 +200,3 @@ def _write(target: Array, part: Array, start: Array, shards: int, stacked: bool)
     corner = [*start, *[jnp.int32(0)] * len(rest)]
     written = lax.dynamic_update_slice(groups, part.reshape(shards, -1, *rest), corner)
     return written.reshape(target.shape)
-
-
-def take_mtp(tensors: Tensors, chosen: Chosen) -> dict[str, Given]:
-    """Remove an MTP head's tensors. As in a load, they are passed over if it does not draft."""
-    if not isinstance(chosen.checkpoint, MtpCheckpoint):
-        tensors.discard_under(MTP)
-        return {}
-    names = [name for name in tensors if name.startswith(MTP)]
-    return take_located(tensors, names, chosen.checkpoint.locations)
-
-
-def with_drafter(
-    old: Decoder, new: Decoder, chosen: Chosen, mtp: Mapping[str, Given]
-) -> tuple[Decoder, Chosen]:
-    """Return `new` ready to run, and the drafter with its own new tensors and what it borrows."""
-    if mtp and isinstance(chosen.checkpoint, MtpCheckpoint):
-        # A wrapper that also copies from the context adds no arrays, so the locations still hold.
-        drafter = updated(chosen.drafter, chosen.checkpoint.locations, mtp, old.mesh)
-        chosen = chosen._replace(drafter=drafter)
-    return chosen.refreshed(old, new)

@@ -2,8 +2,8 @@
 
 from functools import partial
 
+from jspec.api.llm_engine import LLMEngine
 from jspec.api.params import SamplingParams
-from jspec.engine.engine import Engine
 from jspec.errors import JspecError, PromptTooLong
 from jspec.server.bodies import Body, ChatBody, ImagePart, TextBody
 from jspec.server.replies import ChatReply, Reply, TextReply
@@ -25,7 +25,7 @@ FIELDS = (
 
 
 def prepare(
-    engine: Engine, name: str, body: Body, params: SamplingParams, chat: ChatOptions
+    engine: LLMEngine, name: str, body: Body, params: SamplingParams, chat: ChatOptions
 ) -> Reply:
     """Tokenize the prompts and decode their images. This is slow, so run it off the event loop."""
     try:
@@ -46,7 +46,7 @@ def prepare(
     return TextReply(name, requests, tokenizer, echoes)
 
 
-def _check_counts(engine: Engine, body: ChatBody) -> None:
+def _check_counts(engine: LLMEngine, body: ChatBody) -> None:
     if sum(isinstance(part, ImagePart) for part in body.parts) > MAX_IMAGES:
         raise JspecError(f"A request may hold {MAX_IMAGES} images.")
     if max(len(body.parts), len(body.messages)) >= (limit := engine.setup.limits.max_model_len):

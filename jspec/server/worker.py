@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from jspec.api.job import Owner
+from jspec.api.llm_engine import LLMEngine
 from jspec.api.outputs import Chunk
 from jspec.api.requests import Request
-from jspec.engine.engine import Engine
+from jspec.engine.work import Owner
 from jspec.errors import first_line
 from jspec.server.errors import Refusal
 from jspec.server.metrics import Metrics
@@ -25,15 +25,15 @@ MAX_HELD = 2**22  # tokens and logprobs of one reply that have not been sent
 class Worker:
     """Owns the engine thread. Everything here but `_work` runs on the event loop."""
 
-    def __init__(self, engine: Engine, max_queue: int):
+    def __init__(self, engine: LLMEngine, max_queue: int):
         engine.warmup(grammars=True)
         self.engine = engine
         self.room = engine.setup.limits.max_num_seqs + max_queue
         self.orders: set[Order] = set()
         self.metrics = Metrics(engine.plan.shape.depth)
-        self.metrics.running.set_function(lambda: len(engine.scheduler.running))
+        self.metrics.running.set_function(lambda: len(engine.core.scheduler.running))
         self.metrics.waiting.set_function(
-            lambda: max(self._unfinished - len(engine.scheduler.running), 0)
+            lambda: max(self._unfinished - len(engine.core.scheduler.running), 0)
         )
         self._wake, self._stopping = threading.Event(), False
         self._thread = threading.Thread(target=self._work, name="jspec", daemon=True)

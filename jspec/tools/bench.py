@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import jax
 from tqdm.auto import tqdm
 
+from jspec.api.llm_engine import LLMEngine
 from jspec.api.outputs import Completion, total
 from jspec.api.params import SamplingParams
 from jspec.api.requests import Request
-from jspec.engine.engine import Engine
 from jspec.errors import JspecError
 from jspec.loading.plans import choose_plans
 from jspec.ops.attention import pages_for
@@ -46,7 +46,7 @@ BUILT_IN_PROMPTS = [
 
 
 def requests_for(
-    engine: Engine,
+    engine: LLMEngine,
     prompts: Sequence[FilePrompt],
     params: SamplingParams,
     options: ChatOptions = NO_OPTIONS,
@@ -55,7 +55,7 @@ def requests_for(
     return [engine.requests.from_file(prompt, params, options) for prompt in prompts]
 
 
-def warm_up(engine: Engine, requests: Sequence[Request]) -> None:
+def warm_up(engine: LLMEngine, requests: Sequence[Request]) -> None:
     """Run the shortest and the longest prompt, since a program's first call is slow."""
     for choose in (min, max):
         request = choose(requests, key=lambda x: len(x.prompt))
@@ -77,7 +77,7 @@ def in_turns(
     return results
 
 
-def with_chain(engine: Engine, length: int) -> Engine:
+def with_chain(engine: LLMEngine, length: int) -> LLMEngine:
     """Return `engine` as if it were loaded with `num_draft_tokens=length`."""
     if not length:
         return engine.without_drafter()
@@ -86,7 +86,7 @@ def with_chain(engine: Engine, length: int) -> Engine:
 
 
 def benchmark(
-    engine: Engine,
+    engine: LLMEngine,
     prompts: Sequence[FilePrompt],
     params: SamplingParams,
     lengths: Sequence[int] = (),
@@ -100,13 +100,13 @@ def benchmark(
     pages = 1 + pages_for(longest := max(request.limit for request in requests))
     limits = replace(engine.setup.limits, max_model_len=longest, pages=pages, first_pages=pages)
     engine = engine.variant(limits=limits, prefix_caching=False)
-    modes: dict[int | None, Engine] = {None: engine}
+    modes: dict[int | None, LLMEngine] = {None: engine}
     most = engine.models.drafter.most_drafts
     modes |= {n: with_chain(engine, n) for n in (0, *lengths) if most is None or n <= most}
     for mode in modes.values():
         warm_up(mode, requests)
 
-    def run(mode: Engine, index: int) -> Completion:
+    def run(mode: LLMEngine, index: int) -> Completion:
         ((_, result),) = mode.complete([requests[index]])
         if result.error:
             raise JspecError(f"{prompts[index].where}: {result.error}")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from jspec.api.collapse import LOW_ACCEPTANCE
+from jspec.api.llm_engine import LLMEngine
 from jspec.api.outputs import Completion
 from jspec.api.params import SamplingParams
 from jspec.checkpoints.hub import read_json
@@ -14,7 +15,6 @@ from jspec.drafters.formats.checkpoint import DrafterCheckpoint
 from jspec.drafters.formats.keys import FROM_ANCHOR
 from jspec.drafters.formats.overrides import NORM_KEYS, Readings, flag_readings, tap_readings
 from jspec.drafters.formats.taps import default_taps
-from jspec.engine.engine import Engine
 from jspec.errors import JspecError
 from jspec.families.common.rope import DEFAULT_THETA, rope_settings
 from jspec.loading.drafter_choice import Chosen, describe
@@ -25,7 +25,7 @@ PARAMS = SamplingParams(temperature=0, max_tokens=96)
 ROPE_BASES = (1e4, 1e5, 5e5, 1e6)
 
 
-def answer(engine: Engine, checkpoint: DrafterCheckpoint | None = None) -> list[Completion]:
+def answer(engine: LLMEngine, checkpoint: DrafterCheckpoint | None = None) -> list[Completion]:
     """Answer the built-in prompts, drafting without n-gram lookup, or with `checkpoint` instead."""
     chosen = engine.setup.chosen
     with warnings.catch_warnings():
@@ -45,7 +45,7 @@ def answer(engine: Engine, checkpoint: DrafterCheckpoint | None = None) -> list[
 
 
 def best_overrides(
-    engine: Engine, answers: Sequence[Completion], report: Callable[[Trial], None]
+    engine: LLMEngine, answers: Sequence[Completion], report: Callable[[Trial], None]
 ) -> DrafterCheckpoint:
     """Return the head with the overrides that suit it best, which may be those it came with."""
     head = engine.setup.chosen.checkpoint
@@ -55,7 +55,7 @@ def best_overrides(
     return search.best().checkpoint
 
 
-def _suspects(engine: Engine, config: HeadConfig) -> Iterator[Readings]:
+def _suspects(engine: LLMEngine, config: HeadConfig) -> Iterator[Readings]:
     """Unlike a load, doubt what the config states too."""
     depth = engine.setup.checkpoint.config.num_layers
     if not config.reads_final_state:

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
+from jspec.api.llm_engine import LLMEngine
 from jspec.api.params import SamplingParams
 from jspec.checkpoints.writing import write_tensors
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.base import Drafter, Verified
 from jspec.drafters.tree import Shape
-from jspec.engine.engine import Engine, Setup
 from jspec.errors import JspecError
 from jspec.families.checkpoint import Checkpoint
 from jspec.layers.decoder import Decoder
 from jspec.loading.drafter_choice import Chosen
 from jspec.loading.limits import choose_limits
+from jspec.loading.setup import Setup
 from jspec.ops import buffers
 from jspec.ops.attention import PAGE_SIZE, write_entries
 from jspec.stores.pages import KVCache
@@ -70,17 +71,17 @@ def recording_engine(
     taps: Sequence[int],
     max_num_seqs: int,
     max_length: int,
-) -> Engine:
+) -> LLMEngine:
     """Return an engine that decodes without drafts, and keeps the features at `taps`."""
     recorder, plans = Recorder(verifier, taps), [Plan(Shape.chain(0), sampling)]
     limits = choose_limits(Models(verifier, recorder), max_num_seqs, max_length, None)
     limits = replace(limits, first_pages=limits.pages)
     # Prefix caching is off: with it, rounding would depend on where an interrupted run had stopped.
     parts = (checkpoint, reader, verifier, Chosen(recorder, "recorder"), plans, limits)
-    return Engine(Setup(*parts, prefix_caching=False, locations={}))
+    return LLMEngine(Setup(*parts, prefix_caching=False, locations={}))
 
 
-def answer(engine: Engine, questions: Sequence[Question]) -> Iterator[tuple[int, Answer]]:
+def answer(engine: LLMEngine, questions: Sequence[Question]) -> Iterator[tuple[int, Answer]]:
     """Yield (question number, answer) as each ends."""
     jobs, answers = [], dict[int, list[int]]()
     for question in questions:

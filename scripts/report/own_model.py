@@ -16,8 +16,8 @@ from oracles import checkpoints
 
 from jspec import LLM, Completion, JspecError, SamplingParams
 from jspec.api.llm import engine_of
+from jspec.api.llm_engine import LLMEngine
 from jspec.api.outputs import sizes_in_words, total
-from jspec.engine.engine import Engine
 from jspec.loading.hardware import find_accelerator
 from jspec.ops.buffers import size_in_bytes
 from jspec.text.prompt_files import FilePrompt
@@ -97,7 +97,7 @@ def _commit() -> str | None:
     return None
 
 
-def _answer(engine: Engine, name: str, answers: list[Completion], prompt: FilePrompt) -> Results:
+def _answer(engine: LLMEngine, name: str, answers: list[Completion], prompt: FilePrompt) -> Results:
     """Add an answer, and yield the figures of all so far. A base model may have no template."""
     ids = engine.requests.encode(prompt.messages[-1]["content"])
     with suppress(JspecError):

@@ -12,9 +12,9 @@ import pytest
 
 from jspec import SamplingParams
 from jspec.api.llm import engine_of
+from jspec.api.llm_engine import LLMEngine
 from jspec.cli.main import run
 from jspec.cli.terminal import printable
-from jspec.engine.engine import Engine
 from tests import tiny
 from tests.helpers import tiered
 
@@ -66,7 +66,7 @@ def test_generate_takes_a_schema_a_pattern_choices_and_tools(jspec, tmp_path):
 def test_bench_reports_counts_and_speeds_as_a_table_and_as_json(
     jspec, trained_head, tmp_path, monkeypatch
 ):
-    complete, origins = Engine.complete, []
+    complete, origins = LLMEngine.complete, []
 
     def with_known_times(engine, requests):
         """The two prompts take 1 and 3 seconds with drafts, and 4 and 6 without."""
@@ -78,7 +78,7 @@ def test_bench_reports_counts_and_speeds_as_a_table_and_as_json(
         stats = replace(result.stats, prefill_seconds=0.5, decode_seconds=seconds - 0.5)
         return [(0, replace(result, stats=stats))]
 
-    monkeypatch.setattr(Engine, "complete", with_known_times)
+    monkeypatch.setattr(LLMEngine, "complete", with_known_times)
     (tmp_path / "p.jsonl").write_text('{"turns": ["a", "b"]}\n{"prompt": "c"}\n')
     flags = ["--drafter", trained_head, "--prompts", tmp_path / "p.jsonl", "--max-tokens", 20]
     flags += ["--num-draft-tokens", 3]

@@ -68,7 +68,7 @@ def test_that_test_fails_when_a_forbidden_draft_is_cut(p_value, monkeypatch):
     sampled = Guidance._sampled
 
     def cut(self, row, chain):
-        return [node for node in sampled(self, row, chain) if row.job.guide.allows(node.path)]
+        return [node for node in sampled(self, row, chain) if row.guide.allows(node.path)]
 
     monkeypatch.setattr(Guidance, "_sampled", cut)
     assert p_value("model", "block") < FAILS

@@ -87,7 +87,7 @@ def test_reused_prefixes_and_pauses_change_neither_tokens_nor_drafts(llm, prompt
 
 def test_a_short_draft_still_has_pages_for_the_whole_block(model, trained_block, llm):
     one = engine_of(LLM(model, drafter=trained_block, num_draft_tokens=1))
-    assert one.scheduler._lookahead == 4
+    assert one.core.scheduler._lookahead == 4
     with pytest.raises(JspecError, match="at most 4 tokens"):
         LLM(model, drafter=trained_block, num_draft_tokens=5)
 

@@ -16,12 +16,12 @@ from hypothesis.stateful import (
 from safetensors.numpy import load_file
 
 from jspec import SamplingParams
-from jspec.api.job import Owner
 from jspec.api.llm import engine_of
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
 from jspec.engine.draft_sizer import Pacer
 from jspec.engine.scheduler import Scheduler
+from jspec.engine.work import Owner
 from jspec.ops.attention import PAGE_SIZE
 from tests import tiny
 from tests.helpers import assert_no_page_is_held, small_pool, tiered, variant
@@ -74,7 +74,7 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
         def __init__(self):
             super().__init__()
             self.engine, self.version, self.runs = engine_of(variant(llm)), 0, []
-            self.engine.scheduler.shrinks = True
+            self.engine.core.scheduler.shrinks = True
 
         @rule(requests=st.lists(REQUESTS, min_size=1, max_size=4), streaming=st.booleans())
         def arrive(self, requests, streaming):
@@ -103,13 +103,13 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
         def cancel(self, index, request, streaming):
             self.arrive([request], streaming)
             self.engine.step()
-            if running := self.engine.scheduler.running:
+            if running := self.engine.core.scheduler.running:
                 running[index % len(running)].job.cancel()
                 seen["cancelled"] += 1
 
         @rule(count=st.integers(1, 12))
         def evict(self, count):
-            (pool,) = self.engine.scheduler.pools
+            (pool,) = self.engine.core.scheduler.pools
             pool.release(pool.allocate(min(count, len(pool.free))))
 
         @rule(requests=st.lists(REQUESTS, max_size=2), steps=st.integers(0, 3))
@@ -122,7 +122,7 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
 
         @invariant()
         def every_page_is_accounted_for(self):
-            (pool,), rows = self.engine.scheduler.pools, self.engine.scheduler.running
+            (pool,), rows = self.engine.core.scheduler.pools, self.engine.core.scheduler.running
             held = Counter(page for row in rows for page in row.pages)
             assert held == {page: count for page, count in enumerate(pool.holders) if count}
             assert sorted([*held, *pool.free]) == list(range(1, pool.size))

@@ -3,9 +3,10 @@ import warnings
 import pytest
 
 from jspec import LLM, SamplingParams
-from jspec.api.collapse import FLOOR, ROUNDS
+from jspec.api.collapse import ROUNDS
 from jspec.api.llm import engine_of
 from jspec.api.outputs import total
+from jspec.loading.head_trials import FLOOR
 from tests import tiny
 from tests.helpers import variant
 

@@ -146,7 +146,7 @@ def test_a_closed_stream_returns_its_pages_and_leaves_no_trace(llm):
     stream = llm.stream("other", seeded(2, max_tokens=200))
     next(stream)
     assert llm.generate("abc", seeded())[0].token_ids == expected
-    assert any(engine_of(llm).scheduler.pools[0].holders)
+    assert any(engine_of(llm).core.scheduler.pools[0].holders)
     stream.close()
     assert_no_page_is_held(engine_of(llm))
 
@@ -155,7 +155,7 @@ def test_deleting_an_llm_frees_its_cache_at_once(llm):
     other = variant(llm)
     other.generate("abc", seeded())
     weights = functional.get_weights(other)
-    pages = weakref.ref(engine_of(other).runner.state.cache[0].pages)
+    pages = weakref.ref(engine_of(other).core.runner.state.cache[0].pages)
     del other
     assert pages() is None
     assert jax.tree.leaves(weights)

@@ -15,7 +15,7 @@ from jspec.api.llm import engine_of
 from jspec.decoding import programs
 from jspec.engine import launcher
 from jspec.engine.launcher import Launcher
-from jspec.engine.work import Rounds
+from jspec.engine.work import Rounds, Row
 from jspec.loading import compilation
 from tests.helpers import assert_no_page_is_held, compilations, variant
 
@@ -122,8 +122,8 @@ def test_ctrl_c_does_not_wait_for_the_program_and_drops_the_calls_behind_it(llm,
             patch.setattr(Launcher, "wait", interrupted)
             engine.step()
         assert prefill.blocking
-    engine.runner._launcher.run(int)
-    assert (rounds.calls, engine.runner._state) == (0, None)
+    engine.core.runner._launcher.run(int)
+    assert (rounds.calls, engine.core.runner._state) == (0, None)
     assert llm.generate("abc", PARAMS)[0].token_ids == expected
     assert_no_page_is_held(engine)
 
@@ -132,11 +132,12 @@ def test_the_callers_jax_settings_do_not_undo_a_warm_up(llm):
     """The programs are lowered in one call and run in another, and `jit` keys them by these."""
     llm.generate("abc", PARAMS)
     engine = engine_of(llm)
-    row = engine._dummy_row(PARAMS)
+    row = Row(engine.job(engine.requests.build([0], PARAMS), False), [0], pages=[1])
     with jax.default_matmul_precision("bfloat16"), compilations() as events:
-        engine.runner.compile([], [one := Rounds([row], 1, engine.plan, 1)])
-        engine.runner.decode(one)
-        engine.runner.wait()
+        one = Rounds([row], 1, engine.plan, 1)
+        engine.core.runner.compile([engine.core.runner.rounds_call(one)])
+        engine.core.runner.decode(one)
+        engine.core.runner.wait()
     assert not [event for event, _ in events if "backend_compile" in event]
 
 
@@ -157,8 +158,8 @@ def test_a_warm_up_hears_of_compilation_in_the_other_thread(monkeypatch):
 def test_a_dropped_llm_frees_its_cache_and_ends_its_thread(llm):
     other = variant(llm)
     other.generate("abc", PARAMS)
-    thread = engine_of(other).runner._launcher.run(threading.current_thread)
-    pages = weakref.ref(engine_of(other).runner.state.cache[0].pages)
+    thread = engine_of(other).core.runner._launcher.run(threading.current_thread)
+    pages = weakref.ref(engine_of(other).core.runner.state.cache[0].pages)
     del other
     gc.collect()
     thread.join(HUNG_SECONDS)

@@ -10,12 +10,11 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jspec import SamplingParams
-from jspec.api.job import Owner
 from jspec.decoding.state import Plan
 from jspec.drafters.growth import lookahead
 from jspec.drafters.tree import Shape
 from jspec.engine.scheduler import Scheduler
+from jspec.engine.work import Owner, Submission
 from jspec.loading.limits import CPU_CHUNKS, Limits
 from jspec.ops.attention import PAGE_SIZE
 
@@ -44,12 +43,7 @@ class Device:
 
 
 def new_job(prompt, limit, owner):
-    request = SimpleNamespace(
-        prompt=prompt, params=SamplingParams(), limit=limit, pictures=(), guides=None
-    )
-    return SimpleNamespace(
-        request=request, over=False, streaming=False, cached_tokens=None, owner=owner
-    )
+    return Submission(prompt, limit, 2, {"prompt_logprobs": False}, owner=owner)
 
 
 def run_rounds(device, rounds, rng):
@@ -60,9 +54,7 @@ def run_rounds(device, rounds, rng):
         device.check(VERIFIER, row, old - 1)
         device.check(DRAFTER, row, seen)
         assert rounds.plan.defers or rounds.catch_up or not row.backlog
-        count = min(
-            rng.randint(1, min(rounds.most * (shape.depth + 1), 64)), row.job.request.limit - old
-        )
+        count = min(rng.randint(1, min(rounds.most * (shape.depth + 1), 64)), row.job.limit - old)
         new = [rng.randrange(2) for _ in range(count)]
         after = SimpleNamespace(shard=row.shard, pages=row.pages, tokens=row.tokens + new)
         end, scratch = old + count - 1, max(lookahead(shape) - shape.depth - 1, 0)
@@ -107,12 +99,12 @@ def test_every_row_reads_only_entries_of_its_own_text():
                 for model in (VERIFIER, DRAFTER):
                     device.check(model, row, start)
                     device.write(model, row, start, end)
-                seen["reused", row.shard] += bool(row.job.cached_tokens)
+                seen["reused", row.shard] += bool(row.cached_tokens)
             for row, new, backlog in (
                 list(run_rounds(device, work.rounds, rng)) if work.rounds else ()
             ):
                 scheduler.advance(row, new, backlog)
-                row.job.over = len(row.tokens) == row.job.request.limit
+                row.job.over = len(row.tokens) == row.job.limit
         assert not scheduler.busy
         assert all(sorted(pool.free) == list(range(1, pages)) for pool in scheduler.pools)
 

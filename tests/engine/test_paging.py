@@ -54,7 +54,7 @@ def test_the_drafters_pages_hold_what_it_would_compute_itself(llm_with):
 
     def state(llm, prompt):
         llm.generate(prompt, replace(SEEDED, max_tokens=1))
-        return np.asarray(engine_of(llm).runner.state.drafter.output[0])
+        return np.asarray(engine_of(llm).core.runner.state.drafter.output[0])
 
     llm, fresh = (variant(llm_with("eagle3"), prefix_caching=x) for x in (True, False))
     llm.generate(TEXT[:70], SEEDED)
@@ -109,7 +109,7 @@ def test_the_pool_grows_when_requests_need_it(llm_with, pauses, monkeypatch):
     llm, params = llm_with("eagle3"), replace(SEEDED, max_tokens=200)
     expected, growing = llm.generate(TEXT[:20], params), with_first_pool(llm, 13)
     assert story(*growing.generate(TEXT[:20], params)) == story(*expected)
-    assert (engine_of(growing).scheduler.pool_size, len(pauses)) == (257, 1)
+    assert (engine_of(growing).core.scheduler.pool_size, len(pauses)) == (257, 1)
 
 
 @pytest.mark.slow
@@ -128,8 +128,11 @@ def test_a_pool_that_memory_no_longer_holds_gives_way_to_a_smaller(llm_with, mon
     assert llm.generate(TEXT[:20], SEEDED)[0].finish_reason == "length"
     most["pages"] = 70
     engine = engine_of(llm)
-    engine._memory.take_all()
-    assert (engine.scheduler.pool_size, "cache of only 1024 tokens" in caplog.text) == (65, True)
+    engine.core.memory.take_all()
+    assert (engine.core.scheduler.pool_size, "cache of only 1024 tokens" in caplog.text) == (
+        65,
+        True,
+    )
 
 
 def test_a_containers_limit_bounds_the_pool(model, monkeypatch, tmp_path):
@@ -151,7 +154,7 @@ def test_a_request_of_32k_tokens_runs_beside_63_short_ones(model_copy, pauses):
     requests = engine.requests.build_all(prompts, list, SEEDED)
     for _, result in engine.complete(requests):
         assert len(result.token_ids) == 40
-    assert (pauses, engine.scheduler._largest_batch) == ([], 64)
+    assert (pauses, engine.core.scheduler._largest_batch) == ([], 64)
 
 
 def test_prefixes_are_evicted_last_and_from_their_end():

@@ -31,7 +31,7 @@ def ids(results):
 def warm(model, trained_head, request):
     """Default settings, with one shape of draft. The others would only add to the compile time."""
     llm = LLM(model, drafter=trained_head, max_num_seqs=4, kernels=request.param)
-    plain, *drafts = engine_of(llm).pacer.plans
+    plain, *drafts = engine_of(llm).core.pacer.plans
     llm = variant(llm, plans=[plain, [x for x in drafts if x.shape.nodes <= 7][-1]])
     llm.warmup()
     return llm
@@ -86,7 +86,7 @@ def test_a_seed_gives_plain_decodings_text_whatever_shapes_the_rounds_take(
 def test_the_drafter_misses_nothing_while_it_rests(warm, monkeypatch):
     def origins(resting):
         """The rounds after the first `resting`, which add one token each."""
-        plans = iter([engine_of(warm).pacer.plans[0]] * resting)
+        plans = iter([engine_of(warm).core.pacer.plans[0]] * resting)
         monkeypatch.setattr(Pacer, "choose", lambda self, *_: next(plans, self.plans[1]))
         return [
             chunk.origins
@@ -122,7 +122,7 @@ def test_warm_up_has_at_most_seven_rounds_for_any_number_of_slots(model, slots, 
     engine = engine_of(LLM(model, max_num_seqs=slots, kernels=kernels))
     sizes = engine.setup.limits.batch_sizes
     assert (sizes[0], sizes[-1]) == (1, slots)
-    assert 2 * len(sizes) <= sum(len(engine.pacer.plans_for(size)) for size in sizes) <= 7
+    assert 2 * len(sizes) <= sum(len(engine.core.pacer.plans_for(size)) for size in sizes) <= 7
 
 
 def test_memory_does_not_grow_with_the_number_of_prompts(llm_with, monkeypatch):
@@ -158,9 +158,9 @@ def test_a_stream_gets_a_round_for_each_chunk_of_a_long_prompt(warm):
 def test_short_prompts_share_a_chunk(warm, monkeypatch):
     chunks, prefill = [], Runner.prefill
 
-    def recording(self, spans, shape):
+    def recording(self, spans, *rest):
         chunks.append([span.end - span.start for span in spans])
-        prefill(self, spans, shape)
+        prefill(self, spans, *rest)
 
     monkeypatch.setattr(Runner, "prefill", recording)
     warm.generate([[201] * 65, [202] * 61, [203] * 50, [204] * 40], seeded(max_tokens=1))
@@ -170,7 +170,7 @@ def test_short_prompts_share_a_chunk(warm, monkeypatch):
 def test_the_device_runs_the_next_round_while_a_chunk_is_read(warm):
     stream = warm.stream("abc", seeded())
     next(stream)
-    assert engine_of(warm).runner.busy
+    assert engine_of(warm).core.runner.busy
     stream.close()
 
 

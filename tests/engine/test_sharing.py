@@ -7,8 +7,9 @@ from collections import Counter
 import pytest
 
 from jspec import LLM, JspecError, SamplingParams
-from jspec.api.job import Job, Owner
+from jspec.api.job import Job
 from jspec.api.llm import engine_of
+from jspec.engine.work import Owner
 from jspec.text.guide import Guide
 from tests.helpers import assert_no_page_is_held, small_pool, variant
 
@@ -35,7 +36,7 @@ def submit(llm, owner, prompt="abc", **settings):
 def slots_after(llm, steps):
     for _ in range(steps):
         engine_of(llm).step()
-    return Counter(row.job.owner for row in engine_of(llm).scheduler.running)
+    return Counter(row.job.owner for row in engine_of(llm).core.scheduler.running)
 
 
 def ids(jobs):

@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 from jspec import LLM, JspecError, SamplingParams, functional
 from jspec.api.llm import engine_of
 from jspec.checkpoints.names import EMBEDDING, LM_HEAD
-from jspec.checkpoints.tensors import Given
-from jspec.loading.updates import updated
+from jspec.decoding.state import Models
+from jspec.loading.updates import NewWeights
 from tests import quantizers, tiny, tiny_hybrid, tiny_vision
 from tests.conftest import made_once
 from tests.helpers import compilations, tiered, transformers_model, variant
@@ -99,7 +99,7 @@ def test_nothing_compiles_and_prefixes_are_dropped(llm_with, model, tmp_path):
     assert llm_with("eagle3").generate(PROMPT, GREEDY)[0].token_ids == before.token_ids
 
 
-def test_no_value_visits_the_host(model, tmp_path):
+def test_no_value_visits_the_host(model, tmp_path, monkeypatch):
     """A CPU has no transfer guard, but a traced array cannot be read."""
     head = tiny.write_head(tmp_path, range(0, tiny.VOCAB, 2))
     setup = engine_of(
@@ -107,11 +107,11 @@ def test_no_value_visits_the_host(model, tmp_path):
     ).setup
 
     def swap(arrays):
-        given = {name: Given(array) for name, array in arrays.items()}
-        verifier = updated(setup.verifier, setup.locations, given)
-        verifier, chosen = setup.chosen.refreshed(setup.verifier, verifier)
-        return verifier, chosen.drafter
+        return tuple(
+            NewWeights(setup, arrays).applied_to(Models(setup.verifier, setup.chosen.drafter))
+        )
 
+    monkeypatch.setattr("jspec.loading.updates._as_array", lambda _, array: array)
     swapped = jax.eval_shape(swap, load_file(model / "model.safetensors"))
     assert jax.tree.structure(swapped) == jax.tree.structure((setup.verifier, setup.chosen.drafter))
 

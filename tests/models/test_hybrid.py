@@ -132,7 +132,7 @@ def test_a_prefix_whose_state_was_evicted_is_read_again(llm, expected):
 @pytest.mark.slow
 def test_a_paused_request_goes_on_as_it_would_have(llm, expected, monkeypatch):
     llm, paused = small_pool(llm, 192), []
-    scheduler = engine_of(llm).scheduler
+    scheduler = engine_of(llm).core.scheduler
     pause = scheduler.pause
     monkeypatch.setattr(scheduler, "pause", lambda row: (paused.append(row), pause(row)))
     prompts = [IDS[0, start : start + 20].tolist() for start in range(4)]

@@ -13,8 +13,14 @@ from safetensors.flax import load_file
 
 import jspec
 
-MODEL, LAYERS, HEAD_DIM, ROPE_THETA = "HuggingFaceTB/SmolLM2-135M-Instruct", 30, 64, 1e5
-PROMPT, STEPS, SAMPLES, TOKENS = "It happened in", 8, 16, 6
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAYERS = 30
+HEAD_DIM = 64
+ROPE_THETA = 1e5
+PROMPT = "It happened in"
+STEPS = 8
+SAMPLES = 16
+TOKENS = 6
 
 weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
 weights = {name: array.astype(jnp.float32) for name, array in weights.items()}
@@ -31,8 +37,10 @@ def norm(x, scale):
 
 def rotate(x):
     pairs = jnp.arange(0, HEAD_DIM, 2) / HEAD_DIM
-    angles, (a, b) = jnp.arange(x.shape[1])[:, None, None] / ROPE_THETA**pairs, jnp.split(x, 2, -1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    angles = jnp.arange(x.shape[1])[:, None, None] / ROPE_THETA**pairs
+    a, b = jnp.split(x, 2, -1)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 
@@ -61,7 +69,8 @@ def gradient(trained, frozen, hidden, tokens, advantages):
 
 
 llm = jspec.LLM(MODEL, max_num_seqs=SAMPLES, max_model_len=64)
-trained, optimiser = of_layer(LAYERS - 1), optax.adam(3e-3)
+trained = of_layer(LAYERS - 1)
+optimiser = optax.adam(3e-3)
 state = optimiser.init(trained)
 
 for step in range(STEPS):

@@ -26,7 +26,7 @@ from jspec.decoding.prefill import prefill_chunk
 from jspec.decoding.settings import Settings
 from jspec.decoding.state import FAILED, RUNNING, Models, Plan, cleared
 from jspec.decoding.state import State as Slots
-from jspec.engine.draft_sizer import USUAL_SKILL, Pacer
+from jspec.engine.draft_sizer import USUAL_ACCEPTANCE, DraftSizer
 from jspec.errors import JspecError, check_int
 from jspec.loading.setup import Setup
 from jspec.loading.updates import Arrays, NewWeights
@@ -55,7 +55,7 @@ class Weights:
     _model: programs.ModelDef = field(metadata=STATIC)
     # Not the engine itself, whose cache JAX's caches would then keep alive.
     _setup: Setup = field(metadata=STATIC)
-    _pacer: Pacer = field(metadata=STATIC)
+    _sizer: DraftSizer = field(metadata=STATIC)
     _requests: RequestBuilder = field(metadata=STATIC)
 
 
@@ -66,7 +66,9 @@ class State:
     _logprobs: Float[Array, "B N"]  # of the new tokens
     _prompt_lengths: Int[Array, " B"]
     _min_tokens: Int[Array, " B"]
-    _prices: rounds.Prices  # They come from a timing, so as constants they would always compile.
+    _node_costs: (
+        rounds.NodeCosts
+    )  # They come from a timing, so as constants they would always compile.
     _plan: Plan = field(metadata=STATIC)
 
 
@@ -84,7 +86,7 @@ def get_weights(llm: LLM) -> Weights:
     """Return the model and its drafter as a pytree, to pass to a jitted function as an argument."""
     engine = engine_of(llm)
     model, leaves = programs.ModelDef.of(engine.models)
-    return Weights(leaves, model, engine.setup, engine.core.pacer, engine.requests)
+    return Weights(leaves, model, engine.setup, engine.core.sizer, engine.requests)
 
 
 def update_weights(weights: Weights, arrays: Arrays) -> Weights:
@@ -116,14 +118,15 @@ def make_state(
     settings = weights._requests.build([0], replace(params, logprobs=0)).settings
     slots = programs.empty(weights._model, weights._leaves, batch_size // shards, capacity)
     settings = Settings(*(jnp.repeat(x, batch_size, axis=0) for x in settings))
-    zeros, plan = jnp.zeros(batch_size, jnp.int32), weights._pacer.usual(batch_size // shards, 1)
-    prices = weights._pacer.prices(plan, batch_size // shards, 1, USUAL_SKILL)
+    zeros = jnp.zeros(batch_size, jnp.int32)
+    plan = weights._sizer.usual(batch_size // shards, 1)
+    node_costs = weights._sizer.node_costs(plan, batch_size // shards, 1, USUAL_ACCEPTANCE)
     return State(
         slots._replace(settings=settings._replace(limit=zeros)),
         jnp.zeros((batch_size, params.max_tokens), jnp.float32),
         zeros + 1,
         zeros + params.min_tokens,
-        None if prices is None else jnp.array([prices] * shards, jnp.float32),
+        None if node_costs is None else jnp.array([node_costs] * shards, jnp.float32),
         plan,
     )
 
@@ -137,9 +140,12 @@ def prefill(
     key: Array,
 ) -> State:
     """Start every row afresh. Prompts are padded on the right, and each row gets its own noise."""
-    old, (rows, max_tokens) = state._slots, state._logprobs.shape
-    ids, lengths = jnp.asarray(prompt_ids), jnp.asarray(prompt_lengths)
-    longest, vocab = old.capacity - max_tokens, old.counts.shape[1]
+    old = state._slots
+    rows, max_tokens = state._logprobs.shape
+    ids = jnp.asarray(prompt_ids)
+    lengths = jnp.asarray(prompt_lengths)
+    longest = old.capacity - max_tokens
+    vocab = old.counts.shape[1]
     fits = (
         ids.ndim == 2 and ids.shape[:1] == lengths.shape == (rows,) and 0 < ids.shape[1] <= longest
     )
@@ -186,9 +192,9 @@ def run_round(weights: Weights, state: State) -> State:
     """Add at least one token to each unfinished row, so `max_tokens` rounds always suffice."""
     plan = replace(state._plan, defers=False)
 
-    def step(models: Models, parts: Any, prices: rounds.Prices) -> tuple[Any, None]:
+    def step(models: Models, parts: Any, node_costs: rounds.NodeCosts) -> tuple[Any, None]:
         slots, logprobs, prompt_lengths = parts
-        after, emitted = rounds.run_round(models, slots, plan, prices)
+        after, emitted = rounds.run_round(models, slots, plan, node_costs)
         indices = buffers.span(slots.length - prompt_lengths, emitted.tokens.shape[1])
         return (
             after,
@@ -197,7 +203,7 @@ def run_round(weights: Weights, state: State) -> State:
         ), None
 
     def advance(parts: Any) -> Any:
-        return weights._model.update(step, weights._leaves, parts, state._prices)[0]
+        return weights._model.update(step, weights._leaves, parts, state._node_costs)[0]
 
     parts = (state._slots, state._logprobs, state._prompt_lengths)
     slots, logprobs, _ = rounds.when(state._slots.active.any(), advance, parts)
@@ -206,7 +212,8 @@ def run_round(weights: Weights, state: State) -> State:
 
 def read(state: State) -> Rollouts:
     """Return the new tokens, and the verifier's logprobs for them."""
-    slots, max_tokens = state._slots, state._logprobs.shape[1]
+    slots = state._slots
+    max_tokens = state._logprobs.shape[1]
     lengths = slots.length - state._prompt_lengths
     inside = jnp.arange(max_tokens) < lengths[:, None]
     tokens = buffers.read(slots.tokens, buffers.span(state._prompt_lengths, max_tokens))

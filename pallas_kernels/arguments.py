@@ -100,11 +100,11 @@ def backend(implementation: Any, interpret: Any, values: Array) -> Backend:
     name = choice("implementation", implementation, backends.IMPLEMENTATIONS)
     if not choice("interpret", interpret, (False, True)):
         name = verdicts.resolve(name)
-    elif (name := backends.native_implementation() if name == "auto" else name) == "xla":
+    elif (name := backends.device_implementation() if name == "auto" else name) == "xla":
         raise ValueError('interpret=True needs implementation="gpu" or "tpu"')
     # A traced call may be compiled for a device that is not present, so it is not checked.
     runs_here = not interpret and not isinstance(values, jax.core.Tracer)
-    if runs_here and name not in ("xla", backends.native_implementation()):
+    if runs_here and name not in ("xla", backends.device_implementation()):
         raise ValueError(
             f"implementation={name!r} cannot run on {jax.devices()[0].device_kind}; use "
             '"auto", or pass interpret=True'

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from pallas_kernels import cards, shortlist
 from pallas_kernels.distribution import Distribution
 from pallas_kernels.drawing import Deduction, Noise, pick
-from pallas_kernels.filtering import Filters, Form, Settled
+from pallas_kernels.filtering import Filters, Form, Thresholds
 
 IMPLEMENTATIONS = ("auto", "xla", "gpu", "tpu")
 
@@ -45,13 +45,13 @@ class Backend:
     ) -> Distribution:
         """Survey and filter each row. Settings broadcast to the rows."""
         filters = Filters.of(values.shape, temperature, top_k, top_p, min_p)
-        settled = self.settle(values, filters, form)
+        thresholds = self.find_threshold(values, filters, form)
         greedy = jnp.asarray(temperature, jnp.float32) <= 0.0
-        return Distribution(values, settled.summary(filters, greedy), form.logits)
+        return Distribution(values, thresholds.summary(filters, greedy), form.logits)
 
-    def settle(self, values: Array, filters: Filters, form: Form) -> Settled:
+    def find_threshold(self, values: Array, filters: Filters, form: Form) -> Thresholds:
         """Return each row's cut, and the weight that it keeps."""
-        return self._run("settle_rows", values, filters, form)
+        return self._run("find_thresholds", values, filters, form)
 
     def write(self, dist: Distribution) -> Array:
         """Return every probability, as float32."""
@@ -78,7 +78,7 @@ class Backend:
         return shortlist.draw(values, filters, greedy, form, noise, in_full)
 
 
-def native_implementation(group: str = "sampling") -> str:
+def device_implementation(group: str = "sampling") -> str:
     """Return the kernels of a group that the default device runs, or "xla" if it runs none."""
     platform = jax.devices()[0].platform
     return platform if platform in ("gpu", "tpu") and not device_refusal(group) else "xla"

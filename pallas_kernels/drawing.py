@@ -47,7 +47,8 @@ def residual(p: Array, q: Array, share: Array, applies: Array) -> Array:
     The residual is clamped below at `p * 2**-60`, so that sampling falls back to `p` if rounding
     makes it all zero. That term is far below float32's resolution of any nonzero residual.
     """
-    left, floor = share * p - q, p * 2.0**-60
+    left = share * p - q
+    floor = p * 2.0**-60
     return jnp.where(
         jnp.broadcast_to(applies, p.shape) > 0.0, jnp.where(left < floor, floor, left), p
     )

@@ -27,7 +27,8 @@ Fold = Callable[[Terms, Sequence[Reduction]], Sequence[Array]]  # one pass over 
 Weight = Callable[[Array], Array]
 
 # Outside this range, a reciprocal or a product with it would be infinite or NaN.
-MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
+MIN_TEMPERATURE = 1e-30
+MAX_TEMPERATURE = 1e30
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ class Filters(NamedTuple):
             jnp.broadcast_to(jnp.asarray(setting, jnp.float32), shape[:-1])
             for setting in (temperature, top_k, top_p, min_p)
         )
-        sampled, t = t > 0.0, jnp.clip(t, MIN_TEMPERATURE, MAX_TEMPERATURE)
+        sampled = t > 0.0
+        t = jnp.clip(t, MIN_TEMPERATURE, MAX_TEMPERATURE)
         return cls(
             sharpness=1.0 / t,
             reach=-t * jnp.log(jnp.minimum(m, 1.0)),
@@ -82,7 +84,7 @@ class Survey(NamedTuple):
     floor: Array  # Every value above this one is a candidate.
 
 
-class Settled(NamedTuple):
+class Thresholds(NamedTuple):
     """The result of filtering each row."""
 
     best: Array
@@ -138,7 +140,8 @@ def search(fold: Fold, weigh: Weight, goal: Array, low: Array, high: Array) -> A
             ),
             ("sum", "min", "max"),
         )
-        apart, enough = low < high, mass >= goal
+        apart = low < high
+        enough = mass >= goal
         # Keep the surplus above 0. Otherwise the search would spend one pass on each value whose
         # weight is too small to change the sum.
         excess = mass - goal * (1.0 - 2.0**-20)
@@ -154,13 +157,19 @@ def search(fold: Fold, weigh: Weight, goal: Array, low: Array, high: Array) -> A
     return lax.while_loop(lambda bracket: _any(bracket.low < bracket.high), narrow, start).low
 
 
-def unfiltered(survey: Survey) -> Settled:
-    return Settled(survey.best, survey.best_id, jnp.full_like(survey.best, -jnp.inf), survey.total)
+def unfiltered(survey: Survey) -> Thresholds:
+    return Thresholds(
+        survey.best, survey.best_id, jnp.full_like(survey.best, -jnp.inf), survey.total
+    )
 
 
-def settle(survey: Survey, candidates: Fold, row: Fold, filters: Filters, form: Form) -> Settled:
+def find_threshold(
+    survey: Survey, candidates: Fold, row: Fold, filters: Filters, form: Form
+) -> Thresholds:
     """Find each row's cut, and the total weight of the values that it keeps."""
-    best, floor, valid = survey.best, survey.floor, _is_valid(survey.best, survey.total)
+    best = survey.best
+    floor = survey.floor
+    valid = _is_valid(survey.best, survey.total)
 
     def weigh(x: Array) -> Array:
         return weight(x, best, filters.sharpness, form.logits)
@@ -170,14 +179,16 @@ def settle(survey: Survey, candidates: Fold, row: Fold, filters: Filters, form: 
             return fold(lambda x: (jnp.where(x < cut, 0.0, weigh(x)),), ("sum",))[0]
 
         cuts = wanted & valid & (cut > -jnp.inf)
-        few, deep = total(candidates), cuts & (cut <= floor)
+        few = total(candidates)
+        deep = cuts & (cut <= floor)
         # Select per row, so that a row's sum does not depend on whether others needed a full pass.
         many = lax.cond(_any(deep), lambda: total(row), lambda: few)
         return jnp.where(deep, many, jnp.where(cuts, few, survey.total))
 
     def apply(step: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
         """Apply top-k at step 0 and top-p at step 1. The loop lets them share compiled code."""
-        (cut, total), counting = found, jnp.broadcast_to(step, best.shape) == 0
+        cut, total = found
+        counting = jnp.broadcast_to(step, best.shape) == 0
 
         def measure(x: Array) -> Array:
             return jnp.where(jnp.broadcast_to(step, x.shape) == 0, 1.0, weigh(x))
@@ -191,4 +202,6 @@ def settle(survey: Survey, candidates: Fold, row: Fold, filters: Filters, form: 
         return cut, weight_from(summed, ~counting | (filters.use_top_p > 0.0))
 
     after_min_p = jnp.where(filters.use_min_p > 0.0, best - filters.reach, -jnp.inf)
-    return Settled(best, survey.best_id, *lax.fori_loop(0, 2, apply, (after_min_p, survey.total)))
+    return Thresholds(
+        best, survey.best_id, *lax.fori_loop(0, 2, apply, (after_min_p, survey.total))
+    )

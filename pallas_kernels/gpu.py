@@ -14,14 +14,15 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.distribution import Distribution, Summary, probability
 from pallas_kernels.drawing import BLOCK, Deduction, pad_vocab, residual, round_up
-from pallas_kernels.filtering import REDUCE, Filters, Form, Reduction, Settled
+from pallas_kernels.filtering import REDUCE, Filters, Form, Reduction, Thresholds
 from pallas_kernels.lanes import Lanes, depth, fold_tiles, iota, pack
 from pallas_kernels.mosaic_gpu import launch, load, load_rows
 
 LANES = 256  # lanes per thread block in the survey pass: two for each thread
 LOADS_IN_FLIGHT = 8
 # Thread blocks per row in the survey. Each adds candidates, and one block must then hold them all.
-MOST_PARTS, FEWEST_PARTS = 8, 4
+MOST_PARTS = 8
+FEWEST_PARTS = 4
 BLOCKS_TO_FILL = 256
 TILE = 2048  # ids that a thread block reads at a time while it searches for the cut
 WRITE_TILE = 4096
@@ -82,8 +83,8 @@ def _survey(rows: Array, sharpness: Array, form: Form, interpret: bool) -> Array
     return launch(kernel, "survey_rows_gpu", (len(rows), parts), out, interpret)(sharpness, rows)
 
 
-def settle_rows(values: Array, filters: Filters, form: Form, *, interpret: bool) -> Settled:
-    """See `xla.settle_rows`. Several thread blocks survey a row, then one merges their results."""
+def find_thresholds(values: Array, filters: Filters, form: Form, *, interpret: bool) -> Thresholds:
+    """See `xla.find_thresholds`. Several thread blocks survey a row, and one merges the results."""
     rows = _rows(values, TILE, -jnp.inf)
 
     def kernel(
@@ -93,13 +94,17 @@ def settle_rows(values: Array, filters: Filters, form: Form, *, interpret: bool)
         tiles = pl.cdiv(rows.shape[1], TILE)
         fold = fold_tiles(lambda i: _read(rows_ref, row, i, TILE)[0], tiles, (TILE,), _across)
         settings = Filters(*_numbers(filters_ref, row))
-        settled = Lanes(mass, best_id, tuple(levels)).settle(_across, fold, settings, form)
-        out_ref[row] = pack(settled, (BLOCK,))
+        thresholds = Lanes(mass, best_id, tuple(levels)).find_threshold(
+            _across, fold, settings, form
+        )
+        out_ref[row] = pack(thresholds, (BLOCK,))
 
     lanes = _survey(rows, filters.sharpness.ravel(), form, interpret)
-    run = launch(kernel, "settle_rows_gpu", (len(rows), 1), (len(rows), BLOCK), interpret)
+    run = launch(kernel, "find_thresholds_gpu", (len(rows), 1), (len(rows), BLOCK), interpret)
     packed = run(_stacked(filters), lanes, rows)
-    return Settled(*(packed[:, i].reshape(values.shape[:-1]) for i in range(len(Settled._fields))))
+    return Thresholds(
+        *(packed[:, i].reshape(values.shape[:-1]) for i in range(len(Thresholds._fields)))
+    )
 
 
 def write_rows(dist: Distribution, *, interpret: bool) -> Array:
@@ -109,7 +114,8 @@ def write_rows(dist: Distribution, *, interpret: bool) -> Array:
     def kernel(row: Array, tile: Array, summary_ref: Any, rows_ref: Any, out_ref: Any) -> None:
         start = _start(rows_ref, tile, WRITE_TILE)
         ids = (iota((WRITE_TILE,)) + start).astype(jnp.float32)
-        x, summary = load(rows_ref.at[row, pl.ds(start, WRITE_TILE)]), _numbers(summary_ref, row)
+        x = load(rows_ref.at[row, pl.ds(start, WRITE_TILE)])
+        summary = _numbers(summary_ref, row)
         out_ref[row, pl.ds(start, WRITE_TILE)] = probability(x, ids, Summary(*summary), dist.logits)
 
     grid = (len(rows), pl.cdiv(rows.shape[1], WRITE_TILE))
@@ -126,14 +132,17 @@ def block_masses(dist: Distribution, deduction: Deduction | None, *, interpret: 
         rows = _rows(values, MASS_TILE * BLOCK, fill)
         return rows.reshape(len(rows), -1, BLOCK)
 
-    fields, shape = len(Summary._fields), (MASS_TILE, BLOCK)
-    columns, inputs = [*dist.summary], [blocks(dist.values, -jnp.inf)]
+    fields = len(Summary._fields)
+    shape = (MASS_TILE, BLOCK)
+    columns = [*dist.summary]
+    inputs = [blocks(dist.values, -jnp.inf)]
     if deduction is not None:
         columns += [deduction.share, deduction.applies]
         inputs += [blocks(deduction.q, 0.0)]
 
     def kernel(row: Array, tile: Array, columns_ref: Any, values_ref: Any, *refs: Any) -> None:
-        start, numbers = _start(values_ref, tile, MASS_TILE), _numbers(columns_ref, row)
+        start = _start(values_ref, tile, MASS_TILE)
+        numbers = _numbers(columns_ref, row)
         part = pl.ds(start, MASS_TILE)
         ids = ((iota(shape, 0) + start) * BLOCK + iota(shape, 1)).astype(jnp.float32)
         x = load_rows(values_ref.at[row, part], interpret)
@@ -142,8 +151,10 @@ def block_masses(dist: Distribution, deduction: Deduction | None, *, interpret: 
             # `q` has no row for the target's last position, which loads the previous row and
             # ignores it.
             count = deduction.q.shape[1]
-            own = lax.div(row, count + 1) * count + jnp.minimum(lax.rem(row, count + 1), count - 1)
-            q = load_rows(refs[0].at[own, part], interpret)
+            draft_row = lax.div(row, count + 1) * count + jnp.minimum(
+                lax.rem(row, count + 1), count - 1
+            )
+            q = load_rows(refs[0].at[draft_row, part], interpret)
             weights = residual(weights, q, *numbers[fields:])
         refs[-1][row, part] = weights.sum(axis=1)
 

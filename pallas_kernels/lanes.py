@@ -16,10 +16,10 @@ from pallas_kernels.filtering import (
     Fold,
     Form,
     Reduction,
-    Settled,
     Survey,
     Terms,
-    settle,
+    Thresholds,
+    find_threshold,
     unfiltered,
 )
 
@@ -59,15 +59,17 @@ class Lanes(NamedTuple):
             mass = jnp.where(x > best, self.mass * factor + 1.0, self.mass + factor)
         else:
             mass = self.mass + weight(x, best, sharpness, logits=False)
-        best_id, levels = jnp.where(x > best, ids, self.best_id), []
+        best_id = jnp.where(x > best, ids, self.best_id)
+        levels = []
         for level in self.levels:
             levels.append(jnp.maximum(level, x))
             x = jnp.minimum(level, x)
         return Lanes(mass, best_id, tuple(levels))
 
-    def settle(self, across: Across, row: Fold, filters: Filters, form: Form) -> Settled:
+    def find_threshold(self, across: Across, row: Fold, filters: Filters, form: Form) -> Thresholds:
         """Reduce across the lanes of each row, and find the row's cut."""
-        best, mass = across("max", self.levels[0]), self.mass
+        best = across("max", self.levels[0])
+        mass = self.mass
         if form.logits:
             mass *= weight(self.levels[0], best, filters.sharpness, logits=True)
         survey = Survey(
@@ -85,7 +87,7 @@ class Lanes(NamedTuple):
                 partials = _combine(reductions, partials, terms(level))
             return list(map(across, reductions, partials))
 
-        return settle(survey, candidates, row, filters, form)
+        return find_threshold(survey, candidates, row, filters, form)
 
 
 def depth(form: Form) -> int:

@@ -26,7 +26,8 @@ def _written(backend: Backend, form: Form, values: Array, settings: dict[str, Ar
 @_written.defjvp
 def _written_jvp(backend: Backend, form: Form, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Return softmax's derivative over the tokens that the filters keep; 0 for a greedy row."""
-    (values, settings), (of_values, of_settings) = primals, tangents
+    values, settings = primals
+    of_values, of_settings = tangents
     result = _written(backend, form, values, settings)
     temperature, warming = (jnp.reshape(x["temperature"], (-1, 1)) for x in (settings, of_settings))
     sharpness = jnp.where(temperature > 0.0, 1.0 / jnp.maximum(temperature, MIN_TEMPERATURE), 0.0)

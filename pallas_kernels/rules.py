@@ -89,6 +89,7 @@ def verify_chain(
     verdict = judge(backend, rule, draft_probs, draft_ids, target)
     accepted = accepted_length(rule, uniforms < verdict.chances)
     drawn = pick(verdict.masses, target, verdict.deduction, noise)
-    position, end = jnp.arange(drawn.shape[1]), accepted[:, None]
+    position = jnp.arange(drawn.shape[1])
+    end = accepted[:, None]
     drafts = jnp.pad(draft_ids.astype(jnp.int32), ((0, 0), (0, 1)))
     return jnp.where(position < end, drafts, jnp.where(position == end, drawn, -1)), accepted

@@ -16,7 +16,8 @@ from pallas_kernels.filtering import Form
 
 # More rows than a TPU program takes, and enough ids for several blocks of every pass. Both end
 # inside a tile.
-ROWS, VOCAB = 9, 20_011
+ROWS = 9
+VOCAB = 20_011
 DRAFTS = 3
 # Sums in another order may move one token of a wide nucleus across the cut.
 MAX_DISTANCE = 1e-4
@@ -29,7 +30,8 @@ Check = tuple[str, Callable[[], str | None]]  # a name, and what returns the pro
 
 def arguments(rows: int, vocab: int, settings: np.ndarray) -> dict[str, Any]:
     """Return seeded arguments for each public op, by its name."""
-    rng, key = np.random.default_rng(0), jax.random.key(0)
+    rng = np.random.default_rng(0)
+    key = jax.random.key(0)
     logits = 3 * rng.standard_normal((rows, DRAFTS + 1, vocab), np.float32)
     logits[:, :, 1::9] = -np.inf
     noise = rng.standard_normal((rows, DRAFTS, vocab), np.float32)
@@ -49,7 +51,8 @@ def arguments(rows: int, vocab: int, settings: np.ndarray) -> dict[str, Any]:
 
 def difference(result: Any, expected: Any) -> str | None:
     for ours, right in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
-        ours, right = np.asarray(ours), np.asarray(right)
+        ours = np.asarray(ours)
+        right = np.asarray(right)
         if np.issubdtype(right.dtype, np.integer):
             if wrong := np.count_nonzero(ours != right):
                 return f"{wrong} of {right.size} numbers differ"

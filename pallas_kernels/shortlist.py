@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from pallas_kernels.distribution import Distribution, take, weight
 from pallas_kernels.drawing import BLOCK, Noise, pad_vocab, pick
-from pallas_kernels.filtering import Filters, Form, Settled
+from pallas_kernels.filtering import Filters, Form, Thresholds
 from pallas_kernels.xla import best_of
 
 LENGTHS = (32, 48, 64, 128)  # the shortlist lengths that are compiled
@@ -77,8 +77,8 @@ def _attempt(
     weights = jnp.where(listed < cut[:, None], 0.0, weights)
 
     first = jnp.where(listed == best[:, None], ids, values.shape[1]).min(axis=1)
-    settled = Settled(best, first.astype(jnp.float32), cut, weights.sum(axis=1))
-    dist = Distribution(values, settled.summary(filters, greedy), form.logits)
+    thresholds = Thresholds(best, first.astype(jnp.float32), cut, weights.sum(axis=1))
+    dist = Distribution(values, thresholds.summary(filters, greedy), form.logits)
     masses = jnp.zeros(noise.blocks.shape, jnp.float32)
     masses = masses.at[jnp.arange(len(ids))[:, None], ids // BLOCK].add(dist.at(ids))
     return pick(masses, dist, None, noise), enough

@@ -106,8 +106,8 @@ class Mma(TensorCores):
         sums = self.as_result(jnp.zeros((HEIGHT, rights[0].shape[0]), _sum_type(dtype)))
         for left, right in zip(lefts, rights, strict=True):
             for part in _parts(right.shape[1], self.tile_bytes // dtype.itemsize):
-                own = left[:, part] if isinstance(left, Array) else self._left(left.at[:, part])
-                sums = self._add(sums, own, right.at[:, part], transposed=True)
+                operand = left[:, part] if isinstance(left, Array) else self._left(left.at[:, part])
+                sums = self._add(sums, operand, right.at[:, part], transposed=True)
         return sums
 
     def add_product(self, start: Array, left: Array, right_ref: Any, spare_ref: Any) -> Array:

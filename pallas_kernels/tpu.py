@@ -17,7 +17,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.distribution import Distribution, Summary, probability
 from pallas_kernels.drawing import BLOCK, Deduction, residual, round_up
-from pallas_kernels.filtering import REDUCE, Filters, Form, Reduction, Settled
+from pallas_kernels.filtering import REDUCE, Filters, Form, Reduction, Thresholds
 from pallas_kernels.lanes import Lanes, fold_tiles, iota, pack
 
 ROWS = 8
@@ -102,8 +102,8 @@ def _across(reduction: Reduction, x: Array) -> Array:
     return REDUCE[reduction](x, axis=1, keepdims=True)
 
 
-def settle_rows(values: Array, filters: Filters, form: Form, *, interpret: bool) -> Settled:
-    """See `xla.settle_rows`. Rows stay in VMEM, so even a search of whole rows reads HBM once."""
+def find_thresholds(values: Array, filters: Filters, form: Form, *, interpret: bool) -> Thresholds:
+    """See `xla.find_thresholds`. Rows stay in VMEM, so even a whole search reads HBM once."""
     span = round_up(values.shape[-1], UNROLL * BLOCK)
 
     def kernel(columns: list[Array], read: Reader, out_ref: Any) -> None:
@@ -113,15 +113,16 @@ def settle_rows(values: Array, filters: Filters, form: Form, *, interpret: bool)
             return lanes.absorb(*read(tile, LANES), settings.sharpness, form)
 
         # The search needs many registers, which leaves room for only half the usual unrolling.
-        start, unroll = Lanes.empty((ROWS, LANES), form), max(_unroll(interpret) // 2, 1)
+        start = Lanes.empty((ROWS, LANES), form)
+        unroll = max(_unroll(interpret) // 2, 1)
         lanes = lax.fori_loop(0, span // LANES, absorb, start, unroll=unroll)
         row = fold_tiles(lambda i: read(i)[0], span // BLOCK, (ROWS, BLOCK), _across, unroll)
-        out_ref[...] = pack(lanes.settle(_across, row, settings, form), out_ref.shape)
+        out_ref[...] = pack(lanes.find_threshold(_across, row, settings, form), out_ref.shape)
 
     inputs = [_grouped(values)]
-    packed = _call(kernel, "settle_rows_tpu", filters, inputs, span, (BLOCK, BLOCK), interpret)
-    fields = range(len(Settled._fields))
-    return Settled(*(packed[..., i].reshape(values.shape[:-1]) for i in fields))
+    packed = _call(kernel, "find_thresholds_tpu", filters, inputs, span, (BLOCK, BLOCK), interpret)
+    fields = range(len(Thresholds._fields))
+    return Thresholds(*(packed[..., i].reshape(values.shape[:-1]) for i in fields))
 
 
 def write_rows(dist: Distribution, *, interpret: bool) -> Array:
@@ -143,9 +144,11 @@ def write_rows(dist: Distribution, *, interpret: bool) -> Array:
 
 def block_masses(dist: Distribution, deduction: Deduction | None, *, interpret: bool) -> Array:
     """See `xla.block_masses`."""
-    vocab, fields = dist.vocab, len(Summary._fields)
+    vocab = dist.vocab
+    fields = len(Summary._fields)
     span = min(SPAN, round_up(vocab, UNROLL * BLOCK))
-    columns, inputs = [*dist.summary], [_grouped(dist.values)]
+    columns = [*dist.summary]
+    inputs = [_grouped(dist.values)]
     if deduction is not None:
         columns += [deduction.share, deduction.applies]
         inputs += [_loadable(deduction.q)]

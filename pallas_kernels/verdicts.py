@@ -60,7 +60,8 @@ def file_of(kernels: str, group: str = "sampling") -> Path:
 
 def _setup(kernels: str, group: str) -> dict[str, object]:
     """Return all that a verdict depends on."""
-    device, sources = jax.local_devices()[0], sorted(Path(__file__).parent.rglob("*.py"))
+    device = jax.local_devices()[0]
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
     return {
         "format_version": FORMAT_VERSION,
         "kernels": kernels,
@@ -78,19 +79,20 @@ def resolve(implementation: str, group: str = "sampling") -> str:
 
     "auto" falls back to XLA with one warning, and an explicit choice raises a `ValueError`.
     """
-    native, device = backends.native_implementation(group), jax.devices()[0]
-    if implementation not in ("auto", native):
+    pallas = backends.device_implementation(group)
+    device = jax.devices()[0]
+    if implementation not in ("auto", pallas):
         return implementation
-    if native == "xla":
+    if pallas == "xla":
         if implementation == "auto" and (reason := backends.device_refusal(group)):
             backends.warn_once(f"Using XLA on {device.device_kind}: {reason}.")
-        return native
-    if not (found := problem(native, group)):
-        return native
-    name = native.upper() if group == "sampling" else f"{native.upper()} {group}"
+        return pallas
+    if not (found := problem(pallas, group)):
+        return pallas
+    name = pallas.upper() if group == "sampling" else f"{pallas.upper()} {group}"
     failure = f"The {name} kernels failed their self-check on {device.device_kind}"
     retry = "`jspec doctor` checks them again."
-    if implementation == native:
+    if implementation == pallas:
         raise ValueError(f'{failure} ({found}); use "auto" or "xla". {retry}')
     backends.warn_once(f"{failure} ({found}); using XLA. {retry}")
     return "xla"

@@ -16,10 +16,10 @@ from pallas_kernels.filtering import (
     Fold,
     Form,
     Reduction,
-    Settled,
     Survey,
     Terms,
-    settle,
+    Thresholds,
+    find_threshold,
     unfiltered,
 )
 
@@ -71,31 +71,30 @@ def _in_groups(function: Callable[..., Any], *inputs: Any) -> Any:
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2), lax.map(group, jnp.arange(0, count, size)))
 
 
-def settle_rows(values: Array, filters: Filters, form: Form) -> Settled:
+def find_thresholds(values: Array, filters: Filters, form: Form) -> Thresholds:
     """`[..., V]` values and `[...]` settings -> each row's cut and total."""
-    rows, columns = (
-        values.reshape(-1, values.shape[-1]),
-        Filters(*(x.reshape(-1, 1) for x in filters)),
-    )
-    settled = _in_groups(partial(_settle, form=form), rows, columns)
-    return Settled(*(x.reshape(values.shape[:-1]) for x in settled))
+    rows = values.reshape(-1, values.shape[-1])
+    columns = Filters(*(x.reshape(-1, 1) for x in filters))
+    thresholds = _in_groups(partial(_thresholds, form=form), rows, columns)
+    return Thresholds(*(x.reshape(values.shape[:-1]) for x in thresholds))
 
 
-def _settle(rows: Array, columns: Filters, form: Form) -> Settled:
+def _thresholds(rows: Array, columns: Filters, form: Form) -> Thresholds:
     rows = rows.astype(jnp.float32)
     blocks = _blocks(rows, -jnp.inf)
     peaks = blocks.max(axis=2)
-    best, block = peaks.max(axis=1, keepdims=True), peaks.argmax(axis=1, keepdims=True)
+    best = peaks.max(axis=1, keepdims=True)
+    block = peaks.argmax(axis=1, keepdims=True)
     lane = jnp.take_along_axis(blocks, block[..., None], axis=1).argmax(axis=2)
     total = weight(rows, best, columns.sharpness, form.logits).sum(axis=1, keepdims=True)
     survey = Survey(best, (block * BLOCK + lane).astype(jnp.float32), total, floor=best)
 
-    def filtered() -> Settled:
+    def filtered() -> Thresholds:
         # The largest values lie in the blocks with the largest maxima.
         chosen = jnp.take_along_axis(blocks, best_of(peaks, CANDIDATES)[1][..., None], axis=1)
         candidates, _ = best_of(lax.collapse(chosen, 1), CANDIDATES)
         selected = survey._replace(floor=candidates[:, -1:])
-        return settle(selected, _fold_over(candidates), _fold_over(rows), columns, form)
+        return find_threshold(selected, _fold_over(candidates), _fold_over(rows), columns, form)
 
     if form.order is None:
         return unfiltered(survey)

@@ -11,11 +11,9 @@ CALLS = 8  # before each wait, which on an accelerator is not short beside one c
 
 def read_bandwidth(size: int = 2**30) -> float:
     """Return the best bytes/s at which JAX sums `size` bytes, which must far exceed any cache."""
-    values, add, times = (
-        jnp.ones((size // 4 // ROW, ROW), jnp.float32),
-        jax.jit(lambda x: x.sum(1)),
-        [],
-    )
+    values = jnp.ones((size // 4 // ROW, ROW), jnp.float32)
+    add = jax.jit(lambda x: x.sum(1))
+    times = []
     for _ in range(5):
         started = time.perf_counter()
         jax.block_until_ready([add(values) for _ in range(CALLS)])

@@ -42,7 +42,10 @@ from pallas_kernels.cards import Card
 
 Result = TypeVar("Result")
 
-KERNELS = {"sampling": "(survey|settle|write)_rows|block_masses", "attention": "paged_attention"}
+KERNELS = {
+    "sampling": "(survey|find_threshold|write)_rows|block_masses",
+    "attention": "paged_attention",
+}
 # Lowering JAX's own TPU kernels needs the name of a chip.
 V5E = AbstractMesh((1,), ("device",), abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu"))
 

@@ -33,7 +33,8 @@ from jspec.ops.attention import pages_for
 from jspec.ops.kernels import Kernels
 from jspec.ops.matrices import Weight
 
-DRAFT_VOCAB, BLOCK_LAYERS = 32000, 5
+DRAFT_VOCAB = 32000
+BLOCK_LAYERS = 5
 
 
 class Deployment(NamedTuple):

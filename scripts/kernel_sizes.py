@@ -15,7 +15,9 @@ from pallas_kernels.attention import cases as attention
 from pallas_kernels.attention.cases import LLAMA_8B, Heads, case
 from pallas_kernels.cases import Case
 
-VOCABS, BATCHES, DRAFTS = [49_152, 151_936, 262_144], [1, 8, 256], 3
+VOCABS = [49_152, 151_936, 262_144]
+BATCHES = [1, 8, 256]
+DRAFTS = 3
 POOL_BYTES = 30 * 2**30
 
 Sizes = Annotated[list[int], typer.Option(min=1, help="May be repeated.")]
@@ -34,8 +36,11 @@ ATTENTION = [
 
 def sampling(rows: int, vocab: int, dtype: str) -> dict[Callable[..., Any], tuple[Any, ...]]:
     """Return the shapes of each sampling op's arguments."""
-    shape, key = jax.ShapeDtypeStruct, jax.eval_shape(jax.random.key, 0)
-    x, number, count = shape((rows, vocab), dtype), shape((rows,), "f4"), shape((rows,), "i4")
+    shape = jax.ShapeDtypeStruct
+    key = jax.eval_shape(jax.random.key, 0)
+    x = shape((rows, vocab), dtype)
+    number = shape((rows,), "f4")
+    count = shape((rows,), "i4")
     q, p = (shape((rows, length, vocab), dtype) for length in (DRAFTS, DRAFTS + 1))
     return {
         pk.softmax: (x, number),

@@ -70,7 +70,10 @@ def load(
         return sum(x.value for family in families for x in family.samples if x.name == name)
 
     def ask(number: int) -> Outcome:
-        started, first, tokens, kind = time.perf_counter(), 0.0, 0, "lost"
+        started = time.perf_counter()
+        first = 0.0
+        tokens = 0
+        kind = "lost"
         options: Any = {"max_completion_tokens": max_tokens, "temperature": 0.7, "seed": number}
         messages = chats[number % len(chats)]
         try:

@@ -26,7 +26,9 @@ from jspec.decoding.state import Models
 from jspec.drafters.copy_first import CopyFirstDrafter
 
 TPU = chips.BY_NAME["v6e"]  # Lowering is the same for every TPU.
-ROWS, CONTEXT, LAYERS = 32, 131_072, 2
+ROWS = 32
+CONTEXT = 131_072
+LAYERS = 2
 HEADS_OF_256 = QWEN3_5_9B | {"model_type": "qwen3"}  # Recurrent layers would ask for chains anyway.
 MODELS = {
     "Heads of 64, int8": Deployment(SMOLLM2_135M, np.int8),

@@ -13,7 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import save_file
 
-VOCAB, HIDDEN, INNER, KEYS, LAYERS = 128_256, 2048, 8192, 512, 24
+VOCAB = 128_256
+HIDDEN = 2048
+INNER = 8192
+KEYS = 512
+LAYERS = 24
 CONFIG = {
     "model_type": "llama",
     "dtype": "bfloat16",

@@ -24,7 +24,8 @@ def check_memory(name: str, memory: Any, weights: Any, state: State, plan: Plan)
     Beside its logits, a round may have scratch for half of the cache or of the weights, whichever
     is smaller. `memory` is the compiler's analysis.
     """
-    cache, scratch = cache_size(state), memory.temp_size_in_bytes
+    cache = cache_size(state)
+    scratch = memory.temp_size_in_bytes
     logits = 4 * state.counts.size * (plan.shape.nodes + 1)
     limit = logits + min(cache, size_of(weights)) // 2
     if memory.alias_size_in_bytes < cache:

@@ -31,7 +31,8 @@ class CollapseWatch:
         self._accepted += sum(stats.num_accepted_by_position[:1])
         if not self._watching or self._rounds < ROUNDS:
             return
-        rounds, share = self._rounds, self._accepted / self._rounds
+        rounds = self._rounds
+        share = self._accepted / self._rounds
         self._rounds = self._accepted = 0
         if share < FLOOR:
             self._watching = False

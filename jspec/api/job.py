@@ -60,7 +60,8 @@ class Job(Submission):
         self._unsent: list[Origin] = []  # for each character that is held back
         self._prompt_scores: Logprobs | None = None
         self._drafts = self._draft_tokens = self._run = 0
-        self._by_position, self._by_size = [0] * depth, Counter[int]()
+        self._by_position = [0] * depth
+        self._by_size = Counter[int]()
 
     def cancel(self) -> None:
         self.over = True
@@ -92,11 +93,14 @@ class Job(Submission):
         return replace(chunk, prompt_logprobs=[None, *records], _prompt_scores=None)
 
     def _read(self, row: Progress, output: Output) -> None:
-        params, emitted = self.request.params, row.emitted
+        params = self.request.params
+        emitted = row.emitted
         self._decode_seconds += output.decode_seconds
         self.drafter_entries = output.drafter_entries
         self.drafter_gave_nan |= bool(row.drafter_gave_nan)
-        tokens, origins, text = [], [], ""
+        tokens = []
+        origins = []
+        text = ""
         for token, origin, drafted in zip(*(x.tolist() for x in emitted[:3]), strict=True):
             tokens.append(token)
             origins.append(ORIGINS[origin])
@@ -143,8 +147,10 @@ class Job(Submission):
         count = min(top, self.request.vocab_size)
         columns = (scores.logprob, scores.top_ids[:, :count], scores.top_logprobs[:, :count])
         return [
-            record(token, own, [record(*pair) for pair in zip(ids, values, strict=True)])
-            for token, own, ids, values in zip(tokens, *(x.tolist() for x in columns), strict=False)
+            record(token, logprob, [record(*pair) for pair in zip(ids, values, strict=True)])
+            for token, logprob, ids, values in zip(
+                tokens, *(x.tolist() for x in columns), strict=False
+            )
         ]
 
     def _send(

@@ -38,7 +38,8 @@ class LLMEngine:
         self.requests = RequestBuilder(setup.reader, vocab, setup.limits.max_model_len, defaults)
         # The n-gram drafter has no wiring to get wrong.
         self.watch = CollapseWatch(watching=setup.chosen.checkpoint is not None)
-        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
+        self._next_in_line = threading.Lock()
         self._warm = False
 
     @property

@@ -77,8 +77,8 @@ class Stats:
 def _stats_as_dict(stats: Stats) -> dict[str, Any]:
     derived = (name for name, member in vars(Stats).items() if isinstance(member, property))
     by_size = {str(size): rounds for size, rounds in stats.num_rounds_by_draft_size.items()}
-    own = asdict(stats) | {"num_rounds_by_draft_size": by_size}
-    return own | {name: getattr(stats, name) for name in derived}
+    values = asdict(stats) | {"num_rounds_by_draft_size": by_size}
+    return values | {name: getattr(stats, name) for name in derived}
 
 
 def summary(stats: Stats, reason: str) -> str:

@@ -92,9 +92,9 @@ class RequestBuilder:
                 f"params must be one SamplingParams, or one for each of {len(prompts)} prompt(s)."
             )
         requests = []
-        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+        for index, (prompt, settings) in enumerate(zip(prompts, each, strict=True)):
             with located(f"prompts[{index}]") if len(prompts) > 1 else nullcontext():
-                first = self.build(encode(prompt), own)
+                first = self.build(encode(prompt), settings)
             seeds = (request_seed(first.params.seed, choice) for choice in range(1, first.params.n))
             requests += [first, *(first._replace(seed=seed) for seed in seeds)]
         return requests
@@ -119,7 +119,8 @@ class RequestBuilder:
     def build(self, given: list[int] | Encoded, params: SamplingParams) -> Request:
         refuse_fork()
         encoded = given if isinstance(given, Encoded) else Encoded(given)
-        prompt, pictures = encoded.ids, encoded.pictures
+        prompt = encoded.ids
+        pictures = encoded.pictures
         vocab = self._vocab_size
         if not prompt:
             raise JspecError(EMPTY_PROMPT)

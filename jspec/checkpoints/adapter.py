@@ -89,51 +89,55 @@ class Adapter:
 
     def vocab_size(self, naming: Naming) -> int | None:
         """Return the rows of a table that the adapter holds whole, and may have resized."""
-        own = self._tensors(naming)
-        return next((own.shape(name)[0] for name in (EMBEDDING, LM_HEAD) if name in own), None)
+        added = self._tensors(naming)
+        return next((added.shape(name)[0] for name in (EMBEDDING, LM_HEAD) if name in added), None)
 
     def merge_into(self, tensors: Tensors, naming: Naming, tied: bool) -> None:
         """`tensors` are the base's, with common names. Each of the adapter's must find one."""
-        own = self._tensors(naming)
-        changes_a_table = any(x.startswith(("lm_head.", "model.embed_tokens.")) for x in own)
+        added = self._tensors(naming)
+        changes_a_table = any(x.startswith(("lm_head.", "model.embed_tokens.")) for x in added)
         if tied and changes_a_table and LM_HEAD not in tensors:
             tensors.put(LM_HEAD, tensors.peek(EMBEDDING))
             # LoRA changes one side only. So does a saved table, if it is a module to save.
-            for name in (x for x in (EMBEDDING, LM_HEAD) if x in own and self._stays_tied(own, x)):
-                tensors.put(LM_HEAD, own.peek(name))
-                tensors.put(EMBEDDING, own.peek(name))
-        for name in (x for x in own if ".lora_" not in x):
-            _check_match(own, name, tensors, name)
-            tensors.put(name, own.take(name, *own.shape(name)))
-        for factor in filter(None, map(FIRST_FACTOR.fullmatch, own)):
+            for name in (
+                x for x in (EMBEDDING, LM_HEAD) if x in added and self._stays_tied(added, x)
+            ):
+                tensors.put(LM_HEAD, added.peek(name))
+                tensors.put(EMBEDDING, added.peek(name))
+        for name in (x for x in added if ".lora_" not in x):
+            _check_match(added, name, tensors, name)
+            tensors.put(name, added.take(name, *added.shape(name)))
+        for factor in filter(None, map(FIRST_FACTOR.fullmatch, added)):
             weight = f"{factor[1]}.weight"
-            _check_match(own, factor[0], tensors, weight)
-            tensors.put(weight, self._merged(own, factor[1], factor[0], tensors.peek(weight)))
-        if left := list(own):
-            raise JspecError(f"jspec cannot merge {own.describe(left[0])}; {MERGE_IT}.")
+            _check_match(added, factor[0], tensors, weight)
+            tensors.put(weight, self._merged(added, factor[1], factor[0], tensors.peek(weight)))
+        if left := list(added):
+            raise JspecError(f"jspec cannot merge {added.describe(left[0])}; {MERGE_IT}.")
 
-    def _stays_tied(self, own: Tensors, name: str) -> bool:
-        module = own.name_in_file(name).removesuffix(".weight")
+    def _stays_tied(self, added: Tensors, name: str) -> bool:
+        module = added.name_in_file(name).removesuffix(".weight")
         return not any(map(module.endswith, self.settings.get("modules_to_save") or ()))
 
-    def _merged(self, own: Tensors, module: str, first: str, base: Tensor) -> Merged:
-        in_file = own.name_in_file(first).removeprefix("base_model.model.").rpartition(".lora_")[0]
+    def _merged(self, added: Tensors, module: str, first: str, base: Tensor) -> Merged:
+        in_file = (
+            added.name_in_file(first).removeprefix("base_model.model.").rpartition(".lora_")[0]
+        )
         rank = self._setting("r", "rank_pattern", in_file)
         alpha = self._setting("lora_alpha", "alpha_pattern", in_file)
         scale = alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
         embedding = first.endswith("embedding_A")
         dora = self.settings.get("use_dora")
         if len(base.shape) != 2 or (embedding and dora):
-            raise JspecError(f"jspec cannot merge {own.describe(first)}; {MERGE_IT}.")
+            raise JspecError(f"jspec cannot merge {added.describe(first)}; {MERGE_IT}.")
         outputs, inputs = base.shape[::-1] if embedding else base.shape
         second = f"{module}.lora_embedding_B" if embedding else f"{module}.lora_B.weight"
         return Merged(
             base,
-            own.take(second, outputs, rank),
-            own.take(first, rank, inputs),
+            added.take(second, outputs, rank),
+            added.take(first, rank, inputs),
             scale,
             embedding,
-            own.take(f"{module}.lora_magnitude_vector", outputs) if dora else None,
+            added.take(f"{module}.lora_magnitude_vector", outputs) if dora else None,
         )
 
     def _setting(self, key: str, patterns: str, module: str) -> Any:
@@ -150,12 +154,12 @@ class Adapter:
         return stored, str(path)
 
     def _tensors(self, naming: Naming) -> Tensors:
-        own = Tensors(*self._listing)
-        own.rename(lambda name: name.replace("_vector.weight", "_vector"))
+        added = Tensors(*self._listing)
+        added.rename(lambda name: name.replace("_vector.weight", "_vector"))
         # With a resized vocabulary, a saved table comes a second time, and so does its original.
-        own.rename(lambda name: name.replace(".modules_to_save.", "."))
-        own.discard(*(x for x in own if ".modules_to_save." in x or ".original_module." in x))
-        return with_common_names(own, naming, tied=False)
+        added.rename(lambda name: name.replace(".modules_to_save.", "."))
+        added.discard(*(x for x in added if ".modules_to_save." in x or ".original_module." in x))
+        return with_common_names(added, naming, tied=False)
 
 
 def locate_with_adapter(
@@ -180,28 +184,28 @@ def _base_of(adapter: Adapter) -> Source:
 
     On the hub they are often merged already.
     """
-    own = adapter.source
+    source = adapter.source
     name = adapter.settings.get("base_model_name_or_path")
-    beside = own.config_file.exists()
-    if beside and own.repo_id in (None, name) and has_weights(own):
-        return own
+    beside = source.config_file.exists()
+    if beside and source.repo_id in (None, name) and has_weights(source):
+        return source
     try:
-        with located(f"base_model_name_or_path in {own.folder / ADAPTER_CONFIG}"):
+        with located(f"base_model_name_or_path in {source.folder / ADAPTER_CONFIG}"):
             revision = None if os.path.isdir(str(name)) else adapter.settings.get("revision")
             base = locate(name, "base model", revision)  # type: ignore[arg-type]
     except JspecError as error:
-        if not beside or not (quantization_file(own) or has_weights(own)):
+        if not beside or not (quantization_file(source) or has_weights(source)):
             raise
         warnings.warn(f"Taking the weights beside the adapter as its base. {error}", stacklevel=1)
-        return own
+        return source
     if (base.folder / ADAPTER_CONFIG).exists():
         raise JspecError(f"The adapter's base {name!r} holds an adapter too; {MERGE_IT}.")
     return base
 
 
-def _check_match(own: Tensors, name: str, tensors: Tensors, target: str) -> None:
+def _check_match(added: Tensors, name: str, tensors: Tensors, target: str) -> None:
     if target not in tensors:
-        raise JspecError(f"{own.describe(name)} matches no tensor of the base, {tensors.where}.")
+        raise JspecError(f"{added.describe(name)} matches no tensor of the base, {tensors.where}.")
 
 
 def _check_settings(settings: Mapping[str, Any]) -> None:

@@ -46,8 +46,8 @@ def by_leaf(locations: Locations, model: Any) -> Locations:
     """Replace each target by the indices of its arrays, so that no old weight is kept alive."""
     indices = {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(model))}
     return {
-        name: own._replace(target=[indices[id(x)] for x in jax.tree.leaves(own.target)])
-        for name, own in locations.items()
+        name: location._replace(target=[indices[id(x)] for x in jax.tree.leaves(location.target)])
+        for name, location in locations.items()
     }
 
 
@@ -104,14 +104,15 @@ class Builder:
         """Join the named vectors, in float32. With `picks`, each shard gets those entries."""
         axis, count = (0, self.shards.count) if picks else (None, 1)
         picks = picks or [Shards().even(size) for size in sizes.values()]
-        arrangers = [partial(_vector, cut=_cutting(take, own), offset=offset) for own in picks]
+        arrangers = [partial(_vector, cut=_cutting(take, taken), offset=offset) for taken in picks]
         parts = [
             f(self.tensors.read(x, n)) for f, (x, n) in zip(arrangers, sizes.items(), strict=True)
         ]
-        placed, first = self.shards.place(side_by_side(parts, count), axis, rank=1), 0
-        for (name, size), arrange, own in zip(sizes.items(), arrangers, picks, strict=True):
+        placed = self.shards.place(side_by_side(parts, count), axis, rank=1)
+        first = 0
+        for (name, size), arrange, taken in zip(sizes.items(), arrangers, picks, strict=True):
             self.locations[name] = Location((size,), arrange, placed, first, count)
-            first += own.shape[1]
+            first += taken.shape[1]
         return placed
 
     def linear(
@@ -137,9 +138,9 @@ class Builder:
             joined = jax.tree.map(lambda *x: side_by_side(x, count), *pieces)
             matrices.append(placed := self.shards.place(joined, axis))
             first = 0
-            for name, own in zip(names, locations, strict=True):
+            for name, location in zip(names, locations, strict=True):
                 self.locations[f"{name}.weight"] = Location(
-                    own.shape, own.arrange, placed, first, count
+                    location.shape, location.arrange, placed, first, count
                 )
                 first += rows[name].shape[1]
         return Linear(matrices, self._bias(outputs, bias, picks and list(picks.values())))
@@ -191,7 +192,8 @@ class Builder:
 
         With a `unit` it is quantized at load if that was asked, in runs of that many columns.
         """
-        scheme, dtype = self.scheme if unit else Scheme(), self.dtype
+        scheme = self.scheme if unit else Scheme()
+        dtype = self.dtype
         matrix = self.scheme.read(self.tensors, name, outputs, inputs, dtype)
         if isinstance(matrix, Quantized):
             matrix.check_range(name)

@@ -38,7 +38,8 @@ class Shards:
 
     def heads(self, queries: int, keys: int) -> tuple[Picks, Picks]:
         """Return each shard's query and KV heads. KV heads are replicated if there are too few."""
-        group, copies = queries // keys, max(self.count // keys, 1)
+        group = queries // keys
+        copies = max(self.count // keys, 1)
         of_keys = self.even(keys * copies)  # The replicas of a KV head split its query heads.
         each = -(-group // copies)
         members = (of_keys % copies)[..., None] * each + np.arange(each)
@@ -126,10 +127,12 @@ def take_columns(matrix: Weight, picks: Picks, unit: int) -> Weight:
             "Weights that are quantized in activation order (desc_act, actorder) cannot be "
             "sharded; use a checkpoint without it."
         )
-    packed, inputs = matrix.codes.dtype == np.uint8, picks.shape[1]
+    packed = matrix.codes.dtype == np.uint8
+    inputs = picks.shape[1]
     codes = take(matrix.codes, picks[:, ::2] // 2 if packed else picks, 1)
     if matrix.scales.shape[1] == 1 and matrix.zeros is None:
-        size, groups = inputs, np.zeros((len(picks), 1), int)
+        size = inputs
+        groups = np.zeros((len(picks), 1), int)
     else:  # A quantization group that spans two shards is split into smaller groups.
         size = math.gcd(matrix.group_size, unit) if matrix.scales.shape[1] > 1 else unit
         groups = picks[:, ::size] // matrix.group_size

@@ -44,7 +44,8 @@ class _StateDict(dict[str, Any]):
 class _Reader(pickle.Unpickler):
     def __init__(self, path: Path, archive: zipfile.ZipFile, description: str):
         super().__init__(archive.open(description))
-        self._path, self._archive = path, archive
+        self._path = path
+        self._archive = archive
         self._storages = description.removesuffix(".pkl")
 
     def find_class(self, module: str, name: str) -> Any:

@@ -19,7 +19,7 @@ from jspec.loading import op_paths
 from jspec.loading.kernel_choice import FAILED_CHECK, start_cpp, start_kernels
 from jspec.loading.plans import CPU_DRAFTS
 from jspec.tools.bench import BUILT_IN_PROMPTS
-from jspec.tools.kernel_checks import Check, check_model_ops, check_native_ops, check_ops
+from jspec.tools.kernel_checks import Check, check_cpp_ops, check_model_ops, check_ops
 from pallas_kernels import backends, verdicts
 from pallas_kernels.distribution import MAX_VOCAB
 
@@ -28,7 +28,8 @@ LOADING = (
     *("dtype", "kernels", "quantization", "drafter_quantization", "drafter_overrides"),
     *("tensor_parallel_size", "revision", "drafter_revision"),
 )
-ON_CHIP, INTERPRETED = (8, 151_936), (4, 4_099)  # rows and vocabulary
+ON_CHIP = (8, 151_936)  # rows and vocabulary
+INTERPRETED = (4, 4_099)
 
 
 @options.with_shared((), LOADING, dtype=None, kernels=None)
@@ -52,7 +53,8 @@ def doctor(
     loading = [f"--{name.replace('_', '-')}" for name in given if name not in sizes]
     if loading and len(loading) < len(given):
         raise JspecError(f"--batch-size and --vocab-size are for kernel checks, not {loading[0]}.")
-    devices, native = jax.devices(), backends.native_implementation()
+    devices = jax.devices()
+    pallas = backends.device_implementation()
     interpret = devices[0].platform == "cpu"
     rows, vocab = INTERPRETED if interpret else ON_CHIP
     rows = rows if batch_size is None else check_int("--batch-size", batch_size, 1)
@@ -66,13 +68,13 @@ def doctor(
         diagnose(options.load(context, slots=len(BUILT_IN_PROMPTS)))
         return
     for group in verdicts.GROUPS:
-        if backends.native_implementation(group) != "xla":
-            verdicts.check_again(native, group)
+        if backends.device_implementation(group) != "xla":
+            verdicts.check_again(pallas, group)
     compiled = start_kernels("auto")
     cpu_problem = start_cpp().result() if compiled else None
     _print_back_ends(cpu_works=compiled and not cpu_problem)
     failed = compiled and _check_cpu_kernels(cpu_problem)
-    if _check_kernels(native, interpret, rows, vocab) or failed:
+    if _check_kernels(pallas, interpret, rows, vocab) or failed:
         raise JspecError('A kernel failed here; kernels="xla" or --kernels xla avoids them all.')
 
 
@@ -90,18 +92,18 @@ def _check_cpu_kernels(problem: str | None) -> bool:
     if problem:
         print(f"\nThe CPU kernels {printable(problem)}.")
         return problem.startswith(FAILED_CHECK)  # A machine need not have a compiler.
-    return _table("CPU kernels, on this processor", "cpu", check_native_ops())
+    return _table("CPU kernels, on this processor", "cpu", check_cpp_ops())
 
 
-def _check_kernels(native: str, interpret: bool, rows: int, vocab: int) -> bool:
+def _check_kernels(pallas: str, interpret: bool, rows: int, vocab: int) -> bool:
     """Return whether any failed."""
     failed = False
-    for kernels in ("tpu", "gpu") if interpret else (native,):
+    for kernels in ("tpu", "gpu") if interpret else (pallas,):
         title = f"{_title(kernels, interpret)}\nBatch {rows}, vocabulary {vocab:,}"
         groups = [
             x
             for x in verdicts.GROUPS[1:]
-            if interpret or backends.native_implementation(x) == kernels
+            if interpret or backends.device_implementation(x) == kernels
         ]
         of_models = (check_model_ops(kernels, interpret, group) for group in groups)
         checks = chain(check_ops(kernels, interpret, rows, vocab), *of_models)
@@ -136,7 +138,7 @@ def _title(kernels: str, interpret: bool) -> str:
 
 
 def _line(check: Check, kernels: str) -> str:
-    own = "-" if check.seconds is None else f"{1e6 * check.seconds:,.0f}"
+    ours = "-" if check.seconds is None else f"{1e6 * check.seconds:,.0f}"
     passed = "runs" if kernels == "xla" else "matches XLA"
     result = passed if check.problem is None else f"FAILED: {printable(check.problem)}"
-    return f"{check.op:<52}{own:>12}{1e6 * check.reference_seconds:>10,.0f}  {result}"
+    return f"{check.op:<52}{ours:>12}{1e6 * check.reference_seconds:>10,.0f}  {result}"

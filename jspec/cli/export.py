@@ -22,7 +22,8 @@ def export(
     drafter: Annotated[str, Option(help="bundled, or the hub id or folder of a head.")] = "bundled",
 ) -> None:
     """Write a head with its embedding and lm_head, as speculators and vLLM need it."""
-    given, name = context.params, options.drafter_name(drafter)
+    given = context.params
+    name = options.drafter_name(drafter)
     if name is None or name == "ngram":
         raise JspecError(f"--drafter {drafter} has no weights to export; give a head.")
     if name == "mtp":
@@ -30,10 +31,8 @@ def export(
     check_drafter_name(name, given["drafter_revision"])
     checkpoint = Checkpoint.open(given["model"], revision=given["revision"])
     folder = bundled_head_for(checkpoint.config) if name in ("auto", "bundled") else name
-    source, overrides = (
-        locate(folder, "drafter", given["drafter_revision"]),
-        options.overrides(given["drafter_overrides"]),
-    )
+    source = locate(folder, "drafter", given["drafter_revision"])
+    overrides = options.overrides(given["drafter_overrides"])
     head = DrafterCheckpoint(source, checkpoint.config, overrides=overrides)
     added = " and ".join(export_head(checkpoint, head, out)) or "nothing"
     print(printable(f"Saved the head in {out}, with {added} added from the model."))

@@ -20,7 +20,8 @@ from jspec.text.conversations import EMPTY_PROMPT, check_conversation, user_turn
 from jspec.text.images import open_image
 from jspec.text.templates import NO_OPTIONS, ChatOptions
 
-ONE_PROMPT_FLAGS, FILE_FLAGS = ("image", "show_drafts"), ("output", "max_num_seqs")
+ONE_PROMPT_FLAGS = ("image", "show_drafts")
+FILE_FLAGS = ("output", "max_num_seqs")
 
 
 @options.with_shared()

@@ -100,15 +100,18 @@ def _digests(
     The drafter, the kernels and the like are left out, since they do not affect exactness and may
     change between runs. Settings at their defaults are too, so that a later release can add some.
     """
-    usual, model = asdict(SamplingParams()) | asdict(ChatOptions()), context.params["model"]
+    usual = asdict(SamplingParams()) | asdict(ChatOptions())
+    model = context.params["model"]
     shared = {k: x for k, x in (asdict(params) | asdict(chat)).items() if x != usual[k]}
     shared |= {name: context.params[name] for name in LOADING}
     shared["model"] = os.path.realpath(model) if os.path.isdir(model) else model
 
     def digest(prompt: FilePrompt) -> str:
         parts = [shared, prompt.messages, prompt.options.get("tools")]
-        own = {k: x for k, x in {**prompt.options, **prompt.settings}.items() if k != "tools"}
-        text = json.dumps([*parts, own] if own else parts, sort_keys=True, default=_image)
+        of_prompt = {k: x for k, x in {**prompt.options, **prompt.settings}.items() if k != "tools"}
+        text = json.dumps(
+            [*parts, of_prompt] if of_prompt else parts, sort_keys=True, default=_image
+        )
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     return list(map(digest, prompts))

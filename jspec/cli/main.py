@@ -33,7 +33,8 @@ for command in (generate, bench, train, export, doctor, serve):
 
 def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status."""
-    logger, handler = logging.getLogger("jspec"), LogHandler()
+    logger = logging.getLogger("jspec")
+    handler = LogHandler()
     logger.addHandler(handler)
     compile_logger.setLevel(logging.INFO)
     try:

@@ -147,7 +147,7 @@ def with_shared(
     """Add the loading and sampling options to a command, which reads them from its context."""
 
     def decorate(command: Command) -> Command:
-        own = inspect.signature(command).parameters
+        declared = inspect.signature(command).parameters
         added = [
             inspect.Parameter(
                 name,
@@ -161,9 +161,9 @@ def with_shared(
 
         @functools.wraps(command)
         def wrapper(**given: Any) -> None:
-            command(**{name: given[name] for name in own})
+            command(**{name: given[name] for name in declared})
 
-        parameters = [*own.values(), *added]
+        parameters = [*declared.values(), *added]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {x.name: x.annotation for x in parameters}
         return wrapper

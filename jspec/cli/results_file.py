@@ -137,5 +137,7 @@ def _checked(where: str, record: Any) -> Line:
     ours = version in (1, FORMAT_VERSION) and all(isinstance(record.get(x), str) for x in keys)
     if not ours or type(record.get("index")) is not int:
         raise JspecError(f"{where} is not a result of jspec generate; choose another --output.")
-    own = (record.get(x) for x in ("index", "finish_reason", "request_digest", "weights_digest"))
-    return Line(where, *own)
+    identity = (
+        record.get(x) for x in ("index", "finish_reason", "request_digest", "weights_digest")
+    )
+    return Line(where, *identity)

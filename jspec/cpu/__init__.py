@@ -1,1 +1,1 @@
-"""The native CPU kernels: their C++ source, its compilation, and their calls from JAX."""
+"""The CPU kernels: their C++ source, its compilation, and their calls from JAX."""

@@ -77,14 +77,17 @@ def product(
     Rows of zeros take no time. int8 rows need int8 codes, and int16 rows 4-bit ones.
     """
     codes, scales, zeros, kind, outputs, group_size = matrix
-    result, inputs = _floats(*x.shape[:-1], outputs), how.width(x)
+    result = _floats(*x.shape[:-1], outputs)
+    inputs = how.width(x)
     stack = (*(() if sizes is None else sizes.shape), -(-outputs // TILE_COLUMNS) * 2)
     step_bytes = PANEL * (1 if CODES[kind] == 1 and kind != "float32" else 4)
     assert codes.shape == (*stack, -(-inputs // CODES[kind]) * step_bytes // codes.dtype.itemsize)
     assert all(
         y is None or y.shape == (*stack, -(-inputs // group_size) * PANEL) for y in matrix[1:3]
     )
-    assert all(y is None or y.dtype == own for y, own in ((scales, "float32"), (zeros, "int8")))
+    assert all(
+        y is None or y.dtype == wanted for y, wanted in ((scales, "float32"), (zeros, "int8"))
+    )
     assert residual is None or residual.shape == result.shape
     arrays = [*map(_as_floats, (x, how.norm)), codes, scales, zeros, _as_floats(residual)]
     options = {"codes": list(CODES).index(kind), "rows": ROW_TYPES.index(row_type)}
@@ -115,7 +118,8 @@ def attention(
     channels. The pages are in the layout of `src/pages.h`. A token that is not `live`, or is in an
     idle row, is not stored and gives zeros.
     """
-    (rows, count, width), (tables, lengths, positions, mask) = qkv.shape, visible
+    rows, count, width = qkv.shape
+    tables, lengths, positions, mask = visible
     assert pages.shape[1::2] == (PANEL, padded_channels(dim))
     assert indices.shape == positions.shape == (rows, count) and len(tables) == len(lengths) == rows
     assert all(x is None or x.shape[:2] == (rows, count) for x in (mask, live))

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int, Shaped
 
-PANEL, TILE_COLUMNS = 16, 32
+PANEL = 16
+TILE_COLUMNS = 32
 ALIGNMENT = 64  # bytes. JAX then uses an array where it lies, and the kernels read whole lines.
 
 

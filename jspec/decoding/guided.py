@@ -36,7 +36,8 @@ def draft(
     models: Models, state: State, plan: Plan, opening: Opening
 ) -> tuple[Tree, Float[Array, "B K V"] | None, Any]:
     """Return what follows the forced tokens, `Checked.probs`, and the drafter's state."""
-    state, (forced, masks) = state.without_idle_pages(), opening
+    state = state.without_idle_pages()
+    forced, masks = opening
     count = (forced >= 0).sum(axis=1, dtype=jnp.int32)
     # Forced tokens are always accepted, so no other round takes its drafts' noise from this length.
     ahead = state._replace(

@@ -32,7 +32,8 @@ def distributions(
     plan: Plan,
 ) -> Distribution:
     """Apply each row's sampling settings at T positions, which `earlier` drafts precede."""
-    s, counts = state.settings, state.counts[:, None]
+    s = state.settings
+    counts = state.counts[:, None]
     for slot in range(drafts.shape[2]):
         drafted = drafts[..., slot, None] == jnp.arange(logits.shape[2])
         counts += (slot < earlier[..., None]) & drafted

@@ -47,11 +47,13 @@ def prefill_chunk(
     at = at._replace(live=jnp.arange(size) < count[:, None], slots=sources, writes=writes)
     tokens, next_tokens = (buffers.read(state.tokens, at.cache_indices + i) for i in (0, 1))
     with verifier.kernels.in_use():
-        embeddings, next_positions = verifier.embed(tokens), at.positions + 1
+        embeddings = verifier.embed(tokens)
+        next_positions = at.positions + 1
         if visual is not None:
             embeddings = jnp.where(visual.in_image[..., None], visual.embeddings, embeddings)
             positions = jnp.asarray(visual.positions)
-            at, next_positions = at._replace(positions=positions[:, :-1]), positions[:, 1:]
+            at = at._replace(positions=positions[:, :-1])
+            next_positions = positions[:, 1:]
         output = verifier(embeddings, at, state.cache, drafter.taps)
         block = Verified(
             state.page_tables, start, count, output.features, tokens, next_tokens, next_positions
@@ -67,7 +69,8 @@ def prefill_chunk(
 
 def catch_up(models: Models, state: State) -> State:
     """Show the drafter what was committed while it did not run."""
-    count, features = state.backlog.size, state.backlog.own
+    count = state.backlog.size
+    features = state.backlog.own
     start = state.length - 1 - count
     indices = buffers.span(start, BACKLOG)
     tokens, next_tokens = (buffers.read(state.tokens, indices + i) for i in (0, 1))

@@ -19,7 +19,7 @@ from jaxtyping import Bool, Int
 from jspec.decoding import guided
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.prefill import Reuse, catch_up, prefill_chunk
-from jspec.decoding.round import Emitted, Prices, run_rounds, when
+from jspec.decoding.round import Emitted, NodeCosts, run_rounds, when
 from jspec.decoding.state import (
     BACKLOG,
     FAILED,
@@ -125,11 +125,12 @@ class ModelDef:
 
         Every device gets the second results of all the shards.
         """
-        several, specs = self.data_shards > 1, self.state_specs(state)
+        several = self.data_shards > 1
+        specs = self.state_specs(state)
 
         def on_shard(weights: Weights, state: Any, inputs: Any) -> tuple[Any, Any]:
-            own = jax.tree.map(lambda x: x[lax.axis_index(DATA) if several else 0], inputs)
-            state, results = step(self.structure.unflatten(weights), state, *own)
+            local = jax.tree.map(lambda x: x[lax.axis_index(DATA) if several else 0], inputs)
+            state, results = step(self.structure.unflatten(weights), state, *local)
             gather = partial(lax.all_gather, axis_name=DATA) if several else lambda x: x[None]
             return state, jax.tree.map(gather, results)
 
@@ -142,12 +143,13 @@ class Batch(NamedTuple):
 
     slots: Int[Array, "*D R"]
     page_tables: Int[Array, "*D R W"]
-    prices: Prices = None
+    node_costs: NodeCosts = None
     checked: guided.Checked | None = None  # if any row has a grammar
     reuse: Reuse | None = None  # in prefill
 
     def rows_of(self, state: State) -> State:
-        rows, real = take_rows(state, self.slots), self.slots < len(state.length)
+        rows = take_rows(state, self.slots)
+        real = self.slots < len(state.length)
         # Padding copies the last slot, and must not ask for the costly work that it asked for.
         s = rows.settings
         settings = s._replace(
@@ -209,7 +211,8 @@ def prefill(
     ) -> tuple[State, Logprobs]:
         rows = segments.rows_of(state)
         after, scores = prefill_chunk(models, rows, starts, visual, size, segments.reuse)
-        slots, nowhere = segments.slots, len(state.length)
+        slots = segments.slots
+        nowhere = len(state.length)
         last = jnp.where(slots == jnp.append(slots[1:], nowhere), nowhere, slots)
         drafter = put_rows(state.drafter, last, after.drafter)
         return state._replace(cache=after.cache, drafter=drafter), scores
@@ -237,7 +240,9 @@ def rounds(
         before = before._replace(
             backlog=Backlog(before.backlog.size, state.backlog.features, batch.slots)
         )
-        after, emitted, done = run_rounds(models, before, count, plan, batch.prices, batch.checked)
+        after, emitted, done = run_rounds(
+            models, before, count, plan, batch.node_costs, batch.checked
+        )
         if plan.defers:
             due = (after.backlog.size == BACKLOG) | (after.active != before.active)
             after = when(due.any() | (count == 0), partial(catch_up, models), after)

@@ -23,7 +23,7 @@ WINDOW = 64  # the most tokens that one call of `run_rounds` gives a row
 
 Value = TypeVar("Value")
 # What verifying the likeliest node of a tree costs, and the next, and so on, in expected tokens.
-Prices = Float[Array, "*D N"] | None
+NodeCosts = Float[Array, "*D N"] | None
 
 
 class Emitted(NamedTuple):
@@ -36,31 +36,40 @@ class Emitted(NamedTuple):
 
 
 def run_round(
-    models: Models, state: State, plan: Plan, prices: Prices = None, given: Checked | None = None
+    models: Models,
+    state: State,
+    plan: Plan,
+    node_costs: NodeCosts = None,
+    given: Checked | None = None,
 ) -> tuple[State, Emitted]:
     """Add between 1 and `plan.shape.depth + 1` tokens to every active row.
 
     Under a grammar the draft is `given`, with its masks.
     """
     with models.verifier.kernels.in_use():
-        return _round(models, state, plan, prices, given)
+        return _round(models, state, plan, node_costs, given)
 
 
 def _round(
-    models: Models, state: State, plan: Plan, prices: Prices, given: Checked | None
+    models: Models, state: State, plan: Plan, node_costs: NodeCosts, given: Checked | None
 ) -> tuple[State, Emitted]:
-    (verifier, drafter), busy = models, state.without_idle_pages()
-    rule, tables, start = rule_for(busy, plan), busy.page_tables, state.length - 1
+    verifier, drafter = models
+    busy = state.without_idle_pages()
+    rule = rule_for(busy, plan)
+    tables = busy.page_tables
+    start = state.length - 1
 
     # Draft. A chain stops at the request's limit, so that a seed's text is the same in any cache.
     drafting = drafter if plan.shape.nodes else Drafter(drafter.vocab_size)
     if given is None or not plan.shape.nodes:
         draft, probs, drafter_state = rule.draft(drafting)
     else:
-        draft, probs, drafter_state = given.tree, given.probs, state.drafter
-    if prices is not None:
+        draft = given.tree
+        probs = given.probs
+        drafter_state = state.drafter
+    if node_costs is not None:
         assert plan.verification == "coupled", "Under the other rules this would bias the output."
-        draft = draft.pruned(prices)
+        draft = draft.pruned(node_costs)
     room = state.capacity if plan.shape.branches else state.settings.limit[:, None]
     fits = buffers.span(state.length, plan.shape.nodes) < room
     draft = draft._replace(tokens=jnp.where(fits, draft.tokens, -1))
@@ -86,7 +95,8 @@ def _round(
     if plan.defers:
         backlog = backlog.added(features, count)
     else:
-        inputs, positions = buffers.read(block, path), indices + 1 + state.shift[:, None]
+        inputs = buffers.read(block, path)
+        positions = indices + 1 + state.shift[:, None]
         verified = Verified(tables, start, count, features, inputs, tokens, positions)
         drafter_state = drafter.observe(drafter_state, verified)
     new = jnp.arange(tokens.shape[1]) < count[:, None]
@@ -115,7 +125,8 @@ def _cut(
     count = jnp.where(state.active, jnp.minimum(count, state.settings.limit - state.length), 0)
     stops = buffers.read(state.settings.stop_tokens, tokens)
     ends = (stops | (tokens < 0)) & (jnp.arange(tokens.shape[1]) < count[:, None])
-    ended, end = ends.any(axis=1), jnp.argmax(ends, axis=1).astype(jnp.int32)
+    ended = ends.any(axis=1)
+    end = jnp.argmax(ends, axis=1).astype(jnp.int32)
     failed = buffers.read(tokens, end[:, None])[:, 0] < 0
     return (
         jnp.where(ended, jnp.where(failed, end, end + 1), count),
@@ -127,7 +138,9 @@ def _origins(
     draft: Tree, accepted: Int[Array, " B"], path: Int[Array, "B T"]
 ) -> tuple[Int[Array, "B T"], Int[Array, "B T"]]:
     """The drawn token takes the place of a rejected draft, or is a bonus where the draft ends."""
-    real, steps, accepted = draft.tokens >= 0, jnp.arange(path.shape[1]), accepted[:, None]
+    real = draft.tokens >= 0
+    steps = jnp.arange(path.shape[1])
+    accepted = accepted[:, None]
     rejected = (real & (draft.parents + 1 == buffers.read(path, accepted))).any(1, keepdims=True)
     drawn = jnp.where(rejected, RESAMPLED, jnp.where(accepted > 0, BONUS, PLAIN))
     size = real.sum(1, keepdims=True, dtype=jnp.int32)
@@ -139,7 +152,7 @@ def run_rounds(
     state: State,
     rounds: Int[Array, ""],
     plan: Plan,
-    prices: Prices = None,
+    node_costs: NodeCosts = None,
     given: Checked | None = None,
 ) -> tuple[State, Emitted, Int[Array, ""]]:
     """Run `rounds` rounds on the device, or fewer if a row ends, or fills its window or backlog.
@@ -156,7 +169,7 @@ def run_rounds(
 
     def step(loop: tuple[State, Emitted, Array]) -> tuple[State, Emitted, Array]:
         now, window, done = loop
-        after, emitted = run_round(models, now, plan, prices, given)
+        after, emitted = run_round(models, now, plan, node_costs, given)
         indices = buffers.span(now.length - state.length, emitted.tokens.shape[1])
         window = jax.tree.map(lambda x, new: buffers.write(x, indices, new), window, emitted)
         return after, window, done + 1

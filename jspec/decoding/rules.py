@@ -55,12 +55,15 @@ class Rejection:
     """The token or block rule, on a chain that is sampled under the request's own settings."""
 
     def __init__(self, state: State, plan: Plan):
-        self._state, self._plan = state, plan
-        count, vocab = plan.shape.nodes, state.counts.shape[1]
+        self._state = state
+        self._plan = plan
+        count = plan.shape.nodes
+        vocab = state.counts.shape[1]
         self._random = keys.for_round(state.settings.seed, state.length, count, vocab)
 
     def draft(self, drafter: Drafter, first: FirstMasks = None) -> tuple[Tree, Probs, Any]:
-        state, plan = self._state, self._plan
+        state = self._state
+        plan = self._plan
 
         def sample(logits: Array, earlier: Sequence[Array]) -> tuple[Array, Array]:
             drafts = jnp.array(earlier, jnp.int32).reshape(-1, len(logits)).T
@@ -74,7 +77,9 @@ class Rejection:
         return Tree.chain(draft.tokens), draft.probs, after
 
     def accept(self, draft: Tree, q: Probs, logits: Float[Array, "B T V"], masks: Masks) -> Outcome:
-        plan, random, steps = self._plan, self._random, jnp.arange(logits.shape[1], dtype=jnp.int32)
+        plan = self._plan
+        random = self._random
+        steps = jnp.arange(logits.shape[1], dtype=jnp.int32)
         assert plan.verification != "coupled" and q is not None
         kept = masked(logits, masks)
         p = distributions(kept, draft.tokens[:, None], steps[None], self._state, plan)
@@ -98,10 +103,12 @@ class Coupled:
     """
 
     def __init__(self, state: State, plan: Plan):
-        self._state, self._plan = state, plan
+        self._state = state
+        self._plan = plan
 
     def draft(self, drafter: Drafter, first: FirstMasks = None) -> tuple[Tree, Probs, Any]:
-        state, shape = self._state, self._plan.shape
+        state = self._state
+        shape = self._plan.shape
         tree, after = drafter.grow(state.drafter, state.context, shape, partial(self._rank, first))
         return tree, None, after
 
@@ -138,18 +145,21 @@ class Coupled:
         return Outcome(accepted[:, 0], tokens, path, scores)
 
     def _walk(self, tree: Tree, logits: Float[Array, "B N V"], masks: Masks) -> Outcome:
-        state, plan = self._state, self._plan
+        state = self._state
+        plan = self._plan
         rows, nodes = tree.tokens.shape
 
         def descend(walk: _Walk) -> _Walk:
             depth, going, place, (accepted, *columns) = walk
-            own = buffers.read(logits, place[:, None])
-            kept = own if masks is None else masked(own, buffers.read(masks, place[:, None]))
+            at_node = buffers.read(logits, place[:, None])
+            kept = (
+                at_node if masks is None else masked(at_node, buffers.read(masks, place[:, None]))
+            )
             earlier = walk.outcome.tokens[:, None, :-1]
             p = distributions(kept, earlier, depth[None, None], state, plan)
             token = plan.backend.draw(jax.tree.map(lambda x: x[:, 0], p), self._noise(depth))
             token = jnp.where(going, token, -1)[:, None]
-            new = [token, place[:, None], output_logprobs(own, p, token, state, plan)]
+            new = [token, place[:, None], output_logprobs(at_node, p, token, state, plan)]
             columns = jax.tree.map(lambda old, x: old.at[:, depth].set(x[:, 0]), columns, new)
             child = (tree.parents + 1 == place[:, None]) & (tree.tokens == token) & (token >= 0)
             place = (child * jnp.arange(1, nodes + 1, dtype=jnp.int32)).max(axis=1, initial=0)
@@ -175,7 +185,9 @@ class Coupled:
         depth: Int[Array, ""],
     ) -> Float[Array, "B W C"]:
         """Estimate each candidate's chance to be sampled. An error here only lowers acceptance."""
-        state, s, noise = self._state, self._state.settings, self._noise(depth)
+        state = self._state
+        s = self._state.settings
+        noise = self._noise(depth)
 
         def beside(values: Array, indices: Array = ids) -> Array:
             return buffers.read(values, lax.collapse(indices, 1)).reshape(ids.shape)

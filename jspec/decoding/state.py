@@ -136,9 +136,11 @@ def empty_state(models: Models, rows: int, capacity: int, pages: int | None = No
     all the pages that it can fill. A shared pool also has `snapshot_slots`.
     """
     verifier, drafter = models
-    config, (tables, enough) = verifier.config, consecutive_pages(rows, capacity)
+    config = verifier.config
+    tables, enough = consecutive_pages(rows, capacity)
     idle = Settings.of_row(config.vocab_size, seed=request_seed(0), limit=0, temperature=0.0)
-    zeros, unseen = jnp.zeros(rows, jnp.int32), (rows, BACKLOG, config.hidden_size)
+    zeros = jnp.zeros(rows, jnp.int32)
+    unseen = (rows, BACKLOG, config.hidden_size)
     slots = rows if pages is None else snapshot_slots(rows).stop
     with verifier.kernels.in_use():
         return State(

@@ -51,15 +51,16 @@ class Images(NamedTuple):
         indices = start + np.arange(len(visual.positions))
         for number, picture in enumerate(self.pictures):
             inside = (picture.start <= indices) & (indices < picture.end)
-            own, origin = indices[inside] - picture.start, picture.start
+            offsets = indices[inside] - picture.start
+            origin = picture.start
             origin += position_shift(self.pictures[:number])
             if picture.mrope:
-                places = [0 * own, *np.divmod(own, picture.columns)]
+                places = [0 * offsets, *np.divmod(offsets, picture.columns)]
                 visual.positions[inside] = origin + np.column_stack(places)
             visual.positions[indices >= picture.end] += position_shift([picture])
             if picture in self.embeddings:
                 (tokens,) = inside[:-1].nonzero()
-                visual.embeddings[tokens] = self.embeddings[picture][own[: len(tokens)]]
+                visual.embeddings[tokens] = self.embeddings[picture][offsets[: len(tokens)]]
                 visual.in_image[tokens] = True
 
 

@@ -114,7 +114,8 @@ class BlockHead(nnx.Module):
         return self.norm(outputs[..., self.block.size - self.block.drafts :, :])
 
     def scaled(self, logits: Float[Array, "*batch W"]) -> Float[Array, "*batch W"]:
-        logits, cap = logits * self.block.output_multiplier, self.block.softcap
+        logits = logits * self.block.output_multiplier
+        cap = self.block.softcap
         return cap * jnp.tanh(logits / cap) if cap else logits
 
     def step(
@@ -181,7 +182,8 @@ class BlockDrafter(HeadDrafter):
 
     def observe(self, state: BlockState, block: Verified) -> BlockState:
         at = Placement.chain(block.page_tables, block.start, block.tokens.shape[1])
-        at, cache = at._replace(live=block.committed()), state.cache
+        at = at._replace(live=block.committed())
+        cache = state.cache
         context = self._fuse([at.without_padding(x) for x in block.features])
         rotary = self.head.rotary(at.positions)
         for index, layer in enumerate(self.head.layers):
@@ -196,7 +198,8 @@ class BlockDrafter(HeadDrafter):
         self, state: BlockState, context: Context, count: int, sample: Sample
     ) -> tuple[Draft, BlockState]:
         slots, state = self._run(state, context)
-        before, memory = at_slot(context.tokens, context.length - 1), self._no_memory(slots)
+        before = at_slot(context.tokens, context.length - 1)
+        memory = self._no_memory(slots)
         drafts: list[Array] = []
         distributions = []
         for depth in range(count):
@@ -232,7 +235,9 @@ class BlockDrafter(HeadDrafter):
         return tree, state
 
     def _run(self, state: BlockState, context: Context) -> tuple[_Slots, BlockState]:
-        head, start, cache = self.head, context.length - 1 - state.forced, state.cache
+        head = self.head
+        start = context.length - 1 - state.forced
+        cache = state.cache
         at = Placement.chain(context.page_tables, start, self.block_size)
         at = at._replace(
             live=jnp.broadcast_to(at.visible.context_lengths[:, None] >= 0, at.positions.shape)
@@ -244,8 +249,8 @@ class BlockDrafter(HeadDrafter):
         inside = at.cache_indices < context.limit[:, None]
         for index, window in enumerate(head.config.layer.windows):
             mask = head.mask(index) & inside[:, None]
-            own = at._replace(visible=at.visible._replace(mask=mask))
-            attend = partial(cache.attend_heads, index, own, window)
+            masked = at._replace(visible=at.visible._replace(mask=mask))
+            attend = partial(cache.attend_heads, index, masked, window)
             x, cache = head.run_layer(index, x, at.positions, attend)
         hidden = head.readout(x)
         logits = head.scaled(self.lm_head.project(hidden))

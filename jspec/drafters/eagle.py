@@ -75,7 +75,8 @@ class Head(nnx.Module):
         output, memory = self.attention(inputs, rotary, attends[0], residual=skip)
         if not self.later_layers:
             return self.feed_forward(select(output)), (memory,)
-        output, memories = self.feed_forward(output), [memory]
+        output = self.feed_forward(output)
+        memories = [memory]
         for layer, attend in zip(self.later_layers, attends[1:], strict=True):
             output, memory = layer(output, rotary, attend)
             memories.append(memory)
@@ -170,7 +171,8 @@ class EagleDrafter(HeadDrafter, StepwiseDrafter):
     lag = 1
 
     def empty_state(self, rows: int, pages: int) -> StepState:
-        config, dtype = self.head.config.layer, self.embedding.dtype
+        config = self.head.config.layer
+        dtype = self.embedding.dtype
         heads = self.head.attention.config.heads
         caches = tuple(KVCache.empty(heads, 1, pages, dtype) for _ in range(config.num_layers))
         return StepState.empty(caches, rows, config.hidden_size)
@@ -180,7 +182,8 @@ class EagleDrafter(HeadDrafter, StepwiseDrafter):
         # head's own hidden states rather than the verifier's.
         at = Placement.chain(block.page_tables, block.start, block.next_tokens.shape[1])
         at = at._replace(live=block.committed())
-        last, shift = jnp.maximum(block.final - 1, 0), state.shift
+        last = jnp.maximum(block.final - 1, 0)
+        shift = state.shift
         if self.head.attention.config.rope.sections:  # Without M-RoPE, it learned on indices.
             at = at._replace(positions=block.next_positions - 1)
             shift = at_slot(at.positions, last).reshape(len(last), -1)[:, 0] - (block.start + last)

@@ -62,12 +62,14 @@ def grow(
     most_levels: int = MOST_LEVELS,
 ) -> tuple[Tree, Any]:
     """Grow a tree from the drafter's `output` at the root, whose candidates are `first_level`."""
-    rows, width = len(first_level.ids), shape.width
+    rows = len(first_level.ids)
+    width = shape.width
     fan, levels = (width + 2, min(shape.depth, most_levels)) if shape.branches else (1, shape.depth)
 
     def children(guesses: Guesses, nodes: Array, chances: Array) -> Tree:
         """Return the `fan` likeliest children of each of `[B, W]` nodes, as `[B, W * fan]`."""
-        ids, shares = guesses.ids, jnp.nan_to_num(guesses.chances) * chances[..., None]
+        ids = guesses.ids
+        shares = jnp.nan_to_num(guesses.chances) * chances[..., None]
         # Pad, in case there are fewer than `fan` candidates.
         shares = jnp.pad(shares, ((0, 0), (0, 0), (0, fan)), constant_values=-1)
         shares, order = best_of(shares, fan)
@@ -82,7 +84,8 @@ def grow(
     def deepen(so_far: _Growth) -> _Growth:
         level, cache, outputs, newest, pool, expanded = so_far
         chances, chosen = best_of(newest.chances, width)
-        first, origins = (level - 1) * width, chosen // fan
+        first = (level - 1) * width
+        origins = chosen // fan
         above = jnp.where(level > 1, first - width + origins, ROOT)
         expanded = lax.dynamic_update_slice_in_dim(expanded, above, first, axis=1)
         parents = jax.tree.map(lambda x: buffers.read(x, origins), outputs)
@@ -95,7 +98,8 @@ def grow(
         likely = so_far.newest.chances.sum(1).max() >= LEAST_CHANCE * shape.ends_early
         return (so_far.level < levels) & likely
 
-    top, root = jnp.int32(0), jnp.full((rows, 1), ROOT, jnp.int32)
+    top = jnp.int32(0)
+    root = jnp.full((rows, 1), ROOT, jnp.int32)
     newest = children(first_level, root, jnp.ones((rows, 1), jnp.float32))
     growth = _Growth(
         level=top + 1,

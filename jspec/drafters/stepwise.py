@@ -83,7 +83,8 @@ class StepwiseDrafter(Drafter):
         sample: Sample,
     ) -> tuple[Draft, StepState]:
         drafts: list[Array] = []
-        distributions, ahead = [], state
+        distributions = []
+        ahead = state
         for slot in range(count):
             logits = self.logits(ahead.output[:, 0])
             state = state if slot else state.noting(logits)

@@ -72,17 +72,19 @@ class Tree(NamedTuple):
         parents = jnp.where(found.any(axis=2), found.argmax(axis=2).astype(jnp.int32), ROOT)
         return Tree(tokens, parents, chances)
 
-    def pruned(self, prices: Float[Array, " N"]) -> "Tree":
-        count = nodes_that_pay(jnp.where(self.tokens < 0, 0, self.chances), prices)
-        kept = jnp.arange(len(prices)) < count[:, None]
+    def pruned(self, node_costs: Float[Array, " N"]) -> "Tree":
+        count = nodes_that_pay(jnp.where(self.tokens < 0, 0, self.chances), node_costs)
+        kept = jnp.arange(len(node_costs)) < count[:, None]
         return self._replace(tokens=jnp.where(kept, self.tokens, -1))
 
     def merged(self, path: "Tree") -> "Tree":
         """Add a chain. Nodes that the tree already has are shared, and their chances combined."""
-        size, slots = self.tokens.shape[1], jnp.arange(self.tokens.shape[1])
+        size = self.tokens.shape[1]
+        slots = jnp.arange(self.tokens.shape[1])
 
         def add(carry: Any, node: Any) -> Any:
-            (chances, parent), (token, chance, index) = carry, node
+            chances, parent = carry
+            token, chance, index = node
             same = (
                 (self.parents == parent[:, None])
                 & (self.tokens == token[:, None])
@@ -94,8 +96,8 @@ class Tree(NamedTuple):
                 same, jnp.maximum(either, jnp.maximum(chances, chance[:, None])), chances
             )
             known = same.any(axis=1)
-            own = jnp.where(known, (same * slots).sum(axis=1), index).astype(jnp.int32)
-            return (chances, own), (jnp.where(known, -1, token), parent)
+            node_index = jnp.where(known, (same * slots).sum(axis=1), index).astype(jnp.int32)
+            return (chances, node_index), (jnp.where(known, -1, token), parent)
 
         nodes = (path.tokens.T, path.chances.T, size + jnp.arange(path.tokens.shape[1]))
         start = (self.chances, path.parents[:, 0])
@@ -105,10 +107,10 @@ class Tree(NamedTuple):
         return Tree(*(jnp.concatenate(pair, axis=1) for pair in parts))
 
 
-def nodes_that_pay(chances: Any, prices: Any) -> Any:
+def nodes_that_pay(chances: Any, node_costs: Any) -> Any:
     """Count the first nodes that give the most chance beyond their costs, in JAX or in NumPy."""
     xp = chances.__array_namespace__()
-    gains = xp.pad(chances - prices, [(0, 0)] * (chances.ndim - 1) + [(1, 0)])
+    gains = xp.pad(chances - node_costs, [(0, 0)] * (chances.ndim - 1) + [(1, 0)])
     return gains.cumsum(axis=-1).argmax(axis=-1)
 
 

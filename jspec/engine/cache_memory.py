@@ -20,7 +20,9 @@ class CacheMemory:
     """Keeps the runner's cache and the scheduler's pool of pages the same size."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler, limits: Limits):
-        self._runner, self._scheduler, self._limits = runner, scheduler, limits
+        self._runner = runner
+        self._scheduler = scheduler
+        self._limits = limits
         self._most_pages = limits.pages
 
     def provide(self) -> None:
@@ -43,7 +45,8 @@ class CacheMemory:
     def _allocate(self, wanted: int) -> None:
         """Other arrays may have taken the memory since the load. A smaller pool then has to do."""
         self.free()
-        pages, least = wanted, min(wanted, 1 + pages_for(self._limits.max_model_len))
+        pages = wanted
+        least = min(wanted, 1 + pages_for(self._limits.max_model_len))
         while unless_out_of_memory(partial(self._runner.allocate, pages)) is None:
             if pages == least:
                 self._scheduler.reset(self._limits.first_pages)  # Shorter requests may still fit.

@@ -12,7 +12,7 @@ from jspec.decoding.visual import Images
 from jspec.engine import packing
 from jspec.engine.cache_memory import CacheMemory, NoMemory
 from jspec.engine.costs import Costs
-from jspec.engine.draft_sizer import Pacer
+from jspec.engine.draft_sizer import DraftSizer
 from jspec.engine.guidance import launch_guided
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
@@ -29,9 +29,9 @@ class EngineCore:
 
     def __init__(self, models: Models, plans: Sequence[Plan], limits: Limits, prefix_caching: bool):
         costs = Costs.of(models) if len(plans) > 1 else None
-        self.pacer = Pacer(plans, costs, limits.draft_shapes)
+        self.sizer = DraftSizer(plans, costs, limits.draft_shapes)
         self.runner = Runner(models, limits)
-        self.scheduler = Scheduler(limits, self.pacer, prefix_caching, models.drafter.block_size)
+        self.scheduler = Scheduler(limits, self.sizer, prefix_caching, models.drafter.block_size)
         self.memory = CacheMemory(self.runner, self.scheduler, limits)
         self.outputs: deque[Output] = deque()  # for the front end to take
         self._arrived: deque[Submission] = deque()
@@ -97,7 +97,7 @@ class EngineCore:
         """Take the whole pool, and compile and time the programs. No request may be running."""
         self.memory.take_all()
         try:
-            warm_up(self.runner, self.pacer, tower, job, grammars)
+            warm_up(self.runner, self.sizer, tower, job, grammars)
         except BaseException:  # The device may have consumed the state.
             self.runner.free()
             raise
@@ -148,8 +148,8 @@ class EngineCore:
         if not result.rounds.guided:  # Such a round says little about the others.
             accepted = np.mean([(x.emitted.origins == ACCEPTED).sum() for x in progress])
             length = max(len(row.tokens) for row in rows)
-            self.pacer.note_time(plan, size, length, count, seconds, busiest_shard(rows))
-            self.pacer.note_acceptance(plan, count, float(accepted))
+            self.sizer.note_time(plan, size, length, count, seconds, busiest_shard(rows))
+            self.sizer.note_acceptance(plan, count, float(accepted))
         for row, new in zip(rows, progress, strict=True):
             self.scheduler.advance(row, new.emitted.tokens.tolist(), int(new.backlog))
             keeps = row.job.keeps_drafter_entries and not new.active

@@ -15,9 +15,10 @@ from jspec.engine.costs import Costs
 
 logger = logging.getLogger("jspec")
 
-# A round is expected to accept `skill * _reach(nodes)` drafts. The skill is a running estimate that
-# decays towards USUAL_SKILL, so a drafter that was switched off is tried again now and then.
-USUAL_SKILL, USUAL_WEIGHT = 2.0, 1.5
+# A round is expected to accept `acceptance * _reach(nodes)` drafts. The running estimate decays
+# towards USUAL_ACCEPTANCE, so a drafter that was switched off is tried again now and then.
+USUAL_ACCEPTANCE = 2.0
+USUAL_WEIGHT = 1.5
 MEMORY = 256  # rounds
 TIMINGS = 5  # that are kept for each shape
 # On XLA, another shape rounds bfloat16 differently, so it takes a gain larger than timing noise.
@@ -27,11 +28,11 @@ FORCED_SLOTS = 10  # that a tree gains for the text that a grammar forces, where
 
 
 def _reach(nodes: int) -> float:
-    """Return the accepted drafts for a skill of 1. This curve was fitted to the bundled head."""
+    """Return the accepted drafts for an acceptance of 1, as fitted to SmolLM2's bundled head."""
     return nodes / (nodes + 3)
 
 
-class Pacer:
+class DraftSizer:
     def __init__(
         self, plans: Sequence[Plan], costs: Costs | None, shapes: Mapping[int, int] | None = None
     ):
@@ -39,32 +40,34 @@ class Pacer:
 
         `shapes` limits how many shapes of draft each size of batch may have.
         """
-        self.plans, self._costs = tuple(plans), costs
+        self.plans = tuple(plans)
+        self._costs = costs
         self._ends = [self.plans[0], *self.plans[1:][-1:]]  # the smallest and the largest
-        self._native = costs is not None and costs.cpp
+        self._cpp = costs is not None and costs.cpp
         self._shapes = shapes or {}
         # Both hold seconds for each unit of `Costs`, by plan and rows.
         self._calibrated: dict[tuple[Plan, int], float] = {}
         self._recent: dict[tuple[Plan, int], deque[float]] = {}
-        self._accepted, self._reached = 0.0, 0.0
+        self._accepted = 0.0
+        self._reached = 0.0
         self._last: Plan | None = None
         self._expected_nodes = 0  # that the last plan to be chosen should verify, if it prunes
 
     @property
-    def _skill(self) -> float:
-        return (self._accepted + USUAL_SKILL * USUAL_WEIGHT) / (self._reached + USUAL_WEIGHT)
+    def _acceptance(self) -> float:
+        return (self._accepted + USUAL_ACCEPTANCE * USUAL_WEIGHT) / (self._reached + USUAL_WEIGHT)
 
     def plans_for(self, rows: int) -> Sequence[Plan]:
         """Return the smallest plan, those likeliest to pay in such a batch, and any for a seed."""
         if self.plans[-1].prunes:
             gains = rows == self._rows_with_smaller_draft
             return self._pruning_plans(rows) if gains else self._ends
-        most = 2 * self._costs.free_tokens if self._costs else math.inf
+        most = 2 * self._costs.memory_bound_tokens if self._costs else math.inf
         drafts = [
             *self.plans[1:2],
             *(x for x in self.plans[2:] if rows * (x.shape.nodes + 1) <= most),
         ]
-        best = sorted(drafts, key=lambda x: -self._speed(x, rows, 1, USUAL_SKILL))
+        best = sorted(drafts, key=lambda x: -self._speed(x, rows, 1, USUAL_ACCEPTANCE))
         kept = best[: self._shapes.get(rows)]
         if self._keeps_one_shape(seeded=True):
             kept.append(self.plans[-1])
@@ -73,7 +76,7 @@ class Pacer:
     def usual(self, rows: int, length: int) -> Plan:
         """Return the best plan for a typical drafter, whatever has been seen so far."""
         plans = self._pruning_plans(rows) if self.plans[-1].prunes else self.plans_for(rows)
-        return max(plans, key=lambda x: self._speed(x, rows, length, USUAL_SKILL))
+        return max(plans, key=lambda x: self._speed(x, rows, length, USUAL_ACCEPTANCE))
 
     def choose(self, rows: int, length: int, seeded: bool = False, busy: int | None = None) -> Plan:
         """`length` is that of the longest row, and `seeded` says whether any has a seed.
@@ -85,14 +88,14 @@ class Pacer:
         plans = self.plans_for(rows)
         paid = self._paid(rows, busy)
         speeds = {
-            x: self._speed(x, paid, length, self._skill) / self._calibrated.get((x, rows), 1.0)
+            x: self._speed(x, paid, length, self._acceptance) / self._calibrated.get((x, rows), 1.0)
             for x in plans
         }
         best = max(plans, key=speeds.__getitem__)
-        usual = best if self._native else self.usual(rows, length)
+        usual = best if self._cpp else self.usual(rows, length)
         if speeds[usual] > max(speeds[plans[0]], speeds[best] / LEAST_GAIN):
             best = usual
-        self._expected_nodes = self._best_size(best, paid, length, self._skill)[1]
+        self._expected_nodes = self._best_size(best, paid, length, self._acceptance)[1]
         if best != self._last:
             logger.debug("Drafting %d tokens a round for %d row(s).", best.shape.nodes, rows)
         self._last = best
@@ -108,23 +111,26 @@ class Pacer:
         # Of the plans that prune, only the largest has room for forced text.
         plans = self._ends if self.plans[-1].prunes else self.plans_for(rows)
         paid = self._paid(rows, busy)
-        return max(plans, key=lambda x: self._speed(x, paid, 1, USUAL_SKILL))
+        return max(plans, key=lambda x: self._speed(x, paid, 1, USUAL_ACCEPTANCE))
 
     def widened(self, plan: Plan, rows: int) -> Plan:
         """Return the plan for a round in which a grammar may force text."""
-        nodes, depth = plan.shape.nodes + FORCED_SLOTS, plan.shape.depth + FORCED_SLOTS
-        free = self._costs and rows * (nodes + 1) <= self._costs.free_tokens
+        nodes = plan.shape.nodes + FORCED_SLOTS
+        depth = plan.shape.depth + FORCED_SLOTS
+        free = self._costs and rows * (nodes + 1) <= self._costs.memory_bound_tokens
         if not (plan.shape.branches and (plan.prunes or free)):
             return plan
         return replace(plan, shape=Shape(nodes, depth, plan.shape.width))
 
-    def prices(
-        self, plan: Plan, rows: int, length: int, skill: float | None = None
+    def node_costs(
+        self, plan: Plan, rows: int, length: int, acceptance: float | None = None
     ) -> tuple[float, ...] | None:
         """Return the tokens that the time for each further node of a row's tree usually gives."""
         if not plan.prunes:
             return None
-        speed = self._speed(plan, rows, length, self._skill if skill is None else skill)
+        speed = self._speed(
+            plan, rows, length, self._acceptance if acceptance is None else acceptance
+        )
         costs = [self._cost(plan, rows, length, nodes) for nodes in range(plan.shape.nodes + 1)]
         return tuple(speed * (more - fewer) for fewer, more in pairwise(costs))
 
@@ -133,7 +139,7 @@ class Pacer:
 
         Other timings cannot be compared: a machine's speed drifts by more than plans differ.
         """
-        if self._native:  # These rounds were nearly all padding.
+        if self._cpp:  # These rounds were nearly all padding.
             return
         for plan in self.plans_for(rows):
             self._calibrated[plan, rows] = seconds[plan] / self._cost(plan, rows, length)
@@ -168,7 +174,7 @@ class Pacer:
 
     def _pruning_plans(self, rows: int) -> list[Plan]:
         """Pruning saves only the verifier's time, so in a batch a smaller draft can be faster."""
-        speeds = {x: self._speed(x, rows, 1, USUAL_SKILL) for x in self.plans}
+        speeds = {x: self._speed(x, rows, 1, USUAL_ACCEPTANCE) for x in self.plans}
         tree = speeds[self.plans[-1]]
         return [x for x in self.plans if x in self._ends or (rows > 1 and speeds[x] > tree)]
 
@@ -177,7 +183,7 @@ class Pacer:
         """To limit the programs, only the size of batch that gains most has such a draft."""
 
         def gain(rows: int) -> float:
-            speeds = [self._speed(x, rows, 1, USUAL_SKILL) for x in self.plans]
+            speeds = [self._speed(x, rows, 1, USUAL_ACCEPTANCE) for x in self.plans]
             return max(speeds[1:-1]) / max(speeds[0], speeds[-1])
 
         gaining = (x for x in self._shapes if self._pruning_plans(x) != self._ends)
@@ -189,15 +195,19 @@ class Pacer:
 
     def _paid(self, rows: int, busy: int | None) -> int:
         """Return the rows that take time. The CPU kernels skip those that only pad the batch."""
-        return busy if busy and self._native else rows
+        return busy if busy and self._cpp else rows
 
-    def _speed(self, plan: Plan, rows: int, length: int, skill: float) -> float:
-        return self._best_size(plan, rows, length, skill)[0]
+    def _speed(self, plan: Plan, rows: int, length: int, acceptance: float) -> float:
+        return self._best_size(plan, rows, length, acceptance)[0]
 
-    def _best_size(self, plan: Plan, rows: int, length: int, skill: float) -> tuple[float, int]:
+    def _best_size(
+        self, plan: Plan, rows: int, length: int, acceptance: float
+    ) -> tuple[float, int]:
         """Return the speed of a plan, and the nodes that it verifies for that."""
         sizes = range(1 if plan.prunes else plan.shape.nodes, plan.shape.nodes + 1)
-        return max(((1 + skill * _reach(n)) / self._cost(plan, rows, length, n), n) for n in sizes)
+        return max(
+            ((1 + acceptance * _reach(n)) / self._cost(plan, rows, length, n), n) for n in sizes
+        )
 
     def _cost(self, plan: Plan, rows: int, length: int, nodes: int | None = None) -> float:
         return self._costs.of_round(plan, rows, length, nodes) if self._costs else 1.0

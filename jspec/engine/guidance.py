@@ -56,7 +56,8 @@ class Guidance:
     """One round of a batch in which some rows have a grammar."""
 
     def __init__(self, rounds: Rounds, limits: Limits):
-        self._rounds, self._rows = rounds, (limits.shards, rounds.size)
+        self._rounds = rounds
+        self._rows = (limits.shards, rounds.size)
         self._places = list(packing.places(packing.rows_by_shard(rounds.rows, limits)))
         self._words = words_for(rounds.rows[0].job.vocab_size)
         self._forced: dict[Row, Path] = {}
@@ -72,8 +73,9 @@ class Guidance:
         for place, row in self._places:
             if guide := row.guide:
                 room = row.job.limit - len(row.tokens)
-                own = self._forced[row] = guide.forced(())[: min(depth, room)]
-                forced[place][: len(own)], masks[place] = own, guide.mask(own)[: self._words]
+                tokens = self._forced[row] = guide.forced(())[: min(depth, room)]
+                forced[place][: len(tokens)] = tokens
+                masks[place] = guide.mask(tokens)[: self._words]
         return Opening(forced, masks)
 
     def checked(self, drafts: Tree | None = None, probs: Any = None) -> Checked:
@@ -85,9 +87,9 @@ class Guidance:
         for place, row in self._places:
             nodes: list[Node] = []
             if drafts is not None:
-                own = jax.tree.map(lambda x: x[place].tolist(), drafts)  # noqa: B023
+                of_row = jax.tree.map(lambda x: x[place].tolist(), drafts)  # noqa: B023
                 choose = self._likeliest if probs is None else self._sampled
-                nodes = choose(row, _after(self._forced.get(row, ()), own))
+                nodes = choose(row, _after(self._forced.get(row, ()), of_row))
             for index, (path, parent, chance) in enumerate(nodes):
                 for array, value in zip(tree, (path[-1], parent, chance), strict=True):
                     array[place][index] = value
@@ -102,7 +104,8 @@ class Guidance:
 
     def _sampled(self, row: Row, chain: Sequence[Node]) -> list[Node]:
         """A forbidden token stays, and is rejected. To cut it instead would bias the next draw."""
-        guide, kept = row.guide, []
+        guide = row.guide
+        kept = []
         for node in chain[: self._rounds.plan.shape.nodes]:
             if node.path[-1] < 0:
                 break
@@ -113,27 +116,32 @@ class Guidance:
 
     def _likeliest(self, row: Row, drafted: Sequence[Node]) -> list[Node]:
         """Grow a tree, best first, from the drafts that are allowed and from forced tokens."""
-        guide, rounds, shape = row.guide, self._rounds, self._rounds.plan.shape
+        guide = row.guide
+        rounds = self._rounds
+        shape = self._rounds.plan.shape
         shares = defaultdict[Path, dict[int, float]](dict)  # of each path's chance, by next token
         for path, parent, chance in drafted:
             if path[-1] >= 0:
                 before = 1.0 if parent == ROOT else drafted[parent].chance
                 shares[path[:-1]][path[-1]] = min(chance / max(before, 1e-30), 1.0)
-        nodes, waiting = list[Node](), [(-1.0, _ROOT)]
+        nodes = list[Node]()
+        waiting = [(-1.0, _ROOT)]
         # Only a row with a grammar holds the pages for a tree that was widened for it.
         most = shape.nodes if guide else rounds.unguided_nodes or 0
         while waiting and len(nodes) <= most:
             nodes.append(node := heapq.heappop(waiting)[1])
             if len(node.path) < shape.depth and len(nodes) <= most:
-                own = shares[node.path]
-                for token, share in (_under(guide, node.path, own) if guide else own).items():
+                children = shares[node.path]
+                for token, share in (
+                    _under(guide, node.path, children) if guide else children
+                ).items():
                     child = Node((*node.path, token), len(nodes) - 2, node.chance * share)
                     heapq.heappush(waiting, (-child.chance, child))
         nodes = nodes[1:]
-        if rounds.prices is None:
+        if rounds.node_costs is None:
             return nodes
-        chances = np.array([node.chance for node in nodes[: len(rounds.prices)]])
-        return nodes[: nodes_that_pay(chances, rounds.prices[: len(chances)])]
+        chances = np.array([node.chance for node in nodes[: len(rounds.node_costs)]])
+        return nodes[: nodes_that_pay(chances, rounds.node_costs[: len(chances)])]
 
 
 _ROOT = Node((), ROOT, 1.0)

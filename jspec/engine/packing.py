@@ -32,7 +32,7 @@ def chunks(spans: Sequence[Span], shape: ChunkShape, limits: Limits) -> list[Chu
         starts = (start + i * shape.size for i in range(shape.count(end - start)))
         by_shard[row.shard] += [Span(row, x, min(x + shape.size, end)) for x in starts]
     firsts = range(0, max(map(len, by_shard)), shape.segments)
-    return [[own[first : first + shape.segments] for own in by_shard] for first in firsts]
+    return [[of_shard[first : first + shape.segments] for of_shard in by_shard] for first in firsts]
 
 
 def rows_by_shard(rows: Sequence[Row], limits: Limits) -> list[list[Row]]:
@@ -41,7 +41,9 @@ def rows_by_shard(rows: Sequence[Row], limits: Limits) -> list[list[Row]]:
 
 def places(by_shard: Sequence[Sequence[Item]]) -> Iterator[tuple[tuple[int, int], Item]]:
     """Yield each item with its index into `[D, R]` arrays."""
-    return (((i, j), item) for i, own in enumerate(by_shard) for j, item in enumerate(own))
+    return (
+        ((i, j), item) for i, of_shard in enumerate(by_shard) for j, item in enumerate(of_shard)
+    )
 
 
 def batch(by_shard: Sequence[Sequence[Row]], size: int, limits: Limits) -> Batch:
@@ -49,7 +51,8 @@ def batch(by_shard: Sequence[Sequence[Row]], size: int, limits: Limits) -> Batch
     slots: Any = np.full((limits.shards, size), limits.slots, np.int32)
     tables: Any = np.full((*slots.shape, pages_for(limits.max_model_len)), NULL_PAGE, np.int32)
     for place, row in places(by_shard):
-        slots[place], tables[place][: len(row.pages)] = row.slot, row.pages
+        slots[place] = row.slot
+        tables[place][: len(row.pages)] = row.pages
     return Batch(slots, tables)
 
 
@@ -57,7 +60,9 @@ def prefill_inputs(
     chunk: Chunk, shape: ChunkShape, limits: Limits, width: int, images: Mapping[Row, Images]
 ) -> tuple[Batch, Int[np.ndarray, "D R"], Visual | None]:
     """Return a chunk's segments, where each starts, and what images change in them."""
-    segments = batch([[span.row for span in own] for own in chunk], shape.segments, limits)
+    segments = batch(
+        [[span.row for span in of_shard] for of_shard in chunk], shape.segments, limits
+    )
     starts = np.zeros(segments.slots.shape, np.int32)
     for place, span in places(chunk):
         starts[place] = span.start
@@ -78,5 +83,6 @@ def _reuse(chunk: Chunk, shape: tuple[int, ...]) -> Reuse:
         restored[place] = row.restores.get(start, NO_SLOT)
         for position, slot in row.saves.items():
             if start < position <= end:
-                slots[place], counts[place] = slot, position - start
+                slots[place] = slot
+                counts[place] = position - start
     return Reuse(restored, Write(slots, counts))

@@ -71,7 +71,8 @@ class Runner:
         self.allocated = False
         self._pending: list[_Prefilling | _Decoding] = []
         # It notes when each call ends, which the engine's thread may be too busy to see.
-        self._fetcher, self._idle_since = ThreadPoolExecutor(1, "jspec-fetch"), 0.0
+        self._fetcher = ThreadPoolExecutor(1, "jspec-fetch")
+        self._idle_since = 0.0
         self.use(models)
 
     def use(self, models: Models) -> None:
@@ -135,7 +136,8 @@ class Runner:
         return results
 
     def admit(self, row: Row) -> None:
-        job, limits = row.job, self.limits
+        job = row.job
+        limits = self.limits
         tokens = np.zeros((1, limits.max_model_len), np.int32)
         tokens[0, : len(row.tokens)] = row.tokens
         output = tokens[0, len(job.prompt) : len(row.tokens)]
@@ -261,8 +263,10 @@ class Runner:
         limits = self.limits
         batch = self._batch(rounds)._replace(checked=checked)
         if rounds.plan.prunes and checked is None:  # The host has pruned a checked tree.
-            prices: Any = np.full((limits.shards, rounds.plan.shape.nodes), rounds.prices or 0.0)
-            batch = batch._replace(prices=prices.astype(np.float32))
+            node_costs: Any = np.full(
+                (limits.shards, rounds.plan.shape.nodes), rounds.node_costs or 0.0
+            )
+            batch = batch._replace(node_costs=node_costs.astype(np.float32))
         counts = np.full(limits.shards, rounds.most, np.int32)
         return Call(programs.rounds, (batch, counts, rounds.plan))
 
@@ -290,7 +294,8 @@ class Runner:
         started = time.perf_counter() - watch.seconds
 
         def fetch() -> _Fetched:
-            value, since = jax.device_get(arrays), max(started, self._idle_since)
+            value = jax.device_get(arrays)
+            since = max(started, self._idle_since)
             self._idle_since = time.perf_counter()
             return _Fetched(value, self._idle_since - since)
 

@@ -15,7 +15,7 @@ import numpy as np
 from jspec.decoding.round import WINDOW
 from jspec.decoding.visual import Picture
 from jspec.drafters.growth import lookahead
-from jspec.engine.draft_sizer import Pacer
+from jspec.engine.draft_sizer import DraftSizer
 from jspec.engine.queue import Queue, Shares
 from jspec.engine.work import Rounds, Row, Span, Submission, Work, busiest_shard
 from jspec.loading.limits import Limits
@@ -27,17 +27,17 @@ class Scheduler:
     def __init__(
         self,
         limits: Limits,
-        pacer: Pacer,
+        sizer: DraftSizer,
         prefix_caching: bool,
         block_size: int = 0,
     ):
         """`block_size` is the drafter's, whose whole block needs pages however short a draft is."""
         self._limits = limits
-        self._pacer = pacer
+        self._sizer = sizer
         self._prefix_caching = prefix_caching
-        self._lookahead = max(block_size, *(lookahead(plan.shape) for plan in pacer.plans))
+        self._lookahead = max(block_size, *(lookahead(plan.shape) for plan in sizer.plans))
         # Under a grammar, a drafter starts after the forced tokens.
-        widest = (pacer.widened(plan, 1).shape for plan in pacer.plans)
+        widest = (sizer.widened(plan, 1).shape for plan in sizer.plans)
         self._guided_lookahead = max(block_size, *(lookahead(x) + x.depth for x in widest))
         self.waiting = Queue()
         self.running: list[Row] = []  # oldest first
@@ -169,7 +169,9 @@ class Scheduler:
         device works in order, so it can reuse their pages although they are still to be written.
         The exception is a much shorter prompt of another call, which shares their chunks.
         """
-        shape, admitted, spans = self._limits.chunks[1], list[Row](), list[Span]()
+        shape = self._limits.chunks[1]
+        admitted = list[Row]()
+        spans = list[Span]()
         room = dict.fromkeys(range(self._limits.shards), shape.segments)
 
         def read(row: Row, segments: int) -> None:
@@ -177,7 +179,8 @@ class Scheduler:
             span = Span(row, row.prefilled, min(last, row.prefilled + segments * shape.size))
             spans.append(span)
             room[row.shard] -= shape.count(span.end - span.start)
-            row.prefilled, row.decoding = span.end, span.end == last
+            row.prefilled = span.end
+            row.decoding = span.end == last
             self._publish(row, span.end)
             for position in row.saves:
                 if span.start < position <= span.end:
@@ -213,7 +216,9 @@ class Scheduler:
 
     def _place(self, row: Row) -> tuple[int, list[int]] | None:
         """Return the least busy shard that has room for a row, and the pages to reuse there."""
-        keys, load, places = self._reusable(row), Counter(x.shard for x in self.running), []
+        keys = self._reusable(row)
+        load = Counter(x.shard for x in self.running)
+        places = []
         for shard, pool in enumerate(self.pools):
             if load[shard] < self._limits.slots:
                 reused = pool.lookup(keys)
@@ -244,9 +249,13 @@ class Scheduler:
     def _admit(self, row: Row, shard: int, reused: list[int]) -> Row:
         self.waiting.remove(row)
         taken = {other.slot for other in self.running if other.shard == shard}
-        row.shard, row.slot = shard, min(set(range(len(taken) + 1)) - taken)
-        row.pages, row.published, row.prefilled = reused, len(reused), len(reused) * PAGE_SIZE
-        row.decoding, row.backlog = False, 0
+        row.shard = shard
+        row.slot = min(set(range(len(taken) + 1)) - taken)
+        row.pages = reused
+        row.published = len(reused)
+        row.prefilled = len(reused) * PAGE_SIZE
+        row.decoding = False
+        row.backlog = 0
         if row.cached_tokens is None:
             row.cached_tokens = row.prefilled
         self._plan_snapshots(row)
@@ -264,7 +273,8 @@ class Scheduler:
                 row.published = number + 1
 
     def _rounds(self, rows: list[Row]) -> Rounds:
-        pacer, busy = self._pacer, busiest_shard(rows)
+        sizer = self._sizer
+        busy = busiest_shard(rows)
         self._largest_batch = max(self._largest_batch, busy)
         most = busy if self.shrinks else self._largest_batch
         size = next(size for size in self._limits.batch_sizes if size >= most)
@@ -272,18 +282,20 @@ class Scheduler:
         seeded = any(row.job.seeded for row in rows)
         guided = any(row.job.guides for row in rows)
         if guided:
-            plan = pacer.choose_guided(size, seeded, busy)
+            plan = sizer.choose_guided(size, seeded, busy)
         else:
-            plan = pacer.choose(size, length, seeded, busy)
+            plan = sizer.choose(size, length, seeded, busy)
         # Only the host can see a stop string, or follow a grammar.
         watched = guided or any(row.job.streaming or row.job.has_stop_strings for row in rows)
-        count = 1 if watched else pacer.rounds_per_call(plan, size, length, busy)
+        count = 1 if watched else sizer.rounds_per_call(plan, size, length, busy)
         if not self._reserve(rows, min((count - 1) * (plan.shape.depth + 1), WINDOW)):
             count = 1
         behind = not plan.defers and any(row.backlog for row in rows)
-        catch_up = pacer.plans[0] if behind else None
-        nodes, plan = (plan.shape.nodes, pacer.widened(plan, size)) if guided else (None, plan)
-        return Rounds(rows, size, plan, count, catch_up, pacer.prices(plan, busy, length), nodes)
+        catch_up = sizer.plans[0] if behind else None
+        nodes, plan = (plan.shape.nodes, sizer.widened(plan, size)) if guided else (None, plan)
+        return Rounds(
+            rows, size, plan, count, catch_up, sizer.node_costs(plan, busy, length), nodes
+        )
 
     def _reserve(self, rows: list[Row], new_tokens: int) -> bool:
         """Take the pages for several rounds, so that they run without the host, if all are free."""

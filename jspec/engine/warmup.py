@@ -6,7 +6,7 @@ import numpy as np
 
 from jspec.decoding.visual import Images
 from jspec.engine import packing
-from jspec.engine.draft_sizer import Pacer
+from jspec.engine.draft_sizer import DraftSizer
 from jspec.engine.guidance import guided_calls, launch_guided
 from jspec.engine.runner import Runner
 from jspec.engine.work import Rounds, Row, Span, Submission
@@ -18,7 +18,7 @@ TURNS = 5  # that each round is timed for, after its slow first call
 
 @announcing_compilation("every program that requests can need")
 def warm_up(
-    runner: Runner, pacer: Pacer, tower: Tower | None, job: Submission, grammars: bool
+    runner: Runner, sizer: DraftSizer, tower: Tower | None, job: Submission, grammars: bool
 ) -> None:
     """No request may be running, and no page may hold a prefix. `job` has a prompt of one token."""
     limits = runner.limits
@@ -30,11 +30,11 @@ def warm_up(
         images.append({row: Images((), {})})
     prefills = list(product(limits.chunks, images))
     rounds = {
-        size: [Rounds([row], size, plan, 1) for plan in pacer.plans_for(size)]
+        size: [Rounds([row], size, plan, 1) for plan in sizer.plans_for(size)]
         for size in limits.batch_sizes
     }
     runner.admit(row)
-    guided = [x for size in limits.batch_sizes for x in _guided(pacer, row, size) if grammars]
+    guided = [x for size in limits.batch_sizes for x in _guided(sizer, row, size) if grammars]
     calls = [runner.rounds_call(one) for one in chain(*rounds.values())]
     calls += [call for one in guided for call in guided_calls(runner, one)]
     for shape, shown in prefills:
@@ -53,17 +53,17 @@ def warm_up(
         runner.admit(row)
         runner.decode(one)
         seconds = runner.wait()[-1].seconds
-        pacer.note_time(one.plan, one.size, 1, 1, seconds, busy=1)
+        sizer.note_time(one.plan, one.size, 1, 1, seconds, busy=1)
         return seconds
 
     for size, each in rounds.items():
         _first, *turns = ([timed(one) for one in each] for _ in range(1 + TURNS))
         seconds = np.median(turns, axis=0)
-        pacer.calibrate(size, 1, {x.plan: own for x, own in zip(each, seconds, strict=True)})
+        sizer.calibrate(size, 1, {x.plan: taken for x, taken in zip(each, seconds, strict=True)})
 
 
-def _guided(pacer: Pacer, row: Row, size: int) -> list[Rounds]:
+def _guided(sizer: DraftSizer, row: Row, size: int) -> list[Rounds]:
     """Return a round for each plan that a batch with a grammar can take."""
     cases = product((False, True), range(1, size + 1))
-    plans = dict.fromkeys(pacer.choose_guided(size, seeded, busy) for seeded, busy in cases)
-    return [Rounds([row], size, pacer.widened(x, size), 1, unguided_nodes=0) for x in plans]
+    plans = dict.fromkeys(sizer.choose_guided(size, seeded, busy) for seeded, busy in cases)
+    return [Rounds([row], size, sizer.widened(x, size), 1, unguided_nodes=0) for x in plans]

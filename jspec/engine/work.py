@@ -95,7 +95,9 @@ class Rounds(NamedTuple):
     plan: Plan
     most: int  # They stop sooner if a row ends.
     catch_up: Plan | None = None  # the plain plan, if the drafter must first see its backlog
-    prices: tuple[float, ...] | None = None  # for a plan that prunes; by default, nodes are free
+    node_costs: tuple[float, ...] | None = (
+        None  # for a plan that prunes; by default, nodes are free
+    )
     # If any row has a grammar: the most drafts of a row that has none.
     unguided_nodes: int | None = None
 

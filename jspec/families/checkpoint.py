@@ -97,7 +97,9 @@ class Checkpoint:
         """Return every file that the model's answers depend on. This downloads the weights."""
         stored = list(list_tensors(self.source)[0].values())
         stored += list_adapter(self.adapter.source)[0].values() if self.adapter else []
-        return [x.path for x in stored] + [x for own in self.sources for x in own.small_files()]
+        return [x.path for x in stored] + [
+            x for source in self.sources for x in source.small_files()
+        ]
 
     def tensors(self) -> Tensors:
         """Return the tensors in the files, with common names and with any adapter merged."""

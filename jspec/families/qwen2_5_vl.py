@@ -174,7 +174,8 @@ def into_windows(
 
     Return groups of `size` windows, and where each token is among all their tokens.
     """
-    side, merge = config.window_tokens, config.merge
+    side = config.window_tokens
+    merge = config.merge
     row, column = np.indices((rows, columns)).reshape(2, -1)
     window = row // side * -(-columns // side) + column // side
     slots = window * side**2 + row % side * side + column % side
@@ -207,7 +208,8 @@ class _Sums(NamedTuple):
         """Take in keys and values `[N, S, D]`, for queries `[N, Q, D]`."""
         scores = jnp.where(real, product("nqd,nsd->nqs", q, k), MASKED)
         top = jnp.maximum(self.top, scores.max(axis=-1, keepdims=True))
-        weights, kept = jnp.exp(scores - top), jnp.exp(self.top - top)
+        weights = jnp.exp(scores - top)
+        kept = jnp.exp(self.top - top)
         total = kept * self.total + weights.sum(axis=-1, keepdims=True)
         return _Sums(top, total, kept * self.mixed + product("nqs,nsd->nqd", weights, v))
 
@@ -236,17 +238,18 @@ class VisionBlock(nnx.Module):
         """Attend within each window, or over the `whole` image."""
         heads, sums = zip(*map(self._project, groups), strict=True)
         done = (
-            reduce(partial(_across_windows, own.q), heads, empty)
+            reduce(partial(_across_windows, part.q), heads, empty)
             if whole
-            else _within_windows(empty, *own)
-            for own, empty in zip(heads, sums, strict=True)
+            else _within_windows(empty, *part)
+            for part, empty in zip(heads, sums, strict=True)
         )
-        return [x._replace(x=self._finish(x.x, own)) for x, own in zip(groups, done, strict=True)]
+        return [x._replace(x=self._finish(x.x, part)) for x, part in zip(groups, done, strict=True)]
 
     @jax.jit  # All blocks share these programs.
     def _project(self, group: _Group) -> tuple[_Heads, _Sums]:
         x, rotary, real = group
-        dim, dtype = 2 * rotary.cos.shape[-1], self.qkv.matrices[0].dtype
+        dim = 2 * rotary.cos.shape[-1]
+        dtype = self.qkv.matrices[0].dtype
         q, k, v = jnp.split(
             self.qkv(self.norm(x)).reshape(*real.shape, -1, dim).swapaxes(1, 2), 3, 1
         )

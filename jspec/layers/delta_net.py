@@ -88,7 +88,8 @@ class DeltaNet(nnx.Module):
     def _split(self, x: Float[Array, "B T X"]) -> list[Array]:
         """Return q, k and v side by side, the output's gate z, and b and a."""
         config = self.config
-        gate, heads = config.value_heads * config.value_dim, config.value_heads
+        gate = config.value_heads * config.value_dim
+        heads = config.value_heads
         if not config.interleaved:
             return _cut(x, config.channels, gate, heads)
         by_head = (*x.shape[:2], config.key_heads, -1)
@@ -103,7 +104,8 @@ class DeltaNet(nnx.Module):
         # A mask multiplies by 0, which would carry a later token's NaN to the earlier ones.
         sound = jnp.isfinite(sum(x.sum(-1, keepdims=True) for x in (q, k, v, beta, g)))
         q, k, v, beta, g = (jnp.where(sound, x, 0) for x in (q, k, v, beta, g))
-        broken, total = jnp.cumsum(~sound, axis=2) > 0, jnp.cumsum(g, axis=2)
+        broken = jnp.cumsum(~sound, axis=2) > 0
+        total = jnp.cumsum(g, axis=2)
 
         between = jnp.exp(jnp.where(jnp.tri(q.shape[2], dtype=bool), total - total.mT, -jnp.inf))
         both = _matmul(jnp.concatenate([q, k], axis=2), state.matrix)  # one read of the state
@@ -122,8 +124,10 @@ class DeltaNet(nnx.Module):
         self, earlier: Float[Array, "B W C"], qkv: Float[Array, "B T C"]
     ) -> list[Float[Array, "B N T D"]]:
         """Return q, k and v for each value head. Neighbouring ones share their q and k."""
-        config, (rows, count, _) = self.config, qkv.shape
-        joined, taps = jnp.concatenate([earlier, qkv], axis=1), self.convolution[...]
+        config = self.config
+        rows, count, _ = qkv.shape
+        joined = jnp.concatenate([earlier, qkv], axis=1)
+        taps = self.convolution[...]
         mixed = sum(joined[:, i : i + count] * taps[:, i] for i in range(config.kernel_size))
         q, k, v = _cut(jax.nn.silu(mixed), *[config.key_heads * config.key_dim] * 2)
 

@@ -59,7 +59,8 @@ def _remove_damaged_entries(folder: Path) -> None:
     Only entries that have changed since the last check are read.
     """
     decompress = _compression().decompress
-    stamp, started = folder.with_name("jax-checked"), time.time() - CLOCK_MARGIN
+    stamp = folder.with_name("jax-checked")
+    started = time.time() - CLOCK_MARGIN
     checked = stamp.stat().st_mtime if stamp.exists() else 0.0
     for entry in folder.glob("*-cache"):
         try:
@@ -120,7 +121,8 @@ class Stopwatch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        thread, spans = threading.get_ident(), []
+        thread = threading.get_ident()
+        spans = []
 
         def note(event: str, start_time: float, end_time: float, **_: str | int) -> None:
             if event.startswith(COMPILE_EVENTS) and threading.get_ident() == thread:

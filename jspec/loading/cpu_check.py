@@ -1,4 +1,4 @@
-"""Comparing the native CPU kernels with XLA, which defines each op, through the models' code."""
+"""Comparing the CPU kernels with XLA, which defines each op, through the models' code."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -38,14 +38,18 @@ class Storage(NamedTuple):
 
 def matrix(storage: Storage, *shape: int) -> Weight:
     """Return a seeded matrix, or a stack of them, on the host."""
-    rng, inputs, dtype = np.random.default_rng(0), shape[-1], jnp.dtype(storage.dtype)
+    rng = np.random.default_rng(0)
+    inputs = shape[-1]
+    dtype = jnp.dtype(storage.dtype)
     if storage.codes == storage.dtype:
         return Dense(rng.standard_normal(shape).astype(dtype))  # type: ignore[arg-type]
     size = storage.group_size or inputs
-    groups, zeros = (*shape[:-1], -(-inputs // size)), None
+    groups = (*shape[:-1], -(-inputs // size))
+    zeros = None
     codes: Any = rng.integers(-128, 128, shape)
     if storage.codes == "uint8":
-        codes, zeros = codes[..., ::2], rng.integers(6, 10, groups, np.int8)
+        codes = codes[..., ::2]
+        zeros = rng.integers(6, 10, groups, np.int8)
     arrays: tuple[Any, Any, Any] = (
         codes.astype(jnp.dtype(storage.codes)),
         rng.random(groups, np.float32),
@@ -74,10 +78,12 @@ def attention_case(shape: HeadShape, count: int, dtype: str, window: int | None 
 
     The path to its last node is then committed, and one more token attends to that.
     """
-    width, lineage = pages_for(count + 1), ancestors(count)
+    width = pages_for(count + 1)
+    lineage = ancestors(count)
 
     def arguments() -> tuple[Any, ...]:
-        rng, heads = np.random.default_rng(2), shape.queries + 2 * shape.keys
+        rng = np.random.default_rng(2)
+        heads = shape.queries + 2 * shape.keys
         tables = 1 + rng.permutation(3 * width).reshape(3, width).astype(np.int32)
         tables[1] = NULL_PAGE
         angles: Any = rng.standard_normal((3, 1, count, shape.dim // 4), np.float32)
@@ -141,7 +147,7 @@ def results(
     """Run the cases as one function, which `wrap` may compile."""
 
     def run(inputs: list[tuple[Any, ...]]) -> list[Array]:
-        return [case.op(*own) for case, own in zip(cases, inputs, strict=True)]
+        return [case.op(*given) for case, given in zip(cases, inputs, strict=True)]
 
     with chosen.in_use():
         return wrap(run)(arguments_for(cases, chosen))

@@ -62,7 +62,8 @@ class DrafterChoice:
         overrides: Mapping[str, Any] | None = None,
         revision: str | None = None,
     ):
-        self.name, self._revision = name, revision
+        self.name = name
+        self._revision = revision
         self._quantization = check_quantization("drafter_quantization", quantization)
         self._overrides = check_object("drafter_overrides", overrides)
         self._checkpoint: DrafterCheckpoint | None = None
@@ -98,7 +99,9 @@ class DrafterChoice:
         self, model: Checkpoint, verifier: Decoder, reader: PromptReader, drafting: bool = True
     ) -> Chosen:
         """Unless it is `drafting`, "auto" downloads nothing, and no head is measured."""
-        name, checkpoint, vocab = self.name, self._checkpoint, verifier.config.vocab_size
+        name = self.name
+        checkpoint = self._checkpoint
+        vocab = verifier.config.vocab_size
         if name == "auto":
             checkpoint = self._automatic(model, verifier, drafting)
         if checkpoint is None:
@@ -162,7 +165,8 @@ class DrafterChoice:
             raise JspecError(
                 'drafter_overrides is for a head, and "auto" drafts with a model here.'
             )
-        checkpoint, problem = None, "another host could not fetch it."
+        checkpoint = None
+        problem = "another host could not fetch it."
         try:
             checkpoint = DrafterCheckpoint(name, verifier.config, "int8")
         except JspecError as error:
@@ -255,7 +259,8 @@ def _ngrams(vocab_size: int) -> Chosen:
 
 
 def describe(checkpoint: DrafterCheckpoint, name: str) -> str:
-    config, label = checkpoint.config, checkpoint.scheme.label
+    config = checkpoint.config
+    label = checkpoint.scheme.label
     details = ", ".join([name, label] if label else [name])
     if not isinstance(config, HeadConfig):
         return f"draft model ({details})"

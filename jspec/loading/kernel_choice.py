@@ -25,7 +25,8 @@ KERNELS = (*backends.IMPLEMENTATIONS, "cpu")
 def start_kernels(kernels: str) -> bool:
     """Check the name. Return whether it means the CPU's kernels, and if so start on them."""
     check_choice("kernels", kernels, KERNELS)
-    device, chip = jax.devices()[0], backends.native_implementation()
+    device = jax.devices()[0]
+    chip = backends.device_implementation()
     if kernels in ("auto", "cpu") and (device.platform, chip) == ("cpu", "xla"):
         start_cpp()
         return True
@@ -48,11 +49,11 @@ def choose_kernels(kernels: str, mesh: Mesh | None = None) -> tuple[str, Kernels
 
 
 def _checked(kernels: str, group: str, mesh: Mesh | None) -> str:
-    own = backends.native_implementation(group)
-    if kernels == "xla" or (kernels != "auto" and own == "xla"):
+    pallas = backends.device_implementation(group)
+    if kernels == "xla" or (kernels != "auto" and pallas == "xla"):
         return "xla"
     # Each process checks its own device, but all must compile the same programs, or all raise.
-    failed = in_any_process(own != "xla" and bool(verdicts.problem(own, group)), mesh)
+    failed = in_any_process(pallas != "xla" and bool(verdicts.problem(pallas, group)), mesh)
     try:
         chosen = verdicts.resolve(kernels, group)
     except ValueError as error:

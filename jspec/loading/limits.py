@@ -20,14 +20,19 @@ from jspec.ops.meshes import DATA, broadcast
 from jspec.stores.base import is_store
 from pallas_kernels.verdicts import NO_MEMORY
 
-DEFAULT_SLOTS, MAX_SLOTS = 8, 2**16
-CPU_ROUNDS, ACCELERATOR_ROUNDS = 6, 7  # Each program adds to the time that a server takes to start.
+DEFAULT_SLOTS = 8
+MAX_SLOTS = 2**16
+# Each program adds to the time that a server takes to start.
+CPU_ROUNDS = 6
+ACCELERATOR_ROUNDS = 7
 FEW_ROWS = 4  # A round of this many costs little more than a round of one.
 # Of the memory beside the weights. The rest is for activations, and on a CPU for other programs.
-ACCELERATOR_SHARE, CPU_SHARE = 0.8, 0.5
+ACCELERATOR_SHARE = 0.8
+CPU_SHARE = 0.5
 # Before a warm-up, a default pool starts small and grows. Each size compiles the programs anew,
 # which takes long for the large models of an accelerator, so there it grows only once.
-POOL_GROWTH, FIRST_BYTES = 4, 2**28
+POOL_GROWTH = 4
+FIRST_BYTES = 2**28
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -83,12 +88,15 @@ def choose_limits(
     models: Models, max_num_seqs: int, max_model_len: int | None, cache_bytes: int | None
 ) -> Limits:
     """By default the context is the longest that the model allows and the pool holds once."""
-    mesh, allowed = models.verifier.mesh, models.verifier.config.max_positions
+    mesh = models.verifier.mesh
+    allowed = models.verifier.config.max_positions
     length = allowed
     if max_model_len is not None:
         length = check_int("max_model_len", max_model_len, 2, allowed)
-    shards, cpu = 1 if mesh is None else mesh.shape[DATA], models.verifier.kernels.platform == "cpu"
-    slots, (row_bytes, page_bytes) = -(-max_num_seqs // shards), _sizes(models, length)
+    shards = 1 if mesh is None else mesh.shape[DATA]
+    cpu = models.verifier.kernels.platform == "cpu"
+    slots = -(-max_num_seqs // shards)
+    row_bytes, page_bytes = _sizes(models, length)
     spare = float(broadcast(np.array(_spare_bytes(models), np.float32), mesh)) - slots * row_bytes
     if spare < page_bytes * (slots + 1) and max_num_seqs > DEFAULT_SLOTS:
         fitting = int((spare + slots * row_bytes) / (row_bytes + page_bytes)) * shards
@@ -103,7 +111,8 @@ def choose_limits(
             pages, max(0 if cpu else -(-pages // POOL_GROWTH), FIRST_BYTES // page_bytes, 2)
         )
     else:
-        name, most = "kv_cache_memory_bytes", max(int(spare), 2 * page_bytes)
+        name = "kv_cache_memory_bytes"
+        most = max(int(spare), 2 * page_bytes)
         pages = first = check_int(name, cache_bytes, 2 * page_bytes, most) // page_bytes
     if max_model_len is not None and length > (pages - 1) * PAGE_SIZE:
         raise JspecError(

@@ -27,7 +27,7 @@ def on_device(group: str, backend: str) -> Path:
     """Return the path of a group of ops for which "auto" has chosen `backend`."""
     if backend != "xla":
         return Path(backend)
-    if backends.native_implementation(group) != "xla":
+    if backends.device_implementation(group) != "xla":
         return Path(backend, "the kernels failed their self-check")
     return Path(backend, backends.device_refusal(group) or "the CPU kernels are unavailable")
 

@@ -21,7 +21,8 @@ from pallas_kernels.attention.layout import value_type
 
 PAGE_SIZE = 16  # tokens
 NULL_PAGE = 0  # No row owns it. It takes the writes of padding and of idle rows.
-BROKEN_VALUE, LARGEST_OUTPUT = 1e38, 1e10  # See `_safe_to_mask`.
+BROKEN_VALUE = 1e38
+LARGEST_OUTPUT = 1e10  # See `_safe_to_mask`.
 
 Positions = Int[Array, "B T *axes"]  # in an image: time, row and column
 PageTables = Int[Array, "B W"]  # each row's pages in order, and then `NULL_PAGE`
@@ -78,7 +79,8 @@ class Heads(NamedTuple):
     shape: HeadShape
 
     def split(self) -> list[Float[Array, "B heads T D"]]:
-        (queries, keys, dim), (rows, count, _) = self.shape, self.qkv.shape
+        queries, keys, dim = self.shape
+        rows, count, _ = self.qkv.shape
         heads = self.qkv.reshape(rows, count, -1, dim).swapaxes(1, 2)
         return jnp.split(heads, [queries, queries + keys], axis=1)
 

@@ -165,7 +165,8 @@ class Quantized:
 
     def _rounded(self, x: Float[Array, "M I"]) -> Rows:
         """Rotate the rows, and round them to the type that the product is taken in."""
-        x, groups = rotate(x, self.block), self.scales.shape[-1]
+        x = rotate(x, self.block)
+        groups = self.scales.shape[-1]
         if self.int8_rows(grouped=groups > 1):
             return round_rows(x, jnp.int8)
         even = groups == 1 or groups * self.group_size == self.inputs
@@ -227,7 +228,9 @@ def _chosen() -> dict[str, Any]:
 
 
 def _multiply_on_cpu(rows: Rows, weights: Weights) -> Float[Array, "N O"]:
-    x, codes, scales = rows.values, weights.codes, weights.scales
+    x = rows.values
+    codes = weights.codes
+    scales = weights.scales
     assert scales is not None
     if x.dtype == jnp.int8 and jax.__version_info__ >= (0, 12):
         # The left operand is read where it lies, and the right one is first copied into tiles.

@@ -10,7 +10,8 @@ from jax.sharding import Mesh
 
 from jspec.errors import JspecError, check_int
 
-DATA, MODEL = "data", "model"
+DATA = "data"
+MODEL = "model"
 
 
 def choose_mesh(mesh: object, tensor_parallel_size: object) -> Mesh | None:

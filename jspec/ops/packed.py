@@ -1,4 +1,4 @@
-"""Matrices in the order that the native CPU kernels read, and converting a model's to and fro."""
+"""Matrices in the order that the CPU kernels read, and converting a model's to and fro."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -47,12 +47,14 @@ class Packed:
         sizes: Int[Array, " E"] | None = None,
     ) -> Float[Array, "*batch O"]:
         """See `calls.product`."""
-        stored, row_type = self.stored, self.dtype.name
+        stored = self.stored
+        row_type = self.dtype.name
         if isinstance(stored, Dense):
             matrix = calls.Panels(stored.weight, None, None, self.kind, self.outputs, self.inputs)
             return calls.product(x, how, matrix, row_type, residual, sizes)
         if stored.order is not None:
-            x, how = stored.shuffled(calls.transform(x, how), sizes), UNCHANGED
+            x = stored.shuffled(calls.transform(x, how), sizes)
+            how = UNCHANGED
         if stored.int8_rows(grouped=stored.group_size < self.inputs):
             row_type = "int8"
         elif (self.kind, row_type) == ("uint8", "bfloat16"):
@@ -66,14 +68,22 @@ class Packed:
 
     def rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch I"]:
         flat = jnp.clip(ids.ravel(), 0, self.outputs - 1).astype(jnp.int32)
-        own = _converted(self.stored, self, lambda x, step, size: panels.rows(x, flat, step, size))
-        if isinstance(own, Dense):
-            rows = lax.bitcast_convert_type(own.weight, self.kind).astype(jnp.float32)
+        selected = _converted(
+            self.stored, self, lambda x, step, size: panels.rows(x, flat, step, size)
+        )
+        if isinstance(selected, Dense):
+            rows = lax.bitcast_convert_type(selected.weight, self.kind).astype(jnp.float32)
         else:
-            codes = lax.bitcast_convert_type(own.codes, self.kind)
-            rows = Weights(codes, own.scales, own.zeros, own.group_size).expand(self.inputs)
-            rows = calls.transform(rows, Transform(block=own.block)) if own.block > 1 else rows
-            rows = rows if own.order is None else rows[:, jnp.argsort(own.order)]
+            codes = lax.bitcast_convert_type(selected.codes, self.kind)
+            rows = Weights(codes, selected.scales, selected.zeros, selected.group_size).expand(
+                self.inputs
+            )
+            rows = (
+                calls.transform(rows, Transform(block=selected.block))
+                if selected.block > 1
+                else rows
+            )
+            rows = rows if selected.order is None else rows[:, jnp.argsort(selected.order)]
         return rows.reshape(*ids.shape, self.inputs)
 
     def select(self, ids: Int[np.ndarray, " W"]) -> Weight:
@@ -120,7 +130,8 @@ def pack(matrix: Weight) -> Packed | Weight:
     codes = _codes(matrix)
     *_, outputs, inputs = codes.sharding.shard_shape(codes.shape)
     if isinstance(matrix, Quantized):
-        inputs, uneven = matrix.inputs, matrix.group_size % calls.CODES[codes.dtype.name]
+        inputs = matrix.inputs
+        uneven = matrix.group_size % calls.CODES[codes.dtype.name]
         if (matrix.group_size < inputs and uneven) or _holds_fp8_nan(codes):
             return matrix
 
@@ -169,7 +180,8 @@ def _on_each_shard(convert: Convert) -> Convert:
     """Convert with NumPy, which reads a CPU device's memory where it lies, and compiles nothing."""
 
     def run(array: Array, step: int, columns: int) -> Array:
-        sharding, shards = array.sharding, array.addressable_shards
+        sharding = array.sharding
+        shards = array.addressable_shards
         parts = [convert(np.asarray(x.data), step, columns) for x in shards]
         if not array.committed:  # It must stay free to follow the arrays that it meets.
             return jax.device_put(parts[0])

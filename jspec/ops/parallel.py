@@ -31,15 +31,15 @@ class RowSharded:
         return self.part.dtype
 
     def project(self, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
-        own = self.part.project(x)
-        return lax.all_gather(own, MODEL, axis=own.ndim - 1, tiled=True)[..., : self.count]
+        local = self.part.project(x)
+        return lax.all_gather(local, MODEL, axis=local.ndim - 1, tiled=True)[..., : self.count]
 
     def rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch I"]:
         part = self.part
         size = part.outputs if isinstance(part, Packed) else len(jax.tree.leaves(part)[0])
         shard, index = jnp.divmod(jnp.clip(ids, 0, self.count - 1), size)
-        own = (shard == lax.axis_index(MODEL))[..., None]
-        return lax.psum(jnp.where(own, self.part.rows(index), 0), MODEL)
+        here = (shard == lax.axis_index(MODEL))[..., None]
+        return lax.psum(jnp.where(here, self.part.rows(index), 0), MODEL)
 
     def select(self, ids: Int[np.ndarray, " W"]) -> Matrix:
         """Give every device a copy of these rows. This runs outside `shard_map`."""

@@ -13,7 +13,7 @@ from pallas_kernels import xla
 from pallas_kernels.backends import Backend
 from pallas_kernels.distribution import Distribution
 from pallas_kernels.drawing import BLOCK, Deduction
-from pallas_kernels.filtering import Filters, Form, Settled
+from pallas_kernels.filtering import Filters, Form, Thresholds
 
 DECODING = Form(logits=True, order="top_k_first")
 
@@ -24,9 +24,9 @@ class CpuBackend(Backend):
 
     name: str = "xla"
 
-    def settle(self, values: Array, filters: Filters, form: Form) -> Settled:
+    def find_threshold(self, values: Array, filters: Filters, form: Form) -> Thresholds:
         assert form == DECODING
-        return Settled(*jnp.unstack(calls.by_row("settle", values, filters, 4), axis=-1))
+        return Thresholds(*jnp.unstack(calls.by_row("find_threshold", values, filters, 4), axis=-1))
 
     def masses(self, dist: Distribution, deduction: Deduction | None) -> Array:
         if deduction is not None or not dist.logits:
@@ -43,7 +43,7 @@ def log_softmax(logits: Float[Array, "*batch V"]) -> Float[Array, "*batch V"]:
 def _(logits: Float[Array, "*batch V"]) -> Float[Array, "*batch V"]:
     """XLA's own sum over a row rounds differently from one shape of batch to the next."""
     unfiltered = Filters.of(logits.shape, 1.0, 0, 1.0, 0.0)
-    best, _, _, total = CpuBackend().settle(logits, unfiltered, DECODING)
+    best, _, _, total = CpuBackend().find_threshold(logits, unfiltered, DECODING)
     return logits - best[..., None] - jnp.log(total)[..., None]
 
 

@@ -89,7 +89,7 @@ def create_app(
             chunks[index].append(chunk)
         # Each choice's records are made and dropped in turn.
         pairs = zip(order.jobs, chunks, strict=True)
-        choices = (list(map(job.with_prompt_logprobs, own)) for job, own in pairs)
+        choices = (list(map(job.with_prompt_logprobs, parts)) for job, parts in pairs)
         return await run_in_threadpool(lambda: json_response(reply.whole(choices)))
 
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorise)])

@@ -21,7 +21,9 @@ from jspec.errors import JspecError, PromptTooLong
 from jspec.server.errors import Refusal
 from jspec.text.templates import ChatOptions
 
-MAX_STOPS, MAX_STOP_LENGTH, MAX_STOP_TOKENS = 16, 256, 256
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_STOP_TOKENS = 256
 MAX_BIAS = 100
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
@@ -155,7 +157,8 @@ class Body(Strict):
 
     def refusal(self, error: JspecError, names: Iterable[str], otherwise: str | None) -> Refusal:
         """The response's `param` is the first of `names` that the message mentions."""
-        message, given = str(error), set(names) & self.model_fields_set
+        message = str(error)
+        given = set(names) & self.model_fields_set
         if self.response_format and self.structured_outputs is None:
             message = message.replace("structured_outputs", "response_format")
             given.add("response_format")
@@ -274,12 +277,12 @@ class ChatBody(Body):
     def _own_params(self, defaults: SamplingParams) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        own: dict[str, Any] = {"logprobs": self.top_logprobs or 0 if self.logprobs else None}
+        fields: dict[str, Any] = {"logprobs": self.top_logprobs or 0 if self.logprobs else None}
         if self.max_completion_tokens is None:
-            return own
+            return fields
         if self.max_tokens not in (None, self.max_completion_tokens):
             raise Refusal(400, "Give max_completion_tokens or max_tokens, not both.", "max_tokens")
-        return own | {"max_tokens": self.max_completion_tokens}
+        return fields | {"max_tokens": self.max_completion_tokens}
 
 
 class TextBody(Body):
@@ -297,11 +300,11 @@ class TextBody(Body):
         return prompts
 
     def _own_params(self, defaults: SamplingParams) -> dict[str, Any]:
-        own = {"prompt_logprobs": self.logprobs if self.echo else None}
+        fields = {"prompt_logprobs": self.logprobs if self.echo else None}
         if self.max_tokens is None:
-            own["max_tokens"] = defaults.max_tokens or max(
+            fields["max_tokens"] = defaults.max_tokens or max(
                 COMPLETION_TOKENS, self.min_tokens or defaults.min_tokens
             )
         elif self.echo and self.max_tokens == 0:
-            own |= {"prompt_logprobs": self.logprobs or 0, "min_tokens": 0}
-        return own
+            fields |= {"prompt_logprobs": self.logprobs or 0, "min_tokens": 0}
+        return fields

@@ -18,7 +18,9 @@ class Refusal(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ):
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     @property
     def body(self) -> dict[str, Any]:

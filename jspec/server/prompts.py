@@ -40,7 +40,8 @@ def prepare(
     except JspecError as error:
         prompt = "messages" if isinstance(body, ChatBody) else "prompt"
         raise body.refusal(error, FIELDS, prompt) from None
-    echoes, tokenizer = None, engine.setup.reader.tokenizer
+    echoes = None
+    tokenizer = engine.setup.reader.tokenizer
     if body.echo:
         echoes = [x if isinstance(x, str) else tokenizer.inner.decode(x) for x in prompts]
     return TextReply(name, requests, tokenizer, echoes)

@@ -59,7 +59,9 @@ class Reply:
         return {**self._head, "object": self.piece_object, "choices": [], "usage": self._usage()}
 
     def whole(self, chunks: Iterable[Sequence[Chunk]]) -> Json:
-        choices = [self._choice(index, own, streamed=False) for index, own in enumerate(chunks)]
+        choices = [
+            self._choice(index, of_choice, streamed=False) for index, of_choice in enumerate(chunks)
+        ]
         return {
             **self._head,
             "object": self.whole_object,
@@ -68,7 +70,8 @@ class Reply:
         }
 
     def _choice(self, index: int, chunks: Sequence[Chunk], streamed: bool) -> Json:
-        text, logprobs = "", dict[str, list[Any]]()
+        text = ""
+        logprobs = dict[str, list[Any]]()
         for chunk in chunks:
             new_text, lists = self.piece(index, chunk)
             text += new_text
@@ -102,7 +105,9 @@ class Reply:
 
 
 class ChatReply(Reply):
-    prefix, whole_object, piece_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    piece_object = "chat.completion.chunk"
 
     def __init__(self, model: str, requests: Sequence[Request]):
         super().__init__(model, requests)
@@ -132,7 +137,9 @@ class ChatReply(Reply):
 
 
 class TextReply(Reply):
-    prefix, whole_object, piece_object = "cmpl", "text_completion", "text_completion"
+    prefix = "cmpl"
+    whole_object = "text_completion"
+    piece_object = "text_completion"
 
     def __init__(
         self,
@@ -143,7 +150,8 @@ class TextReply(Reply):
     ):
         """`echoes` has the text of each prompt, if replies start with it."""
         super().__init__(model, requests)
-        self._tokenizer, self._echoes = tokenizer, echoes
+        self._tokenizer = tokenizer
+        self._echoes = echoes
         self._texts = [text_stream(tokenizer, x) for x in requests]  # only for `text_offset`
 
     def piece(self, index: int, chunk: Chunk) -> tuple[str, dict[str, list[Any]] | None]:
@@ -152,7 +160,8 @@ class TextReply(Reply):
         text = chunk.text if index in self._begun else echo + chunk.text
         if chunk.logprobs is None:
             return text, None
-        records, offsets = [], []
+        records = []
+        offsets = []
         if chunk.prompt_logprobs:
             records = [
                 token_record(self._tokenizer, request.prompt[0], 0.0),
@@ -185,7 +194,10 @@ class TextReply(Reply):
 
 def _offsets_in(text: str, records: Sequence[Logprob]) -> list[int]:
     """Return each token's offset in `text`, allowing for an added BOS token or leading space."""
-    data, at, characters, offsets = text.encode(), 0, 0, []
+    data = text.encode()
+    at = 0
+    characters = 0
+    offsets = []
     for record in records:
         inside = at < len(data) and data[at] & 0xC0 == 0x80
         offsets.append(characters - inside)

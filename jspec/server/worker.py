@@ -35,7 +35,8 @@ class Worker:
         self.metrics.waiting.set_function(
             lambda: max(self._unfinished - len(engine.core.scheduler.running), 0)
         )
-        self._wake, self._stopping = threading.Event(), False
+        self._wake = threading.Event()
+        self._stopping = False
         self._thread = threading.Thread(target=self._work, name="jspec", daemon=True)
         self._thread.start()
 
@@ -52,14 +53,14 @@ class Worker:
         self.check_health()
         if choices > self.room:
             raise Refusal(400, f"A request may ask for {self.room} choices, not {choices}.", "n")
-        own = choices
+        demand = choices
         others = Counter[str]()
         for order in self.orders:
             if order.client == client:
-                own += min(len(order.unfinished), choices)
+                demand += min(len(order.unfinished), choices)
             else:
                 others[order.client] += len(order.unfinished)
-        if own + sum(min(count, own) for count in others.values()) > self.room:
+        if demand + sum(min(count, demand) for count in others.values()) > self.room:
             raise Refusal(429, "The queue is full; try again shortly.", code="queue_full")
 
     def submit(self, client: str, requests: Sequence[Request], streamed: bool) -> "Order":

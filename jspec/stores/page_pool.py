@@ -58,7 +58,8 @@ class PagePool:
     def publish(self, key: bytes, page: int) -> None:
         """Offer a full page for reuse, unless another already has its contents."""
         if key not in self._pages:
-            self._pages[key], self._keys[page] = page, key
+            self._pages[key] = page
+            self._keys[page] = key
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # A prefix is evicted from its end.

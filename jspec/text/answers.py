@@ -13,7 +13,8 @@ from typing import Any, Literal, NamedTuple
 
 from jspec.text.tool_calls import Calls
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 REACH = 16  # the length of the longest marker
 ID_LENGTH = 9  # letters and digits, since Mistral's template refuses any other id
 
@@ -31,8 +32,8 @@ class AnswerForm(NamedTuple):
 
     @property
     def markers(self) -> list[str]:
-        own = [] if self.reasoning == "none" else [THINK, END_THINK]
-        return own + (self.calls.format.markers if self.calls else [])
+        thinking = [] if self.reasoning == "none" else [THINK, END_THINK]
+        return thinking + (self.calls.format.markers if self.calls else [])
 
 
 PLAIN_TEXT = AnswerForm()
@@ -51,14 +52,19 @@ class Splitter:
 
     def __init__(self, form: AnswerForm, structured: bool):
         """If the text is `structured`, a marker inside it is data."""
-        self._calls, self._structured = form.calls, structured
-        self._held, self._over, self._called = "", False, False
+        self._calls = form.calls
+        self._structured = structured
+        self._held = ""
+        self._over = False
+        self._called = False
         self._pieces: list[Piece] = []
         first = {"none": self._start, "optional": self._may_think, "begun": self._start_thought}
         self._state: Callable[[], bool] = first[form.reasoning]  # It returns whether to go on.
 
     def push(self, text: str, last: bool) -> list[Piece]:
-        self._held, self._over, self._pieces = self._held + text, last, []
+        self._held = self._held + text
+        self._over = last
+        self._pieces = []
         while self._state():
             pass
         return self._pieces
@@ -80,7 +86,8 @@ class Splitter:
         if (end := self._held.find(marker)) < 0 and self._over:
             self._take(kind, len(self._held))
             return False
-        found, starts = end >= 0, range(max(len(self._held) - len(marker), 0), len(self._held) + 1)
+        found = end >= 0
+        starts = range(max(len(self._held) - len(marker), 0), len(self._held) + 1)
         end = end if found else next(i for i in starts if marker.startswith(self._held[i:]))
         self._take(kind, len(self._held[:end].rstrip()))
         return found
@@ -114,7 +121,8 @@ class Splitter:
     def _start(self) -> bool:
         if self._calls is None:
             return self._then(self._only_text)
-        written, rest = self._calls.format, self._held.lstrip()
+        written = self._calls.format
+        rest = self._held.lstrip()
         openers = [x for x in (written.opener or "{", written.optional_opener) if x]
         if rest.startswith(tuple(openers)):
             return self._then(self._call)
@@ -143,7 +151,8 @@ class Splitter:
             except (ValueError, RecursionError):
                 if not self._over:
                     return False
-                value, end = {}, start + 1
+                value = {}
+                end = start + 1
             if call := _as_call(value, self._held[start:end], self._calls):
                 self._take("markup", end, call)
                 self._called = True
@@ -165,7 +174,8 @@ class Splitter:
 def _as_call(value: dict[str, Any], source: str, calls: Calls) -> ToolCall | None:
     """The arguments stay as the model wrote them, since parsing may round a number."""
     keys = [key for key in ("arguments", "parameters") if key in value]
-    name, arguments = value.get("name"), value[keys[0]] if keys else {}
+    name = value.get("name")
+    arguments = value[keys[0]] if keys else {}
     known = any(name == tool.name for tool in calls.tools) and (keys or calls.format.opener)
     if not known or not isinstance(arguments, dict):
         return None

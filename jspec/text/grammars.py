@@ -26,7 +26,9 @@ class Grammars:
     """Compiles grammars for one model. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: frozenset[int]):
-        self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_tokens = end_tokens
         self._compiled = functools.lru_cache(KEPT)(self._compile)
 
     def prepare(self) -> bool:
@@ -74,7 +76,8 @@ class Grammars:
     def _vocabulary(self) -> Any:
         if not self._end_tokens:
             raise JspecError("A grammar needs an end token, and this model names none.")
-        inner, ends = self._tokenizer.inner, sorted(self._end_tokens)
+        inner = self._tokenizer.inner
+        ends = sorted(self._end_tokens)
         try:
             return self._library.hf.from_tokenizer(inner, max(self._vocab_size, len(inner)), ends)
         except ValueError as error:
@@ -128,7 +131,8 @@ class Grammars:
         )
 
     def _call_rules(self, calls: Calls, structured: bool, parts: Parts) -> list[str]:
-        written, each = calls.format, []
+        written = calls.format
+        each = []
         for index, (name, parameters, strict) in enumerate(calls.tools):
             where = f"the parameters of {name!r:.80} in tools"
             schema = check_schema(f"The schema for {where}", parameters)

@@ -16,7 +16,8 @@ class Guide:
     """Wraps llguidance's matcher, which raises nothing, and after an error only ends the text."""
 
     def __init__(self, matcher: Any, end_tokens: frozenset[int]):
-        self._matcher, self._end_tokens = matcher, end_tokens
+        self._matcher = matcher
+        self._end_tokens = end_tokens
         self._committed = 0
         self._ahead: Path = ()  # what the matcher has consumed beyond the output
         self._forced: dict[Path, Path] = {}  # Each call would tokenize the whole run again.
@@ -28,7 +29,9 @@ class Guide:
     def follow(self, output: Sequence[int]) -> None:
         """Take the whole output so far."""
         self._at(tuple(output[self._committed :]))
-        self._committed, self._ahead, self._forced = len(output), (), {}
+        self._committed = len(output)
+        self._ahead = ()
+        self._forced = {}
 
     def mask(self, path: Path) -> UInt32[np.ndarray, " W"]:
         return np.frombuffer(self._at(path).compute_bitmask(), np.uint32)

@@ -18,7 +18,8 @@ from jspec.errors import JspecError, first_line
 ImageSource = Image.Image | Path | bytes
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Other decoders may run external programs.
 MAX_PIXELS = 80_000_000
-TIFF_PHOTOMETRIC, WHITE_IS_ZERO = 262, 0
+TIFF_PHOTOMETRIC = 262
+WHITE_IS_ZERO = 0
 
 
 def image_source(given: object) -> ImageSource:
@@ -87,7 +88,8 @@ def _checked(image: Image.Image, source: ImageSource) -> Image.Image:
 
 def _decoded(image: Image.Image) -> Image.Image:
     inverted = getattr(image, "tag_v2", {}).get(TIFF_PHOTOMETRIC) == WHITE_IS_ZERO
-    profile, image = image.info.get("icc_profile"), ImageOps.exif_transpose(image)
+    profile = image.info.get("icc_profile")
+    image = ImageOps.exif_transpose(image)
     if image.mode == "F" or image.mode.startswith("I"):
         image = _in_8_bits(image, inverted)
     if image.mode in ("La", "RGBa"):  # premultiplied

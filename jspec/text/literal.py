@@ -53,8 +53,8 @@ class ChatEncoder:
             (i, x) for i, x in zip(encoding.ids, encoding.offsets, strict=True) if i in special
         ]
         places = [(token, masked.find(special[token], *span)) for token, span in found]
-        own = [(token, start) for token, start in places if start >= 0]
-        return ids if len(own) == len(found) else self._encode_with_only(text, own)
+        of_template = [(token, start) for token, start in places if start >= 0]
+        return ids if len(of_template) == len(found) else self._encode_with_only(text, of_template)
 
     def _mask_first(self, match: re.Match[str]) -> str:
         return match[0][0].translate(self._masks) + self._spelled.sub(
@@ -77,14 +77,14 @@ class ChatEncoder:
                 result = result.replace(escaped, chr(code))
         return result
 
-    def _encode_with_only(self, text: str, own: list[tuple[int, int]]) -> list[int]:
+    def _encode_with_only(self, text: str, of_template: list[tuple[int, int]]) -> list[int]:
         """Tokenize the text whole, since a piece alone may get SentencePiece's leading space."""
         special = self._tokenizer.special_tokens
         with self._copying:
             copy, aliases = self._aliased
         pieces = []
         end = 0
-        for token, start in own:
+        for token, start in of_template:
             pieces += [text[end:start], aliases[token]]
             end = start + len(special[token])
         originals = {copy.token_to_id(alias): token for token, alias in aliases.items()}

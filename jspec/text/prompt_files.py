@@ -43,9 +43,9 @@ class FilePrompt(NamedTuple):
     columns: Mapping[str, Any] = {}  # and whatever else its record holds.
 
     def chat_options(self, shared: ChatOptions) -> ChatOptions:
-        own = replace(shared, **self.options)
-        variables = {**(shared.chat_template_kwargs or {}), **(own.chat_template_kwargs or {})}
-        return replace(own, chat_template_kwargs=variables) if variables else own
+        merged = replace(shared, **self.options)
+        variables = {**(shared.chat_template_kwargs or {}), **(merged.chat_template_kwargs or {})}
+        return replace(merged, chat_template_kwargs=variables) if variables else merged
 
 
 def read_prompts(path: Path, keep_answers: bool = False) -> list[FilePrompt]:

@@ -63,9 +63,10 @@ class PromptReader:
         words, for_tools = (known and known.tool_template) or ("", None)
         unchanged = words in str(self.tokenizer.inner.chat_template)
         self._templates = Templates(self.tokenizer, for_tools if unchanged else None)
-        self.end_token_ids, own = checkpoint.end_token_ids, self.tokenizer.end_token_id
-        if own is not None and own < checkpoint.config.vocab_size:
-            self.end_token_ids |= {own}
+        self.end_token_ids = checkpoint.end_token_ids
+        end = self.tokenizer.end_token_id
+        if end is not None and end < checkpoint.config.vocab_size:
+            self.end_token_ids |= {end}
         self.limit: float = math.inf  # Text far over this many tokens is refused before tokenizing.
         if self._image_options:
             _ = self._processor  # Check them before the weights load.

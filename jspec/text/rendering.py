@@ -29,14 +29,14 @@ class Rendering(NamedTuple):
 
         A template is arbitrary Jinja code, so this can raise any exception.
         """
-        own = self._replace(messages=list(map(_with_reasoning, self.messages)))
+        unparsed = self._replace(messages=list(map(_with_reasoning, self.messages)))
         _check_size(self[1:], check_length)
-        parsed = own._replace(messages=list(map(_with_parsed_arguments, own.messages)))
+        parsed = unparsed._replace(messages=list(map(_with_parsed_arguments, unparsed.messages)))
         _check_size([x.get("tool_calls") for x in parsed.messages], check_length)
         try:
             return parsed._fitted()
         except TypeError:  # DeepSeek's templates concatenate `arguments`, so they need a string.
-            return own._fitted()
+            return unparsed._fitted()
 
     def text(self) -> str:
         return _blank_tokenizer().apply_chat_template(
@@ -51,9 +51,9 @@ class Rendering(NamedTuple):
 
     def _fitted(self) -> tuple["Rendering", str]:
         roles = {x["role"] for x in self.messages if has_text_parts(x)}
-        own = {role for role in roles if self._renders_parts(role)}
+        with_parts = {role for role in roles if self._renders_parts(role)}
         ready = self._replace(
-            messages=[x if x["role"] in own else joined(x) for x in self.messages]
+            messages=[x if x["role"] in with_parts else joined(x) for x in self.messages]
         )
         text = ready.text()
         dropped = "the tools" if self.tools and ready._ignores_tools(text) else ready._dropped()

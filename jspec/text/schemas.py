@@ -195,8 +195,10 @@ class _Proof:
         # pydantic needs its tag, even where another property tells the branches apart.
         if isinstance(named := union.get("discriminator"), dict):
             tag = str(named.get("propertyName"))
-            own = (case.schema for cases in branches for case in cases)
-            tags += [(x, tag) for x in own if tag in _properties(x) and tag not in _required(x)]
+            alternatives = (case.schema for cases in branches for case in cases)
+            tags += [
+                (x, tag) for x in alternatives if tag in _properties(x) and tag not in _required(x)
+            ]
         self.tags += tags
         return True
 
@@ -230,8 +232,10 @@ class _Proof:
         return [
             key
             for key, schema in _properties(written).items()
-            if (own := self.cases(schema))
-            and all(self._differ(*x) for x in product(own, self.cases(theirs.get(key, not closed))))
+            if (cases := self.cases(schema))
+            and all(
+                self._differ(*x) for x in product(cases, self.cases(theirs.get(key, not closed)))
+            )
         ]
 
 

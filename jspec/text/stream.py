@@ -17,7 +17,8 @@ class Detokenizer:
     """An incremental detokenizer. Its output is what transformers' `decode` adds to the prompt."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: Collection[int]):
-        self._tokenizer, self._skipped = tokenizer, skipped
+        self._tokenizer = tokenizer
+        self._skipped = skipped
         self._first = all(token in self._skipped for token in prompt)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._run = bytearray()  # consecutive byte-fallback tokens, which decode as one unit
@@ -27,7 +28,8 @@ class Detokenizer:
         if token in self._skipped or not (data := self._tokenizer.token_bytes(token)):
             return ""
         if self._first:
-            data, self._first = self._tokenizer.token_bytes(token, first=True), False
+            data = self._tokenizer.token_bytes(token, first=True)
+            self._first = False
         if self._tokenizer.is_fallback_byte(token):
             self._run += data
             return ""

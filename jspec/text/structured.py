@@ -7,7 +7,8 @@ from typing import Any
 from jspec.errors import JspecError, check_object, first_line
 
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
-MAX_CHARACTERS, MAX_DEPTH = 100_000, 64
+MAX_CHARACTERS = 100_000
+MAX_DEPTH = 64
 # Their values are data, where "$ref" is a key like any other.
 DATA = ("const", "enum", "default", "examples")
 BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
@@ -15,12 +16,12 @@ BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 
 def check_structured(given: object) -> dict[str, Any]:
     """Return a copy with one key, whose value is plain data."""
-    own = {k: x for k, x in check_object("structured_outputs", given).items() if x is not None}
-    if len(own) != 1 or not own.keys() <= set(KINDS):
+    asked = {k: x for k, x in check_object("structured_outputs", given).items() if x is not None}
+    if len(asked) != 1 or not asked.keys() <= set(KINDS):
         raise JspecError(
-            f"structured_outputs takes exactly one of {', '.join(KINDS)}, not {list(own)!r:.80}."
+            f"structured_outputs takes exactly one of {', '.join(KINDS)}, not {list(asked)!r:.80}."
         )
-    ((kind, value),) = own.items()
+    ((kind, value),) = asked.items()
     name = f"The {kind} of structured_outputs"
     if kind == "json":
         return {kind: check_schema("The schema of structured_outputs", value)}
@@ -47,8 +48,8 @@ def check_schema(name: str, given: Any) -> dict[str, Any]:
         raise JspecError(f"{name} is not JSON: {first_line(error)}.") from None
     if not isinstance(given, Mapping):
         raise JspecError(f"{name} must be an object or a pydantic model, not {given!r:.80}.")
-    _check_parts(name, own := _copy(name, dict(given)), [], "schema")
-    return own
+    _check_parts(name, copied := _copy(name, dict(given)), [], "schema")
+    return copied
 
 
 def _check_parts(name: str, part: Any, path: list[str], role: str) -> None:

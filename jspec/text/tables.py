@@ -33,7 +33,8 @@ def read_table(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     """Yield each record with the line that it starts on."""
     separators = SEPARATORS.get(path.suffix.lower(), "\t")
     if hint := re.match(r'"?sep=(.)"?$', text, re.IGNORECASE | re.MULTILINE):  # for Excel
-        separators, text = hint[1], text[hint.end() :]
+        separators = hint[1]
+        text = text[hint.end() :]
     failures = []
     for separator in separators:
         rows: Rows = []

@@ -98,7 +98,8 @@ class Tokenizer:
 
         SentencePiece drops the space in front of the `first` token of a text.
         """
-        piece, decode = self._backend.id_to_token(token_id), self._backend.decode
+        piece = self._backend.id_to_token(token_id)
+        decode = self._backend.decode
         if piece is None:  # Embedding tables are often padded past the tokenizer.
             return b""
         if "ByteLevel" in self._decoders and set(piece) <= _byte_of_character().keys():

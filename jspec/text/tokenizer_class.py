@@ -51,9 +51,9 @@ def open_tokenizer(folder: Path) -> Any:
                 cause = "tokenizer.model is damaged, or needs: pip install sentencepiece protobuf"
             raise JspecError(f"Could not read the tokenizer in {folder}: {cause}") from error
     # Vision-language models keep their template here, and may have a text-only one elsewhere.
-    own = folder / "chat_template.json"
-    if own.exists() and not own.with_suffix(".jinja").exists():
-        tokenizer.chat_template = read_json(own).get("chat_template")
+    path = folder / "chat_template.json"
+    if path.exists() and not path.with_suffix(".jinja").exists():
+        tokenizer.chat_template = read_json(path).get("chat_template")
     return tokenizer
 
 

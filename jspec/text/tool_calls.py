@@ -38,7 +38,8 @@ class CallFormat:
         return len(text) - len(re.sub(rf"^{empty}\s*({last})?\s*({closer})?\s*", "", text))
 
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
 # The first format whose signs are all in the chat template is the model's.
 FORMATS: dict[tuple[str, ...], CallFormat | None] = {
     (f"{OPEN}[",): CallFormat(OPEN, "[", (", ",), "]", CLOSE),  # SmolLM2
@@ -102,13 +103,14 @@ def calls_for(
             raise JspecError(f"tool_choice and strict tools cannot be enforced: {UNKNOWN_FORMAT}.")
         warn_once(f"Calls stay in the text, since {UNKNOWN_FORMAT}.")
         return None
-    names, named = [tool.name for tool in tools], chosen_name(choice)
+    names = [tool.name for tool in tools]
+    named = chosen_name(choice)
     if twice := [name for name in names if names.count(name) > 1]:
         raise JspecError(f"Two of the tools are named {twice[0]!r:.80}.")
     if named is not None and named not in names:
         raise JspecError(f"tool_choice names {named!r:.80}, which is none of {names!r:.200}.")
-    own = tuple(tool for tool in tools if named in (None, tool.name))
-    return Calls(written, own, required=choice != "auto", single=named is not None)
+    offered = tuple(tool for tool in tools if named in (None, tool.name))
+    return Calls(written, offered, required=choice != "auto", single=named is not None)
 
 
 def _tool(index: int, schema: Mapping[str, Any]) -> Tool:

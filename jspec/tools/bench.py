@@ -115,7 +115,8 @@ def benchmark(
     results = in_turns(
         {key: partial(run, mode) for key, mode in modes.items()}, range(len(prompts))
     )
-    speculative, plain = results.pop(None), results[0]
+    speculative = results.pop(None)
+    plain = results[0]
     fast, slow = (total(result.stats for result in results) for results in (speculative, plain))
     pairs = list(zip(speculative, plain, strict=True))
     return {
@@ -133,7 +134,8 @@ def benchmark(
         "num_rounds_by_draft_size": fast.num_rounds_by_draft_size,
         "tokens_per_second": fast.tokens_per_second,
         "tokens_per_second_by_draft_length": {
-            length: total(x.stats for x in own).tokens_per_second for length, own in results.items()
+            length: total(x.stats for x in completions).tokens_per_second
+            for length, completions in results.items()
         },
         "plain_num_output_tokens": slow.num_output_tokens,
         "plain_tokens_per_second": slow.tokens_per_second,

@@ -55,7 +55,7 @@ def check_model_ops(kernels: str, interpret: bool, group: str) -> Iterator[Check
         yield _check(case.name, *functions, inputs, inputs, partial(case_difference, case=case))
 
 
-def check_native_ops() -> Iterator[Check]:
+def check_cpp_ops() -> Iterator[Check]:
     """Check the CPU kernels, with products the size of a round's in a model of 2B parameters."""
 
     def bound(case: Case, chosen: Kernels) -> Callable[[], Any]:
@@ -81,7 +81,8 @@ def _check(
         problem = compare(kernel(*checked), expected)
         seconds: float | None = _time(kernel, timed)
     except Exception as error:  # A compiler may raise anything, and the other ops may hold.
-        problem, seconds = first_line(error), None
+        problem = first_line(error)
+        seconds = None
     return Check(name, problem, seconds, _time(reference, timed))
 
 

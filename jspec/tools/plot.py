@@ -6,7 +6,8 @@ from typing import Any
 from jspec.errors import JspecError, needs_extra
 
 FORMATS = (".png", ".svg", ".pdf")
-BLUE, ORANGE = "#0072b2", "#d55e00"
+BLUE = "#0072b2"
+ORANGE = "#d55e00"
 
 
 def new_figure(path: Path) -> Any:

@@ -73,7 +73,8 @@ def recording_engine(
     max_length: int,
 ) -> LLMEngine:
     """Return an engine that decodes without drafts, and keeps the features at `taps`."""
-    recorder, plans = Recorder(verifier, taps), [Plan(Shape.chain(0), sampling)]
+    recorder = Recorder(verifier, taps)
+    plans = [Plan(Shape.chain(0), sampling)]
     limits = choose_limits(Models(verifier, recorder), max_num_seqs, max_length, None)
     limits = replace(limits, first_pages=limits.pages)
     # Prefix caching is off: with it, rounding would depend on where an interrupted run had stopped.
@@ -83,7 +84,8 @@ def recording_engine(
 
 def answer(engine: LLMEngine, questions: Sequence[Question]) -> Iterator[tuple[int, Answer]]:
     """Yield (question number, answer) as each ends."""
-    jobs, answers = [], dict[int, list[int]]()
+    jobs = []
+    answers = dict[int, list[int]]()
     for question in questions:
         params = SamplingParams(
             temperature=question.temperature, seed=question.seed, max_tokens=None
@@ -92,15 +94,17 @@ def answer(engine: LLMEngine, questions: Sequence[Question]) -> Iterator[tuple[i
         jobs[-1].keeps_drafter_entries = True
     with closing(engine.run(jobs)) as chunks:
         for index, chunk in chunks:
-            job, (number, prompt, *_) = jobs[index], questions[index]
+            job = jobs[index]
+            number, prompt, *_ = questions[index]
             if chunk.error:
                 raise JspecError(f"Prompt {number + 1}: {chunk.error}")
             answers.setdefault(index, []).extend(chunk.token_ids)
             if chunk.finish_reason:
-                features, job.drafter_entries = job.drafter_entries, None
+                features = job.drafter_entries
+                job.drafter_entries = None
                 assert features is not None
-                own, new = (np.array(x, np.int32) for x in (prompt.ids, answers.pop(index)))
-                yield number, Answer(own, new, features.view(jnp.bfloat16))
+                asked, new = (np.array(x, np.int32) for x in (prompt.ids, answers.pop(index)))
+                yield number, Answer(asked, new, features.view(jnp.bfloat16))
 
 
 class AnswerStore:

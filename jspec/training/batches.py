@@ -17,7 +17,8 @@ def pack(lengths: Mapping[int, int], width: int) -> list[Row]:
     left = sorted((length, number) for number, length in lengths.items())
     rows = []
     while left:
-        row, room = [], width
+        row = []
+        room = width
         while fitting := bisect.bisect_left(left, (room + 1, 0)):
             length, number = left.pop(fitting - 1)
             row.append(number)
@@ -48,7 +49,8 @@ def load(store: AnswerStore, rows: Sequence[Row], count: int, width: int) -> Exa
     for index, row in enumerate(rows):
         start = 0
         for segment, number in enumerate(row, 1):
-            prompt, answer = store.read(number, "prompt"), store.read(number, "answer")
+            prompt = store.read(number, "prompt")
+            answer = store.read(number, "answer")
             end = start + store.lengths[number]
             examples.features[index, start:end] = store.read(number, "features")
             examples.next_tokens[index, start:end] = np.concatenate([prompt[1:], answer])

@@ -24,7 +24,8 @@ def _tally(
     totals: tuple[Array, Array], borrowed: Borrowed, examples: Examples
 ) -> tuple[Float[Array, "V H"], Float[Array, " V"]]:
     """Add each final state to the sum of the token that the model read there, and count it."""
-    (sums, counts), segments = totals, examples.segments
+    sums, counts = totals
+    segments = examples.segments
     valid = (segments[:, 1:] > 0) & (segments[:, 1:] == segments[:, :-1])
     tokens = jnp.where(valid, examples.next_tokens[:, :-1], len(counts))  # The others are dropped.
     final = borrowed.norm(jnp.asarray(examples.features[:, 1:, -1], jnp.float32))
@@ -43,7 +44,8 @@ def fit(
         totals = _tally(totals, borrowed, examples)
     sums, counts = map(np.asarray, totals)
     seen = np.flatnonzero(counts)
-    sums, times = sums[seen], counts[seen, None]
+    sums = sums[seen]
+    times = counts[seen, None]
 
     # Each token's mean state is shrunk towards a ridge regression on its embedding.
     inputs = np.concatenate([*_inputs(borrowed, seen)], dtype=np.float64)
@@ -58,7 +60,8 @@ def fit(
     metric = _moments(rows, counts[np.asarray(borrowed.token_ids)] + 1)
     root = np.linalg.cholesky(metric)
     variances, axes = np.linalg.eigh(root.T @ _moments(states, counts[seen]) @ root)
-    axes, sizes = axes[:, -rank:], np.sqrt(rank * variances[-rank:])
+    axes = axes[:, -rank:]
+    sizes = np.sqrt(rank * variances[-rank:])
     to_table = root @ axes / sizes
     of_embedding = guess @ to_table
     table = np.concatenate([x @ of_embedding for x in _inputs(borrowed, np.arange(vocab))])

@@ -10,7 +10,8 @@ from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.training import bigram
 from jspec.training.weights import Weights
 
-TABLE, ROWS = f"{MARKOV}.markov_w1.weight", f"{MARKOV}.markov_w2.weight"
+TABLE = f"{MARKOV}.markov_w1.weight"
+ROWS = f"{MARKOV}.markov_w2.weight"
 FIRST_NORM = 0.05  # of the model's final norm. Untrained layers would drown the bigram logits.
 MLP_GAIN = 8
 TABLE_STEP = 1 / 8  # Its entries are small beside those of the rows that multiply them.

@@ -14,7 +14,9 @@ from jspec.errors import JspecError, first_line
 
 FORMAT_VERSION = 1
 TEXT_VERSION = 3  # the version of how a prompts file is turned into token ids
-WORK, STATE, PROMPTS = "training", "state.safetensors", "prompts_digest"
+WORK = "training"
+STATE = "state.safetensors"
+PROMPTS = "prompts_digest"
 
 
 @contextmanager

@@ -68,7 +68,8 @@ class Learner:
         self, weights: Weights, state: Any, borrowed: Borrowed, examples: Examples
     ) -> tuple[Any, Any, Array]:
         def loss_of(weights: Weights) -> Array:
-            head, recipe = as_head(self._config, weights, borrowed), self._recipe
+            head = as_head(self._config, weights, borrowed)
+            recipe = self._recipe
             return losses.loss(head, borrowed, examples, recipe.steps, recipe.loss)
 
         loss, gradients = jax.value_and_grad(loss_of)(weights)
@@ -96,4 +97,5 @@ class Learner:
             leaves = [jnp.asarray(file.get_tensor(name)) for name in _named(self._state())]
         state = jax.tree.unflatten(jax.tree.structure(self._state()), leaves)
         self.step = int(state["step"])
-        self.weights, self._optimizer_state = state["weights"], state["optimizer"]
+        self.weights = state["weights"]
+        self._optimizer_state = state["optimizer"]

@@ -62,15 +62,16 @@ def _distances(
     The gradient is computed in the forward pass, so logits exist for only one row at a time.
     """
     latent, extra = markov or (hidden[..., :0], rows[:, :0])
-    inputs, width = jnp.concatenate([hidden, latent], axis=-1), hidden.shape[-1]
+    inputs = jnp.concatenate([hidden, latent], axis=-1)
+    width = hidden.shape[-1]
     all_rows = jnp.concatenate([rows, lax.stop_gradient(extra)], axis=1)
     columns = lax.optimization_barrier(all_rows.T)
 
     def one(of_extra: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         p, _ = _softmax(project(row[0], rows))
 
-        def step(of_extra: Array, own: tuple[Array, Array]) -> tuple[Array, Any]:
-            x, weight = own
+        def step(of_extra: Array, of_slot: tuple[Array, Array]) -> tuple[Array, Any]:
+            x, weight = of_slot
             values, slopes, acceptance = _distance(kind, project(x, all_rows), p)
             if markov:
                 sides = (
@@ -82,10 +83,8 @@ def _distances(
 
         return lax.scan(step, of_extra, row[1:])
 
-    nothing, by_row = (
-        jnp.zeros(extra.shape, jnp.float32),
-        lax.stop_gradient((final, inputs, weights)),
-    )
+    nothing = jnp.zeros(extra.shape, jnp.float32)
+    by_row = lax.stop_gradient((final, inputs, weights))
     of_extra, (values, slopes, acceptance) = lax.scan(one, nothing, by_row)
     values += ((inputs - lax.stop_gradient(inputs)) * slopes).sum(-1)
     through_extra = ((extra - lax.stop_gradient(extra)) * of_extra).sum()

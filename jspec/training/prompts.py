@@ -23,12 +23,14 @@ def encode(
 ) -> tuple[list[FilePrompt], list[Encoded]]:
     """Return the prompts that leave room for an answer, and their ids. Warn of the others."""
     reader.limit = length
-    kept, encoded, skipped = [], [], []
+    kept = []
+    encoded = []
+    skipped = []
     for prompt in prompts:
         with suppress(PromptTooLong):
-            if len((own := reader.from_file(prompt, chat)).ids) + MIN_ANSWER_ROOM <= length:
+            if len((ids := reader.from_file(prompt, chat)).ids) + MIN_ANSWER_ROOM <= length:
                 kept.append(prompt)
-                encoded.append(own)
+                encoded.append(ids)
                 continue
         skipped.append(prompt.where)
     if len(kept) < 2:
@@ -61,8 +63,10 @@ def were_answered(reader: PromptReader, prompts: Sequence[FilePrompt], work: Pat
 
     Each stored prompt, once decoded, must contain the last message of the prompt with its number.
     """
-    store, tokenizer = AnswerStore(work), reader.tokenizer.inner
-    numbers, expected = set(store.lengths), set(range(len(prompts)))
+    store = AnswerStore(work)
+    tokenizer = reader.tokenizer.inner
+    numbers = set(store.lengths)
+    expected = set(range(len(prompts)))
     if not numbers <= expected or ((work / STATE).exists() and numbers != expected):
         return False
 

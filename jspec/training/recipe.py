@@ -6,7 +6,8 @@ from jspec.errors import JspecError, check_choice, check_int, check_number
 
 MIN_ANSWER_ROOM = 8
 DRAFT_VOCAB_SIZE = 12288
-EAGLE_STEPS, BLOCK_SIZE = 3, 7
+EAGLE_STEPS = 3
+BLOCK_SIZE = 7
 LOSSES = ("cross-entropy", "acceptance", "hybrid")
 
 

@@ -196,7 +196,8 @@ def _validate(
     recipe: Recipe,
 ) -> float:
     """Report and return the mean acceptance length on the held-out greedy answers."""
-    head, rounds = learner.head, []
+    head = learner.head
+    rounds = []
     for examples in _in_batches(store, rows, recipe):
         accepted = _accepted_drafts(head, borrowed, examples, VALIDATION_DRAFTS)
         rounds += unroll.replay(np.asarray(accepted), examples)

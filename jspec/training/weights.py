@@ -64,7 +64,8 @@ class _New(Tensors):
         verifier's last features, which it sees in no other way.
         """
         pairs = np.arange((dim := self._verifier.config.attention.heads.dim) // 2)
-        angles, sizes = steps * ROPE_THETA ** (-2 * pairs / dim), LOOK_BACK * (pairs < dim / 8)
+        angles = steps * ROPE_THETA ** (-2 * pairs / dim)
+        sizes = LOOK_BACK * (pairs < dim / 8)
         return np.resize(np.concatenate([sizes * np.cos(angles), sizes * np.sin(angles)]), size)
 
 

@@ -38,18 +38,22 @@ def case(
     dtype: str = "bfloat16",
 ) -> Case:
     """Return `count` queries a row: a chain, or the last nodes of a binary tree of that size."""
-    rows, width = len(lengths), -(-(max(lengths) + (tree or count)) // PAGE)
+    rows = len(lengths)
+    width = -(-(max(lengths) + (tree or count)) // PAGE)
 
     def arguments() -> tuple[Any, ...]:
         rng = np.random.default_rng(0)
         queries = rng.standard_normal((rows, heads.keys, heads.group, count, heads.dim), np.float32)
         distinct = min(rows * width, DISTINCT_PAGES)
         pages = rng.standard_normal((distinct, PAGE, 2 * heads.keys, heads.dim), np.float32)
-        tables, context = rng.permutation(rows * width).reshape(rows, width), np.array(lengths)
-        depths, mask = np.arange(count), None
+        tables = rng.permutation(rows * width).reshape(rows, width)
+        context = np.array(lengths)
+        depths = np.arange(count)
+        mask = None
         if tree:
             seen = ancestors(tree)[-count:]
-            depths, mask = seen.sum(axis=1) - 1, jnp.tile(seen, (rows, 1, 1))
+            depths = seen.sum(axis=1) - 1
+            mask = jnp.tile(seen, (rows, 1, 1))
         integers = partial(jnp.asarray, dtype=jnp.int32)
         return (
             jnp.asarray(queries * 3 / heads.dim**0.5),  # sharp enough that one wrong key shows

@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.drawing import round_up
 
-LANES, SUBLANES = 128, 8
+LANES = 128
+SUBLANES = 8
 
 
 class Folding(NamedTuple):
@@ -36,17 +37,17 @@ class Folding(NamedTuple):
 
     def queries(self, q: Array) -> Array:
         """Fold `[B, N, G, T, D]`. Each stored head has `together * G` query heads."""
-        own = jnp.eye(self.together, dtype=bool)[:, None, None, :, None]
-        wide = self._side_by_side(jnp.where(own, self._grouped(q)[..., None, :], 0))
+        diagonal = jnp.eye(self.together, dtype=bool)[:, None, None, :, None]
+        wide = self._side_by_side(jnp.where(diagonal, self._grouped(q)[..., None, :], 0))
         return wide.reshape(len(q), self.stored_heads, -1, q.shape[3], self.stored_dim)
 
     def outputs(self, folded: Array) -> Array:
         """Undo `queries`."""
         rows, _, _, count, _ = folded.shape
         parts = jnp.split(folded, self.together, axis=2)
-        own = [x[..., i * self.dim : (i + 1) * self.dim] for i, x in enumerate(parts)]
+        kept = [x[..., i * self.dim : (i + 1) * self.dim] for i, x in enumerate(parts)]
         shape = (rows, self.stored_heads * self.together, -1, count, self.dim)
-        return jnp.stack(own, axis=2).reshape(shape)[:, : self.heads]
+        return jnp.stack(kept, axis=2).reshape(shape)[:, : self.heads]
 
     def _grouped(self, x: Array) -> Array:
         """Turn `[B, N, ...]` into `[B, stored_heads, together, ...]`."""

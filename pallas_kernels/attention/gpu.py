@@ -27,7 +27,8 @@ KEYS = 64  # in a tile
 STAGES = 2  # tiles in shared memory. With a third, two blocks would no longer share an H100's SM.
 BLOCKS_ON_A_CORE = 2
 WORD = 32  # keys that one int32 of a packed mask covers
-HEAD_SIZES, PAGE_SIZES = (64, 128, 256), (8, 16, 32, 64)
+HEAD_SIZES = (64, 128, 256)
+PAGE_SIZES = (8, 16, 32, 64)
 
 
 class Sight(NamedTuple):
@@ -207,14 +208,18 @@ def _kernel(
     both = pages_ref.shape[1] // dim
     tile_bytes = _tile_bytes(card, sizes)
     cores = tensor_cores.of(card, interpret, tile_bytes)
-    pair, chunk = lax.div(unit, tiling.chunks), lax.rem(unit, tiling.chunks)
-    row, head = lax.div(pair, both // 2), lax.rem(pair, both // 2)
-    per_tile, band = KEYS // size, pl.ds(0, tiling.height)
+    pair = lax.div(unit, tiling.chunks)
+    chunk = lax.rem(unit, tiling.chunks)
+    row = lax.div(pair, both // 2)
+    head = lax.rem(pair, both // 2)
+    per_tile = KEYS // size
+    band = pl.ds(0, tiling.height)
 
     length = sight.lengths[row]
     first = 0 if sight.first is None else sight.first[row]
     end = jnp.where(length < 0, 0, jnp.minimum(length + block, sight.tables.shape[1] * size))
-    first_tile, end_tile = lax.div(first, KEYS), lax.div(end + KEYS - 1, KEYS)
+    first_tile = lax.div(first, KEYS)
+    end_tile = lax.div(end + KEYS - 1, KEYS)
     share = lax.div(end_tile - first_tile + tiling.splits - 1, tiling.splits)
     start = first_tile + split * share
     steps = jnp.maximum(jnp.minimum(share, end_tile - start), 0)
@@ -244,7 +249,8 @@ def _kernel(
 
     def look_up(step: Array) -> list[Array]:
         """Return a tile's pages. A live page stands in for each dead one, whose keys are hidden."""
-        lowest, highest = lax.div(first, size), lax.div(jnp.maximum(end - 1, 0), size)
+        lowest = lax.div(first, size)
+        highest = lax.div(jnp.maximum(end - 1, 0), size)
         entries = [(start + step) * per_tile + i for i in range(per_tile)]
         return [sight.tables[row, jnp.minimum(jnp.maximum(x, lowest), highest)] for x in entries]
 

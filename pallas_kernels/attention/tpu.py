@@ -25,7 +25,8 @@ from pallas_kernels.attention.layout import Visibility
 from pallas_kernels.drawing import round_up
 
 TABLE_BYTES = 2**19  # half of the scalar memory, where the kernel keeps all the page tables
-BUFFER_BYTES, MOST_PAGES = 2**21, 32  # in each of its two buffers
+BUFFER_BYTES = 2**21
+MOST_PAGES = 32  # in each of its two buffers
 
 
 def refusal(pages: Array, visible: Visibility, window: int | None) -> str | None:
@@ -64,9 +65,11 @@ def attend(
 def _attend(
     queries: Array, pages: Array, visible: Visibility, window: int | None, interpret: bool
 ) -> Array:
-    (rows, heads, group, count, dim), size = queries.shape, pages.shape[1]
+    rows, heads, group, count, dim = queries.shape
+    size = pages.shape[1]
     # The kernel needs keys in every row, so an idle one runs as if it had no context.
-    tables, lengths = visible.page_tables, jnp.maximum(visible.context_lengths, 0)
+    tables = visible.page_tables
+    lengths = jnp.maximum(visible.context_lengths, 0)
     if window is not None:  # It reads a table from its start, so we drop the pages before a window.
         skipped = jnp.maximum(lengths - window + 1, 0) // size
         entries = skipped[:, None] + jnp.arange(visible.most_pages(size, window))
@@ -76,7 +79,8 @@ def _attend(
     at_once = 8 if count <= 8 else 32  # Each row pays for all the queries that share its block.
     tokens = queries.transpose(0, 3, 1, 2, 4).reshape(rows * count, heads * group, dim)
     tokens = jnp.pad(tokens.astype(pages.dtype), [(0, -len(tokens) % at_once), (0, 0), (0, 0)])
-    starts, used = jnp.arange(rows + 1) * count, jnp.array([rows])
+    starts = jnp.arange(rows + 1) * count
+    used = jnp.array([rows])
     arguments = (tokens, pages, lengths + count, tables, starts, used)
     if interpret:
         out = jax.pure_callback(partial(_reference, window), tokens[: rows * count], *arguments)

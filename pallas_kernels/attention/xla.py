@@ -13,7 +13,8 @@ from pallas_kernels.drawing import round_up
 KEYS_AT_ONCE = 256
 KEYS_OF_ONE_ROW = 128  # On a CPU the time follows the keys that are read, so fewer waste less.
 # On a GPU a step may take this much memory, or a share of the pool, which leaves a quarter free.
-SCRATCH_BYTES, POOL_OVER_SCRATCH = 2**28, 8
+SCRATCH_BYTES = 2**28
+POOL_OVER_SCRATCH = 8
 MASKED = -1e30
 
 # A running softmax: the largest score and the total weight `[B, N, G, T, 1]`, and the weighted sum
@@ -81,8 +82,11 @@ def _common_prefix(
     length, which is 0 if most rows are idle, and the sums over it.
     """
     tables, lengths, positions, _ = visible
-    (rows, heads, group, count, _), size, busy = queries.shape, pages.shape[1], lengths >= 0
-    table, ends = tables[lengths.argmax()], size * jnp.arange(1, tables.shape[1] + 1)
+    rows, heads, group, count, _ = queries.shape
+    size = pages.shape[1]
+    busy = lengths >= 0
+    table = tables[lengths.argmax()]
+    ends = size * jnp.arange(1, tables.shape[1] + 1)
     common = ((tables == table) & (ends <= lengths[:, None])).all(axis=0, where=busy[:, None])
     shared = jnp.where(common, ends[-1], ends - size).min()
     unit = size * max(KEYS_OF_ONE_ROW // size, 1)

@@ -119,8 +119,8 @@ def _launch(
                     (stack.codes.at[in_stack, pl.ds(at * width, width)], codes_buffer.at[slot])
                 ]
                 for half in range(halves):
-                    own = rows.values.at[tokens, pl.ds((at * halves + half) * width, width)]
-                    pairs.append((own, x_buffer.at[slot, half]))
+                    of_step = rows.values.at[tokens, pl.ds((at * halves + half) * width, width)]
+                    pairs.append((of_step, x_buffer.at[slot, half]))
                 ahead.fetch(landed, step, pairs)
 
             def add_step(step: Array, total: Array) -> Array:

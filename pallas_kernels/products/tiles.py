@@ -55,7 +55,8 @@ def over_tiles(
 
     room = (total + min(len(sizes), total) * (height - 1)) // height
     counts = -(-sizes // height)
-    row_ends, tile_ends = running_sum(sizes), running_sum(counts)
+    row_ends = running_sum(sizes)
+    tile_ends = running_sum(counts)
     shifts = (tile_ends - counts) * height - (row_ends - sizes)  # the padding before each expert
     experts = owners(tile_ends, room)
     # The padding repeats other rows, whose products are never read.

@@ -70,7 +70,8 @@ def _step(x: Array, codes_ref: Any, step: int) -> Array:
     """Multiply 128 columns of the rows by their codes."""
     if codes_ref.dtype == jnp.uint8:
         # Loads start at a multiple of 128 bytes, which hold the codes of two steps.
-        start, offset = step // 2 * LANES, step % 2 * LANES // 2
+        start = step // 2 * LANES
+        offset = step % 2 * LANES // 2
         pair = codes_ref[:, start : min(start + LANES, codes_ref.shape[1])].astype(jnp.int32)
         codes = pair[:, offset : offset + LANES // 2]
         codes = jnp.concatenate([codes & 15, codes >> 4], axis=1)
@@ -84,11 +85,13 @@ def _step(x: Array, codes_ref: Any, step: int) -> Array:
 
 def _kernel(_: Any, rows: Rows, weights: Weights, out_ref: Any) -> None:
     assert weights.scales is not None
-    steps, each = rows.values.shape[1] // LANES, weights.group_size // LANES
+    steps = rows.values.shape[1] // LANES
+    each = weights.group_size // LANES
     zeros = None if weights.zeros is None else weights.zeros[...].astype(jnp.float32)
     total = jnp.zeros(out_ref.shape, jnp.float32)
     for step in range(steps):
-        x, group = rows.values[:, step * LANES : (step + 1) * LANES], step // each
+        x = rows.values[:, step * LANES : (step + 1) * LANES]
+        group = step // each
         sums = _step(x, weights.codes, step).astype(jnp.float32)
         if zeros is not None:
             sums -= x.astype(jnp.float32).sum(1, keepdims=True) * zeros[group : group + 1]

@@ -24,7 +24,9 @@ def _einsum(spec: str, left: Array, right: Array) -> Array:
 
 def at_once(rows: Rows, weights: Weights) -> Array:
     """Multiply by one matrix, which this may expand whole."""
-    x, codes, scales = rows.values, weights.codes, weights.scales
+    x = rows.values
+    codes = weights.codes
+    scales = weights.scales
     if not weights.needs_expanding:
         sums = _einsum("mi,oi->mo", x, codes)
         sums = sums if rows.scales is None else sums * rows.scales
@@ -69,9 +71,11 @@ def grouped_product(rows: Rows, weights: Weights, sizes: Array) -> Array:
 
     def multiply(padded: Rows, tiles: Tiles) -> Array:
         def step(tile: Array, out: Array) -> Array:
-            own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, tile * height, height), padded)
+            of_tile = jax.tree.map(
+                lambda x: lax.dynamic_slice_in_dim(x, tile * height, height), padded
+            )
             expert = jax.tree.map(lambda x: x[tiles.experts[tile]], weights)
-            return lax.dynamic_update_slice_in_dim(out, at_once(own, expert), tile * height, 0)
+            return lax.dynamic_update_slice_in_dim(out, at_once(of_tile, expert), tile * height, 0)
 
         empty = jnp.zeros((len(padded.values), weights.outputs), jnp.float32)
         return lax.fori_loop(0, tiles.used, step, empty)

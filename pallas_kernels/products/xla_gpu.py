@@ -40,8 +40,8 @@ def grouped_product(rows: Rows, weights: Weights, sizes: Array, most: int) -> Ar
     experts = owners(ends, count)
     owned = jnp.arange(count) < ends[-1]
     if count <= FEW_ROWS_AN_EXPERT * len(sizes):  # XLA fuses the gather into the reduction.
-        own = jax.tree.map(lambda x: x.at[experts].get(mode="promise_in_bounds"), weights)
-        return jnp.where(owned[:, None], _terms(rows.expand()[:, None], own).sum(-1), 0)
+        chosen = jax.tree.map(lambda x: x.at[experts].get(mode="promise_in_bounds"), weights)
+        return jnp.where(owned[:, None], _terms(rows.expand()[:, None], chosen).sum(-1), 0)
 
     def multiply(padded: Rows, part: slice, piece: Weights) -> Array:
         return jax.vmap(_at_once)(jax.tree.map(lambda x: x[part], padded), piece)

@@ -19,7 +19,7 @@ from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.engine import costs
-from jspec.engine.draft_sizer import Pacer
+from jspec.engine.draft_sizer import DraftSizer
 from jspec.loading import device, kernel_choice, limits
 from jspec.ops.attention import pages_for
 from jspec.ops.buffers import size_in_bytes
@@ -36,7 +36,7 @@ CONTEXT = 2048  # tokens in each row
 LAYERS = 4  # that are compiled. Their pool has as many bytes as that of the whole model.
 JAX_SHARE = 0.75  # of a card's memory, which JAX takes by default
 WEIGHTS_SHARE = 0.75  # of that. A model that would take more is cut to fewer layers.
-FREE_TOKENS = 128.0  # in the place of the figure that a load measures
+MEMORY_BOUND_TOKENS = 128.0  # in the place of the figure that a load measures
 
 
 class Case(NamedTuple):
@@ -116,7 +116,7 @@ def _plan(chip: chips.Chip, case: Case, kernels: str, whole: Models, sizes: limi
         plans = choose_plans(None, "auto", kernel_choice.choose_kernels(kernels)[0])
     if case.program == "plain":
         return plans[0]
-    with mock.patch.object(costs, "_free_tokens", lambda _: FREE_TOKENS):
-        pacer = Pacer(plans, costs.Costs.of(whole), sizes.draft_shapes)
-    usual = pacer.usual(case.batch, CONTEXT)
-    return usual if usual.shape.nodes else pacer.plans_for(case.batch)[1]
+    with mock.patch.object(costs, "_memory_bound_tokens", lambda _: MEMORY_BOUND_TOKENS):
+        sizer = DraftSizer(plans, costs.Costs.of(whole), sizes.draft_shapes)
+    usual = sizer.usual(case.batch, CONTEXT)
+    return usual if usual.shape.nodes else sizer.plans_for(case.batch)[1]

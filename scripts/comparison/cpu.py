@@ -29,7 +29,8 @@ from jspec.families.checkpoint import Checkpoint
 # Each has jspec's mode. Whether F16 or BF16 is faster depends on the processor.
 GGUF_KINDS = {"F16": "greedy", "BF16": "greedy", "Q8_0": "int8"}
 FORMATS = {"FP8": "fp8 dynamic", "4-bit": "w4a16 in groups of 64"}
-PREFILL_TOKENS, TURNS = 512, 5
+PREFILL_TOKENS = 512
+TURNS = 5
 
 
 def _both(llm: LLM, name: str) -> Json:
@@ -46,7 +47,8 @@ def large_model(inputs: Inputs) -> Json:
             drafter = ["--spec-draft-model", peers.gguf_file(SMALL_MODEL, "Q8_0")]
             settings = {"": [], ", drafts": [*drafter, *peers.LLAMA_DRAFTING]}
             for (kind, own), suffix in product(GGUF_KINDS.items(), settings):
-                model, name = peers.gguf_file(LARGE_MODEL, kind), f"llama.cpp {kind}{suffix}"
+                model = peers.gguf_file(LARGE_MODEL, kind)
+                name = f"llama.cpp {kind}{suffix}"
                 server = peers.llama_cpp(program, model, TOKENS, *settings[suffix])
                 modes[name] = stack.enter_context(server)
                 pairs.append((own, name))
@@ -72,8 +74,10 @@ def bandwidth(inputs: Inputs) -> Json:
     """Plain decoding takes turns with a sum over 1 GB. The share is the median of their ratios."""
     report = {}
     for name in (SMALL_MODEL, LARGE_MODEL):
-        llm, turns = load(name, drafter=None), []
-        size, prompt = engine_of(llm).models.verifier.step_bytes, inputs.prompts(llm)[0]
+        llm = load(name, drafter=None)
+        turns = []
+        size = engine_of(llm).models.verifier.step_bytes
+        prompt = inputs.prompts(llm)[0]
         llm.warmup()
         for _ in range(TURNS):
             (result,) = llm.generate(prompt, replace(GREEDY, max_tokens=round(6e10 / size)))
@@ -87,8 +91,10 @@ def bandwidth(inputs: Inputs) -> Json:
 def prefill(inputs: Inputs) -> Json:
     """The time to the first token after a prompt of 512, with the default drafter."""
     first = replace(GREEDY, max_tokens=1)
-    llm, int8 = load(SMALL_MODEL), load(SMALL_MODEL, quantization="int8")
-    modes, pairs = {"greedy": ours(llm, first), "int8": ours(int8, first)}, []
+    llm = load(SMALL_MODEL)
+    int8 = load(SMALL_MODEL, quantization="int8")
+    modes = {"greedy": ours(llm, first), "int8": ours(int8, first)}
+    pairs = []
     text = [token for ids in inputs.prompts(llm, "gsm8k") for token in ids]
     prompts = [text[i * PREFILL_TOKENS : (i + 1) * PREFILL_TOKENS] for i in range(2 * TURNS)]
     with ExitStack() as stack:
@@ -105,7 +111,8 @@ def same_ids(inputs: Inputs) -> Json:
     report = {}
     for option in (None, "int8"):
         llm = LLM(SMALL_MODEL, quantization=option, max_model_len=1024)
-        prompts, plain = inputs.prompts(llm), llm_over(engine_of(llm).without_drafter())
+        prompts = inputs.prompts(llm)
+        plain = llm_over(engine_of(llm).without_drafter())
         expected = [plain.generate(prompt, GREEDY)[0] for prompt in prompts]
         ways = {
             "batched": llm.generate(prompts, GREEDY),

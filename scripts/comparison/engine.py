@@ -28,7 +28,8 @@ from jspec.loading.kernel_choice import choose_kernels
 from jspec.loading.plans import choose_plans
 from jspec.tools.bench import in_turns
 
-DOCUMENT_TOKENS, TURNS = 1500, 5
+DOCUMENT_TOKENS = 1500
+TURNS = 5
 SERVER_FLAGS = ["--port", "0", "--max-num-seqs", "16", "--max-model-len", "1024"]
 
 
@@ -63,8 +64,10 @@ def _compilations() -> Iterator[list[str]]:
 
 def reuse(inputs: Inputs) -> Json:
     """With default settings. Each run has a document of its own, so it starts with no prefix."""
-    llm, rng = LLM(SMALL_MODEL), np.random.default_rng(0)
-    tokenizer, short = llm.tokenizer, SamplingParams(max_tokens=16, ignore_eos=True, seed=0)
+    llm = LLM(SMALL_MODEL)
+    rng = np.random.default_rng(0)
+    tokenizer = llm.tokenizer
+    short = SamplingParams(max_tokens=16, ignore_eos=True, seed=0)
     text = tokenizer.encode(" ".join(inputs.texts("gsm8k")))
     starts = iter(range(0, len(text) - DOCUMENT_TOKENS, 100))
 
@@ -73,8 +76,10 @@ def reuse(inputs: Inputs) -> Json:
         return [{"role": "user", "content": f"{document}\n\nWhat is this text about?"}]
 
     def answer(chat: list[dict[str, str]]) -> tuple[float, str]:
-        started, stream = time.perf_counter(), llm.stream(chat, short)
-        first, seconds = next(stream), time.perf_counter() - started
+        started = time.perf_counter()
+        stream = llm.stream(chat, short)
+        first = next(stream)
+        seconds = time.perf_counter() - started
         return seconds, first.text + "".join(chunk.text for chunk in stream)
 
     def with_limit(max_tokens: int | None, _: int) -> float:
@@ -130,10 +135,8 @@ def warm_up(_: Inputs) -> Json:
 def depth(_: Inputs) -> Json:
     """Trace and compile XLA's usual round for SmolLM2-135M's widths, with no cache of programs."""
     sampling, kernels = choose_kernels("xla")
-    plan, kept = (
-        choose_plans(None, "auto", sampling)[-2],
-        jax.config.values["jax_enable_compilation_cache"],
-    )
+    plan = choose_plans(None, "auto", sampling)[-2]
+    kept = jax.config.values["jax_enable_compilation_cache"]
 
     def seconds(layers: int, _: int) -> float:
         models = build(Deployment(SMOLLM2_135M), kernels, layers=layers)
@@ -156,10 +159,8 @@ def server_start(inputs: Inputs) -> Json:
     def seconds(checkout: object) -> float:
         command = [sys.executable, "-m", "jspec", "serve", *SERVER_FLAGS]
         with TemporaryDirectory() as cache:
-            variables, started = (
-                os.environ | {"JAX_COMPILATION_CACHE_DIR": cache},
-                time.perf_counter(),
-            )
+            variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+            started = time.perf_counter()
             options: Any = {"cwd": checkout, "env": variables, "text": True}
             with subprocess.Popen(command, stderr=subprocess.PIPE, **options) as server:
                 ready = any("Serving on" in line for line in server.stderr or ())

@@ -37,10 +37,8 @@ LLAMA_DRAFTING = ["--spec-type", "draft-simple", "--spec-draft-n-max", 7, "--spe
 
 
 def transformers_modes(llm: LLM, max_tokens: int, batch: int = 1) -> dict[str, Mode]:
-    device, end = (
-        "cuda" if torch.cuda.is_available() else "cpu",
-        min(engine_of(llm).setup.reader.end_token_ids),
-    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    end = min(engine_of(llm).setup.reader.end_token_ids)
     folder = engine_of(llm).setup.checkpoint.source.folder
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(
         device
@@ -114,7 +112,8 @@ def gguf_file(name: str, kind: str) -> Path:
 def _write_gguf(checkpoint: Checkpoint, kind: str, path: Path) -> None:
     import gguf
 
-    source, config = checkpoint.source, checkpoint.config
+    source = checkpoint.source
+    config = checkpoint.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_layers)
     writer.add_context_length(config.max_positions)
@@ -131,7 +130,8 @@ def _write_gguf(checkpoint: Checkpoint, kind: str, path: Path) -> None:
     writer.add_token_merges([x if isinstance(x, str) else " ".join(x) for x in bpe["merges"]])
     writer.add_eos_token_id(min(checkpoint.end_token_ids))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_layers)
-    tensors, stored = Tensors.of(source), gguf.GGMLQuantizationType[kind]
+    tensors = Tensors.of(source)
+    stored = gguf.GGMLQuantizationType[kind]
     for name in tensors:
         array = tensors.read(name, *tensors.shape(name)).astype(np.float32)
         if ".q_proj." in name or ".k_proj." in name:  # It rotates neighbouring channels.

@@ -46,7 +46,8 @@ def _by_category(items: list[Any], categories: list[str]) -> dict[str, list[Any]
 
 
 def headline(inputs: Inputs) -> Json:
-    llm, int8 = load(SMALL_MODEL), load(SMALL_MODEL, quantization="int8")
+    llm = load(SMALL_MODEL)
+    int8 = load(SMALL_MODEL, quantization="int8")
     plain = llm_over(engine_of(llm).without_drafter())
     modes = {
         "greedy": ours(llm, GREEDY),
@@ -56,15 +57,14 @@ def headline(inputs: Inputs) -> Json:
         "int8": ours(int8, GREEDY),
         "int8 plain": ours(llm_over(engine_of(int8).without_drafter()), GREEDY),
     }
-    pairs, program = (
-        [(x, f"{x} plain") for x in ("greedy", "sampled", "int8")],
-        inputs.llama_program,
-    )
+    pairs = [(x, f"{x} plain") for x in ("greedy", "sampled", "int8")]
+    program = inputs.llama_program
     with ExitStack() as stack:
         if program:
             settings: dict[str, list[object]] = {"": [], ", n-grams": peers.LLAMA_NGRAMS}
             for (kind, own), suffix in product(cpu.GGUF_KINDS.items(), settings):
-                model, name = peers.gguf_file(SMALL_MODEL, kind), f"llama.cpp {kind}{suffix}"
+                model = peers.gguf_file(SMALL_MODEL, kind)
+                name = f"llama.cpp {kind}{suffix}"
                 server = peers.llama_cpp(program, model, TOKENS, *settings[suffix])
                 modes[name] = stack.enter_context(server)
                 pairs.append((own, name))
@@ -145,7 +145,8 @@ def batches(inputs: Inputs) -> Json:
 
 def contexts(inputs: Inputs) -> Json:
     """A question follows as much of the other questions' text as brings the prompt to length."""
-    llm, report = load(SMALL_MODEL, max_model_len=4352), {}
+    llm = load(SMALL_MODEL, max_model_len=4352)
+    report = {}
     modes = with_and_without(llm, replace(GREEDY, ignore_eos=True))
     filler = [token for ids in inputs.prompts(llm, "gsm8k") for token in ids]
     for length in (256, 2560, 4096):
@@ -194,7 +195,8 @@ def start_up(_: Inputs) -> Json:
         with TemporaryDirectory() as caches:
             for state, name in product(("empty cache", "filled cache"), ("auto", "xla")):
                 variables = os.environ | {"XDG_CACHE_HOME": f"{caches}/{name}", "HF_HOME": HF_HOME}
-                own, started = [*command, "--kernels", name], time.perf_counter()
+                own = [*command, "--kernels", name]
+                started = time.perf_counter()
                 with subprocess.Popen(own, stdout=subprocess.PIPE, env=variables) as child:
                     assert child.stdout and child.stdout.read(1)
                     seconds = time.perf_counter() - started

@@ -28,7 +28,8 @@ def _schema(fields: dict[str, Any]) -> Json:
 
 def structured(inputs: Inputs) -> Json:
     """A mode without the grammar writes as many tokens as it likes, so only its step compares."""
-    llm, schemas = load(SMALL_MODEL), {}
+    llm = load(SMALL_MODEL)
+    schemas = {}
     plain = llm_over(engine_of(llm).without_drafter())
     for task in tomllib.loads(TASKS.read_text(encoding="utf-8"))["tasks"]:
         for text in task["texts"]:

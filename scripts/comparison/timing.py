@@ -68,7 +68,8 @@ def all_stats(run: Sequence[Answers]) -> Stats:
 
 
 def compared(fast: Sequence[Answers], slow: Sequence[Answers]) -> Json:
-    pairs, stats = list(zip(fast, slow, strict=True)), all_stats(fast)
+    pairs = list(zip(fast, slow, strict=True))
+    stats = all_stats(fast)
     texts = [pair for a, b in pairs for pair in zip(a.token_ids, b.token_ids, strict=True)]
     return {
         "num_prompts": len(texts),

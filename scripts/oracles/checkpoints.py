@@ -9,8 +9,14 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-HIDDEN, INNER, LAYERS, HEADS, KV_HEADS, HEAD_DIM = 32, 48, 3, 4, 2, 8
-VOCAB, END = 300, 257  # 256 bytes, 2 special tokens, and padding that has no token
+HIDDEN = 32
+INNER = 48
+LAYERS = 3
+HEADS = 4
+KV_HEADS = 2
+HEAD_DIM = 8
+VOCAB = 300  # 256 bytes, 2 special tokens, and padding that has no token
+END = 257
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role[0] }}{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>a{% endif %}"

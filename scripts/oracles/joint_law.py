@@ -28,7 +28,8 @@ PARAMS = SamplingParams(
     max_tokens=5,
 )
 ROWS = 20_000
-PASSES, FAILS = 1e-3, 1e-6
+PASSES = 1e-3
+FAILS = 1e-6
 
 
 class JointLaw:

@@ -10,10 +10,17 @@ Output = tuple[int, ...]
 Law = dict[Output, float]
 
 
-def transformers_model(name: str | Path, dtype: str = "float32") -> Any:
-    from transformers import AutoModelForCausalLM
+def model_class(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).requires_grad_(False)
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
+def transformers_model(name: str | Path, dtype: str = "float32") -> Any:
+    from transformers import AutoConfig
+
+    auto = model_class(AutoConfig.from_pretrained(name))
+    return auto.from_pretrained(name, dtype=dtype).requires_grad_(False)
 
 
 def processors(prompt: list[int], params: SamplingParams, end_tokens: Sequence[int] = ()) -> Any:

@@ -25,8 +25,10 @@ def sample_outputs(
     llm: LLM, prompt: list[int], params: SamplingParams, rows: int, batches: int = 1, spare: int = 0
 ) -> tuple[Counter[Output], int]:
     """Run one prompt under many seeds. Return counts of the outputs, and of accepted drafts."""
-    request, models = engine_of(llm).requests.build(prompt, params), engine_of(llm).models
-    capacity, shared = request.limit + spare, (len(prompt) - 2) // PAGE_SIZE
+    request = engine_of(llm).requests.build(prompt, params)
+    models = engine_of(llm).models
+    capacity = request.limit + spare
+    shared = (len(prompt) - 2) // PAGE_SIZE
     shared *= models.verifier.config.paged  # Its states are not in the pages.
 
     @jax.jit  # A new function each time, so that it sees any fault that a test has injected.

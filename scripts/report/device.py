@@ -15,11 +15,11 @@ def describe(tiny: bool, kernels: str = "auto") -> Json:
     if device.platform == "cpu" and not tiny:
         raise RuntimeError("JAX finds no accelerator here. To rehearse on the CPU, pass --tiny.")
     for group in verdicts.GROUPS:
-        native = backends.native_implementation(group)
-        if "xla" not in (kernels, native) and not verdicts.file_of(native, group).exists():
+        pallas = backends.device_implementation(group)
+        if "xla" not in (kernels, pallas) and not verdicts.file_of(pallas, group).exists():
             # Should the check end this process, later steps find this verdict, and take XLA.
-            verdicts.store(native, "the check crashed, or was stopped", group)
-            verdicts.check_again(native, group)
+            verdicts.store(pallas, "the check crashed, or was stopped", group)
+            verdicts.check_again(pallas, group)
     sampling, model = choose_kernels(kernels)
     return {"device": device.device_kind, "kernels": sampling, "model_kernels": asdict(model)}
 

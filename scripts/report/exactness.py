@@ -46,9 +46,13 @@ def _greedy(model: Path, dtype: str, draft: str, kernels: str) -> Json:
     rng = np.random.default_rng(0)
     prompts = [rng.integers(256, size=size).tolist() for size in (1, 2, 65, 330)]
     params = SamplingParams(temperature=0, max_tokens=60, logprobs=0, ignore_eos=True)
-    reference, different, errors, accepted = transformers_model(model), 0, [], 0
+    reference = transformers_model(model)
+    different = 0
+    errors = []
+    accepted = 0
     for prompt, result in zip(prompts, llm.generate(prompts, params), strict=True):
-        ids, records = result.token_ids, result.logprobs or []
+        ids = result.token_ids
+        records = result.logprobs or []
         if len(ids) != params.max_tokens:
             return {"error": f"A request ended after {len(ids)} tokens: {result.error}"}
         scores = reference(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]

@@ -16,13 +16,15 @@ from pallas_kernels import backends, top_k_top_p_sampling_from_logits, verdicts
 from report import device
 from report.runner import Json, Results, attempt
 
-TOP_K, TOP_P = 40, 0.95
-CALLS, TURNS = 20, 5
+TOP_K = 40
+TOP_P = 0.95
+CALLS = 20
+TURNS = 5
 
 
 def measure(rows: int, vocab: int, tiny: bool) -> Results:
     yield from _group("sampling", partial(check_ops, rows=rows, vocab=vocab), tiny)
-    yield {"sampling_seconds": _samplers(backends.native_implementation(), rows, vocab)}
+    yield {"sampling_seconds": _samplers(backends.device_implementation(), rows, vocab)}
 
 
 def measure_model_ops(group: str, tiny: bool) -> Results:
@@ -31,12 +33,12 @@ def measure_model_ops(group: str, tiny: bool) -> Results:
 
 def _group(group: str, checks: Callable[[str, bool], Iterator[Check]], tiny: bool) -> Results:
     yield device.describe(tiny)
-    native = backends.native_implementation(group)
-    if native != "xla":
-        problem = verdicts.problem(native, group)
+    pallas = backends.device_implementation(group)
+    if pallas != "xla":
+        problem = verdicts.problem(pallas, group)
         yield {"self_check": {"error": problem} if problem else "passed"}
     interpret = jax.default_backend() == "cpu"
-    name = "gpu" if interpret else native
+    name = "gpu" if interpret else pallas
     yield {"checked_kernels": name, "interpreted": interpret}
     for check in checks(name, interpret):
         times = {"seconds": check.seconds, "xla_seconds": check.reference_seconds}
@@ -51,7 +53,7 @@ def with_torch_topk(logits: torch.Tensor) -> torch.Tensor:
     return ids.gather(1, (kept / torch.empty_like(kept).exponential_()).argmax(-1, keepdim=True))
 
 
-def _samplers(native: str, rows: int, vocab: int) -> Json:
+def _samplers(pallas: str, rows: int, vocab: int) -> Json:
     """Return the time of a call, when `CALLS` of them are queued before each wait."""
     on_host = make_logits("peaked", rows, vocab)
     key, logits, *filters = jax.device_put((jax.random.key(0), on_host, TOP_K, TOP_P))
@@ -60,7 +62,7 @@ def _samplers(native: str, rows: int, vocab: int) -> Json:
         f"pallas_kernels, {name}": partial(
             on(backends.Backend(name), top_k_top_p_sampling_from_logits), key, logits, *filters
         )
-        for name in (native, "xla")
+        for name in (pallas, "xla")
     }
     calls["lax.top_k"] = partial(with_lax_top_k, key, logits, TOP_K, filters[1])
     calls[f"torch.topk on {tensor.device.type}"] = partial(with_torch_topk, tensor)

@@ -24,9 +24,12 @@ def parts(
     tiny: bool, kernels: str = "auto", own: str | None = None, options: Json | None = None
 ) -> dict[str, list[Step]]:
     """`own` is the user's model, and `options` are `LLM`'s for it."""
-    llama, qwen, hybrid = LLAMA_3_1_8B, QWEN3_30B_A3B, QWEN3_5_9B
+    llama = LLAMA_3_1_8B
+    qwen = QWEN3_30B_A3B
+    hybrid = QWEN3_5_9B
     if tiny:
-        llama, qwen = llama | TINY_SIZES, qwen | TINY_SIZES | TINY_EXPERTS
+        llama = llama | TINY_SIZES
+        qwen = qwen | TINY_SIZES | TINY_EXPERTS
         hybrid = hybrid | TINY_SIZES | TINY_HYBRID
 
     def sizes(rehearsed_rows: int) -> list[tuple[str, Json]]:

@@ -62,7 +62,8 @@ def _time(model: Any, prompts: torch.Tensor, **options: Any) -> Json:
         )
         return times
 
-    first, second = generate(), generate()
+    first = generate()
+    second = generate()
     return {
         "step_seconds": statistics.median(b - a for a, b in pairwise(second[1:])),
         "prefill_tokens_per_second": rows * length / (second[1] - second[0]),

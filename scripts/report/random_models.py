@@ -74,7 +74,8 @@ def random_models(
 
 def random_state(models: Models, rows: int, capacity: int, length: int) -> State:
     """Return greedy requests that hold `length` tokens, and have no end token."""
-    vocab, abstract = models.verifier.config.vocab_size, abstract_state(models, rows, capacity)
+    vocab = models.verifier.config.vocab_size
+    abstract = abstract_state(models, rows, capacity)
 
     def new(part: Any) -> Any:
         if not isinstance(part, KVCache):

@@ -18,7 +18,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
-OK, FAILED, UNFINISHED = "ok", "failed", "unfinished"
+OK = "ok"
+FAILED = "failed"
+UNFINISHED = "unfinished"
 STEP_SHARE = 0.6  # of a part's time, so that a step that hangs leaves some to the others
 LEAST_SECONDS = 20  # With less time left, no step starts.
 EXIT_SECONDS = 10  # for a finished step to clean up
@@ -47,7 +49,8 @@ def attempt(measure: Callable[[], Any]) -> Any:
 
 def run_part(path: Path, steps: Sequence[Step], seconds: float, tiny: bool) -> list[str]:
     """Run the steps that `path` does not hold as passed, new ones first. Return every status."""
-    deadline, report = time.monotonic() + seconds, _read(path, tiny)
+    deadline = time.monotonic() + seconds
+    report = _read(path, tiny)
     records = report["steps"]
     for step in steps:
         records.setdefault(step.name, {"status": UNFINISHED})

@@ -28,9 +28,11 @@ from report.random_models import abstract_state, random_models, random_state
 from report.runner import Json, Results, attempt
 
 TURNS = 3  # timed calls for each round
-ROUNDS, CALL_SECONDS = 8, 2.0  # A call has this many rounds, or fewer if they would take longer.
+ROUNDS = 8  # in a call, or fewer if they would take longer than this:
+CALL_SECONDS = 2.0
 ROOM = 128  # A row starts this far from the end of its cache.
-PLAIN, PREFILL = "plain", "prefill"
+PLAIN = "plain"
+PREFILL = "prefill"
 CHUNK = ACCELERATOR_CHUNKS[1]
 
 
@@ -48,10 +50,8 @@ def measure(
     yield {"memory_bytes_per_second": bandwidth}
     models = random_models(config, fp8, Kernels(**setup["model_kernels"]), head)
     abstract = abstract_state(models, rows, context)
-    weights, cache = (
-        size_in_bytes(models.verifier),
-        size_in_bytes([x for x in abstract.cache if x.paged]),
-    )
+    weights = size_in_bytes(models.verifier)
+    cache = size_in_bytes([x for x in abstract.cache if x.paged])
     yield {
         "weight_bytes": weights,
         "cache_bytes": cache,
@@ -73,7 +73,8 @@ def measure(
     bench = _Bench(models, rows, context)
     read = step_bytes(models, rows) + cache * (context - ROOM) / context
     read += size_in_bytes([x for x in abstract.cache if not x.paged])
-    counts, times = {}, defaultdict(list)
+    counts = {}
+    times = defaultdict(list)
     for name in (x for x in plans if x in calls):  # A first call may find too little memory.
         if isinstance(first := attempt(partial(bench.rounds, calls[name], 1)), dict):
             results[name] |= first
@@ -117,7 +118,8 @@ def _compile(
     models: Models, state: State, plans: dict[str, Plan]
 ) -> tuple[dict[str, Any], dict[str, Json]]:
     """Compile in parallel, to save the chip's time. Return the programs, and a report on each."""
-    (model, weights), rows = programs.ModelDef.of(models), len(state.length)
+    model, weights = programs.ModelDef.of(models)
+    rows = len(state.length)
     inputs = (_batch(state, np.arange(rows)), np.ones(1, np.int32))
     lowerings = {
         name: partial(programs.rounds.lower, model, weights, state, *inputs, plan)
@@ -151,14 +153,16 @@ class _Bench:
     """Times compiled programs on one state, which each of them updates in place."""
 
     def __init__(self, models: Models, rows: int, context: int):
-        self._leaves, self._rows = programs.ModelDef.of(models)[1], rows
+        self._leaves = programs.ModelDef.of(models)[1]
+        self._rows = rows
         self._length = context - ROOM
         self._new_state = partial(random_state, models, rows, context, self._length)
         self._state: State | None = None
 
     def _take(self, length: int) -> State:
         """A call consumes the state, so after one that failed there is a new one."""
-        state, self._state = self._state or self._new_state(), None
+        state = self._state or self._new_state()
+        self._state = None
         lengths = jnp.full(self._rows, length, jnp.int32)
         state = state._replace(length=lengths, backlog=state.backlog._replace(size=0 * lengths))
         return jax.block_until_ready(state)
@@ -166,7 +170,8 @@ class _Bench:
     def rounds(self, call: Any, count: int) -> float:
         """Return the time of one round, from a call that loops on the device as the engine's do."""
         state = self._take(self._length)
-        batch, started = _batch(state, np.arange(self._rows)), time.perf_counter()
+        batch = _batch(state, np.arange(self._rows))
+        started = time.perf_counter()
         state, (progress, done) = call(self._leaves, state, batch, np.full(1, count, np.int32))
         ran = int(done[0])
         seconds = time.perf_counter() - started

@@ -47,7 +47,8 @@ def read_grid(
     types: tuple[str, ...],
 ) -> np.ndarray:
     """Read a value for each block of a matrix, and return them as `[outputs, groups]`."""
-    grid, shape = (ceil_div(outputs, block[0]), ceil_div(inputs, block[1])), tensors.shape(name)
+    grid = (ceil_div(outputs, block[0]), ceil_div(inputs, block[1]))
+    shape = tensors.shape(name)
     flat = grid[1] == 1 and len(shape) < 2 and math.prod(shape) == grid[0]
     values = tensors.read(name, *(shape if flat else grid), types=types).reshape(grid)
     return np.repeat(values, block[0], axis=0)[:outputs]
@@ -93,9 +94,11 @@ def from_unsigned(
     codes = codes if order is None else codes[:, order]
     if bits == 4:
         codes = np.pad(codes, ((0, 0), (0, 1))) if inputs % 2 else codes
-        codes, offsets = codes[:, 0::2] | codes[:, 1::2] << 4, zeros.astype(np.int8)
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+        offsets = zeros.astype(np.int8)
     else:  # Flipping the top bit subtracts 128.
-        codes, offsets = (codes ^ 128).view(np.int8), (zeros ^ 128).view(np.int8)
+        codes = (codes ^ 128).view(np.int8)
+        offsets = (zeros ^ 128).view(np.int8)
     return quantized(codes, scales, offsets, order, inputs, group_size, dtype)
 
 

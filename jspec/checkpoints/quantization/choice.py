@@ -80,9 +80,11 @@ def _scheme(written: Mapping[str, Any], spellings: Spellings) -> Scheme:
             f"It names no quant_method, as with MLX. jspec reads {', '.join(METHODS)}."
         )
     if method.startswith("modelopt"):
-        own = check_object("quantization", written.get("quantization", written))
+        section = check_object("quantization", written.get("quantization", written))
         # With no algorithm, only the cache is quantized, and no matrix has a scale.
-        algorithm = str(own.get("quant_algo") or (None if own.get("config_groups") else "FP8"))
+        algorithm = str(
+            section.get("quant_algo") or (None if section.get("config_groups") else "FP8")
+        )
         check_choice("ModelOpt's quant_algo", algorithm.upper(), MODELOPT_ALGORITHMS)
         return Fp8({})
     check_choice("quant_method", method, METHODS)

@@ -117,14 +117,16 @@ def _targets(targets: object) -> list[str]:
 def _read(
     tensors: Tensors, name: str, shape: tuple[int, int], group: Group, dtype: jnp.dtype
 ) -> Quantized:
-    (outputs, inputs), bits = shape, group.bits
+    outputs, inputs = shape
+    bits = group.bits
     block = (group.block[0] or outputs, group.block[1] or inputs)
     scales = arrays.read_scales(tensors, f"{name}.weight_scale", outputs, inputs, block)
     shuffled = f"{name}.weight_g_idx" in tensors
     order = (
         arrays.read_order(tensors, f"{name}.weight_g_idx", inputs, block[1]) if shuffled else None
     )
-    packed, zero_point = f"{name}.weight_packed" in tensors, f"{name}.weight_zero_point"
+    packed = f"{name}.weight_packed" in tensors
+    zero_point = f"{name}.weight_zero_point"
     middle = 2 ** (bits - 1)  # Packed values are offset by this, not in two's complement.
 
     zeros = np.zeros(scales.shape, np.int16)

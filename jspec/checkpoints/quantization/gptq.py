@@ -42,12 +42,12 @@ class _Transposed(Scheme):
         return self._usual
 
     def _codes(
-        self, tensors: Tensors, name: str, own: Packing, *shape: int
+        self, tensors: Tensors, name: str, packing: Packing, *shape: int
     ) -> UInt8[np.ndarray, "I O"]:
         raise NotImplementedError
 
     def _zeros(
-        self, tensors: Tensors, name: str, own: Packing, *shape: int
+        self, tensors: Tensors, name: str, packing: Packing, *shape: int
     ) -> UInt8[np.ndarray, "G O"]:
         raise NotImplementedError
 
@@ -56,17 +56,17 @@ class _Transposed(Scheme):
     ) -> Weight:
         if f"{name}.scales" not in tensors:
             return super().read(tensors, name, outputs, inputs, dtype)
-        own = self._packing_of(tensors, f"{name}.scales")
-        size = own.group_size or inputs
+        packing = self._packing_of(tensors, f"{name}.scales")
+        size = packing.group_size or inputs
         groups = arrays.ceil_div(inputs, size)
         order = f"{name}.g_idx"
-        ordered = order in tensors or (own.shuffled and size < inputs)
+        ordered = order in tensors or (packing.shuffled and size < inputs)
         return arrays.from_unsigned(
-            self._codes(tensors, f"{name}.qweight", own, inputs, outputs).T,
+            self._codes(tensors, f"{name}.qweight", packing, inputs, outputs).T,
             tensors.read(f"{name}.scales", groups, outputs).T.astype(np.float32),
-            self._zeros(tensors, f"{name}.qzeros", own, groups, outputs).T,
+            self._zeros(tensors, f"{name}.qzeros", packing, groups, outputs).T,
             arrays.read_order(tensors, order, inputs, size) if ordered else None,
-            own.bits,
+            packing.bits,
             size,
             dtype,
         )
@@ -89,31 +89,31 @@ class Gptq(_Transposed):
         for pattern, changes in check_object("dynamic", config.get("dynamic")).items():
             if not pattern.startswith("-:"):
                 with located(f"dynamic: {pattern}"):
-                    own = _packing({**config, **check_object("It", changes)}, "GPTQ", (4, 8))
+                    packing = _packing({**config, **check_object("It", changes)}, "GPTQ", (4, 8))
                     self._dynamic.append(
-                        (check_pattern("Its key", pattern.removeprefix("+:")), own)
+                        (check_pattern("Its key", pattern.removeprefix("+:")), packing)
                     )
 
     def _packing_of(self, tensors: Tensors, name: str) -> Packing:
         names = names_in_config(tensors, name, self._spellings)
-        found = (own for pattern, own in self._dynamic if any(map(pattern.match, names)))
+        found = (packing for pattern, packing in self._dynamic if any(map(pattern.match, names)))
         return next(found, self._usual)
 
     def _codes(
-        self, tensors: Tensors, name: str, own: Packing, *shape: int
+        self, tensors: Tensors, name: str, packing: Packing, *shape: int
     ) -> UInt8[np.ndarray, "I O"]:
-        return arrays.read_packed(tensors, name, shape, own.bits, axis=0)
+        return arrays.read_packed(tensors, name, shape, packing.bits, axis=0)
 
     def _zeros(
-        self, tensors: Tensors, name: str, own: Packing, *shape: int
+        self, tensors: Tensors, name: str, packing: Packing, *shape: int
     ) -> UInt8[np.ndarray, "G O"]:
         if (
-            own.symmetric
+            packing.symmetric
         ):  # Quantizers store it with and without the offset, so vLLM ignores it too.
             tensors.discard(name)
-            return np.full(shape, 2 ** (own.bits - 1), np.uint8)
-        stored = arrays.read_packed(tensors, name, shape, own.bits, axis=1)
-        return (stored + self._zero_offset) & (2**own.bits - 1)
+            return np.full(shape, 2 ** (packing.bits - 1), np.uint8)
+        stored = arrays.read_packed(tensors, name, shape, packing.bits, axis=1)
+        return (stored + self._zero_offset) & (2**packing.bits - 1)
 
     def drop_unused_bias(self, tensors: Tensors, name: str, size: int) -> None:
         if (bias := f"{name}.bias") in tensors:  # AutoGPTQ saves an all-zero bias.
@@ -130,7 +130,7 @@ class Awq(_Transposed):
         check_choice("AWQ's version", str(version).lower(), ["gemm"])
 
     def _codes(
-        self, tensors: Tensors, name: str, own: Packing, *shape: int
+        self, tensors: Tensors, name: str, packing: Packing, *shape: int
     ) -> UInt8[np.ndarray, "I O"]:
         rows, outputs = shape
         whole_words = (rows, 8 * arrays.ceil_div(outputs, 8))
@@ -138,8 +138,8 @@ class Awq(_Transposed):
         return codes.reshape(rows, -1, 8)[:, :, AWQ_PLACES].reshape(rows, -1)[:, :outputs]
 
     def _zeros(
-        self, tensors: Tensors, name: str, own: Packing, *shape: int
+        self, tensors: Tensors, name: str, packing: Packing, *shape: int
     ) -> UInt8[np.ndarray, "G O"]:
-        if own.symmetric and name not in tensors:
+        if packing.symmetric and name not in tensors:
             return np.full(shape, 8, np.uint8)
-        return self._codes(tensors, name, own, *shape)
+        return self._codes(tensors, name, packing, *shape)

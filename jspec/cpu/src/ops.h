@@ -14,7 +14,7 @@ struct Op {
 
 constexpr Op OPS[] = {
     {"transform", transform}, {"product", product}, {"attention", attention}, {"move", move},
-    {"best_of", best_of},     {"settle", settle},   {"masses", masses},
+    {"best_of", best_of},     {"find_threshold", find_threshold},   {"masses", masses},
 };
 
 } // namespace jspec

@@ -100,7 +100,7 @@ inline void best_of(const Call &call, Pool &pool) {
 struct Filters {
     float sharpness, reach, use_min_p, top_k, use_top_p, top_p;
 };
-struct Settled {
+struct Thresholds {
     float best, best_id, cut, total;
 };
 struct Summary {
@@ -126,7 +126,7 @@ inline float weight_from(const float *x, Size size, float best, float sharpness,
 }
 
 // Min-p, top-k and top-p, in that order. Values that tie at a filter's edge all stay.
-inline Settled settle_row(const float *x, Size size, const Filters &filters) {
+inline Thresholds settle_row(const float *x, Size size, const Filters &filters) {
     const Shortlist list(x, size);
     const float best = list.floor_of(1), sharpness = filters.sharpness;
     if (!std::isfinite(best)) return {best, 0, -INF, NOT_A_NUMBER};
@@ -155,11 +155,11 @@ inline Settled settle_row(const float *x, Size size, const Filters &filters) {
     return {best, best_id, cut, float(kept)};
 }
 
-inline void settle(const Call &call, Pool &pool) {
+inline void find_threshold(const Call &call, Pool &pool) {
     const Size size = call.inputs[0].dim(-1), rows = call.inputs[0].size() / size;
     pool.run(rows, rows * size, [&](Size row) {
         const float *x = call.inputs[0].as<float>() + row * size;
-        call.outputs[0].as<Settled>()[row] = settle_row(x, size, call.inputs[1].as<Filters>()[row]);
+        call.outputs[0].as<Thresholds>()[row] = settle_row(x, size, call.inputs[1].as<Filters>()[row]);
     });
 }
 

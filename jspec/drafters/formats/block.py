@@ -18,7 +18,8 @@ from jspec.errors import JspecError, check_choice, check_flag, check_int, check_
 from jspec.families.common.assembly import build_layers
 from jspec.layers.config import DecoderConfig
 
-MARKOV, CONFIDENCE = "markov_head", "confidence_head.proj"
+MARKOV = "markov_head"
+CONFIDENCE = "confidence_head.proj"
 MIXERS = {"vanilla": None, "gated": "gate_proj", "rnn": "joint_proj"}
 LARGEST_BLOCK = 32
 
@@ -110,12 +111,16 @@ def _taps(
 
 
 def build_block_head(config: HeadConfig, builder: Builder) -> BlockHead:
-    layer, block = config.layer, config.block
+    layer = config.layer
+    block = config.block
     assert block is not None
-    hidden, eps, rank = layer.hidden_size, layer.norm_eps, block.markov_rank
+    hidden = layer.hidden_size
+    eps = layer.norm_eps
+    rank = block.markov_rank
     markov = confidence = None
     if rank:
-        name, gated = MIXERS[block.markov_kind], block.markov_kind == "gated"
+        name = MIXERS[block.markov_kind]
+        gated = block.markov_kind == "gated"
         outputs, inputs = (rank, hidden + rank) if gated else (3 * rank, hidden + 2 * rank)
         markov = Markov(
             block.markov_kind,

@@ -28,8 +28,11 @@ INTEGER_TYPES = ("int64", "int32")
 def build_head(config: HeadConfig, builder: Builder, verifier_norm: RMSNorm) -> Head | BlockHead:
     if config.block:
         return build_block_head(config, builder)
-    layer, taps = config.layer, len(config.taps)
-    hidden, eps, width = layer.hidden_size, layer.norm_eps, config.verifier_hidden_size
+    layer = config.layer
+    taps = len(config.taps)
+    hidden = layer.hidden_size
+    eps = layer.norm_eps
+    width = config.verifier_hidden_size
     eagle1 = config.method == "eagle1"
     fc = None
     if eagle1 or not config.reads_final_state:
@@ -65,9 +68,11 @@ def build_drafter(
     config: HeadConfig, builder: Builder, verifier: Decoder, unrotate: bool
 ) -> HeadDrafter:
     """With `unrotate`, undo QuaRot's rotation on the features and tables from the verifier."""
-    hidden, vocab = config.layer.hidden_size, config.layer.vocab_size
+    hidden = config.layer.hidden_size
+    vocab = config.layer.vocab_size
     token_ids = read_token_ids(builder.tensors, config.draft_vocab_size, vocab)
-    embedding, rows = verifier.embedding, verifier.lm_head
+    embedding = verifier.embedding
+    rows = verifier.lm_head
     if unrotate:
         embedding = rows = plain_tables(config, verifier, borrows(config, builder, "lm_head"))
     if not borrows(config, builder, "embed_tokens"):

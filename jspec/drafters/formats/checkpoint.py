@@ -46,7 +46,8 @@ class DrafterCheckpoint:
         overrides: Mapping[str, Any] | None = None,
     ):
         self.source, self._adapter = locate_with_adapter(name, "drafter")
-        self.quantization, self.overrides = quantization, dict(overrides or {})
+        self.quantization = quantization
+        self.overrides = dict(overrides or {})
         self._verifier = verifier
         where = str(self.source.config_file)
         raw = read_json(self.source.config_file)
@@ -78,7 +79,8 @@ class DrafterCheckpoint:
         if config.block and (self.source.folder / MASK_FILE).exists():
             raise JspecError(f"A head with its own {MASK_FILE} is not supported.")
         self.readings = open_readings(raw, self.layout, config, verifier.num_layers, self.overrides)
-        self.config, builder = config, Builder(tensors, "float32")
+        self.config = config
+        builder = Builder(tensors, "float32")
         self._borrowed = [module for module in BORROWABLE if borrows(config, builder, module)]
         self.assumed += [f"{x} is absent: the model's {BORROWABLE[x]}" for x in self._borrowed]
 
@@ -102,13 +104,13 @@ class DrafterCheckpoint:
             tensors = model_tensors(self.source, self._adapter, self.config)
             # It drafts from text.
             tensors.discard_under(VISUAL, MTP)
-            with (own := builder(tensors)).building("Loading the drafter"):
-                return ModelDrafter(build_decoder(self.config, own), verifier.config.vocab_size)
+            with (built := builder(tensors)).building("Loading the drafter"):
+                return ModelDrafter(build_decoder(self.config, built), verifier.config.vocab_size)
         unrotate = self.needs_unrotating(verifier.digest(), verifier.rotation is not None)
         tensors = Tensors.of(self.source)
         tensors.rename(layouts.common_name)
-        with (own := builder(tensors)).building("Loading the drafter"):
-            return build_drafter(self.config, own, verifier, unrotate)
+        with (built := builder(tensors)).building("Loading the drafter"):
+            return build_drafter(self.config, built, verifier, unrotate)
 
     def refresh_lm_head(self, head: HeadDrafter, verifier: Decoder) -> None:
         """Copy its rows again, if the head has a copy of some rows of the verifier's `lm_head`."""

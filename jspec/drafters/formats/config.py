@@ -118,8 +118,8 @@ def _layer_config(
     assumed: list[str],
 ) -> DecoderConfig:
     if layout.nested:
-        own = check_object("transformer_layer_config", written.get("transformer_layer_config"))
-        raw = {"model_type": "qwen3" if layout.block else "llama", **own}
+        nested = check_object("transformer_layer_config", written.get("transformer_layer_config"))
+        raw = {"model_type": "qwen3" if layout.block else "llama", **nested}
         check_choice("The layer's model_type", raw["model_type"], ["llama", "qwen3"])
     elif layout.block:  # Its layers are Qwen3's, whatever the verifier's are.
         raw = {**written, "model_type": "qwen3"}

@@ -53,11 +53,11 @@ def export_head(model: Checkpoint, head: DrafterCheckpoint, out: Path) -> list[s
     head = _as_measured(head, model_digest(norm))
     config = head.config
     assert isinstance(config, HeadConfig)
-    own = Builder(Tensors.of(head.source), model.dtype)
-    own.tensors.rename(layouts.common_name)
-    build_head(config, own, norm)  # This refuses a missing or misshapen tensor.
+    of_head = Builder(Tensors.of(head.source), model.dtype)
+    of_head.tensors.rename(layouts.common_name)
+    build_head(config, of_head, norm)  # This refuses a missing or misshapen tensor.
     vocab = model.config.vocab_size
-    token_ids = read_token_ids(own.tensors, config.draft_vocab_size, vocab)
+    token_ids = read_token_ids(of_head.tensors, config.draft_vocab_size, vocab)
     scoring = "lm_head" if has_own_head(model.config, of_model) else "model.embed_tokens"
     sources = {
         "embed_tokens": ("model.embed_tokens", np.arange(vocab)),
@@ -66,7 +66,7 @@ def export_head(model: Checkpoint, head: DrafterCheckpoint, out: Path) -> list[s
     added = {
         f"{name}.weight": _rows(model, *source)
         for name, source in sources.items()
-        if borrows(config, own, name)
+        if borrows(config, of_head, name)
     }
     tensors = {name: stored.read() for name, stored in list_tensors(head.source)[0].items()}
     with writing_to(out):

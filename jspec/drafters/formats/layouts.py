@@ -70,8 +70,8 @@ class HeadLayout(enum.Enum):
 
     @property
     def block(self) -> bool:
-        own = (HeadLayout.DFLASH, HeadLayout.DSPARK_SPECFORGE, HeadLayout.DEEPSPEC)
-        return self in (*own, HeadLayout.BLOCK_SPECULATORS)
+        flat = (HeadLayout.DFLASH, HeadLayout.DSPARK_SPECFORGE, HeadLayout.DEEPSPEC)
+        return self in (*flat, HeadLayout.BLOCK_SPECULATORS)
 
     @property
     def nested(self) -> bool:
@@ -106,17 +106,18 @@ def find_layout(config: Mapping[str, Any], names: Iterable[str]) -> HeadLayout:
         return HeadLayout.EAGLE3_SPECULATORS
     if config.get("speculators_model_type") in ("dflash", "dspark"):
         return HeadLayout.BLOCK_SPECULATORS
-    classes, own = str(config.get("architectures")), config.get("dflash_config")
-    if "DSparkDraftModel" in classes or (own or {}).get("projector_type") == "dspark":
+    classes = str(config.get("architectures"))
+    nested = config.get("dflash_config")
+    if "DSparkDraftModel" in classes or (nested or {}).get("projector_type") == "dspark":
         return HeadLayout.DSPARK_SPECFORGE
     if "Qwen3DSparkModel" in classes:
         return HeadLayout.DEEPSPEC
     if "Qwen3Eagle3Model" in classes:
         return HeadLayout.EAGLE3_DEEPSPEC
-    unnamed = own is not None and not config.get("architectures")
+    unnamed = nested is not None and not config.get("architectures")
     if unnamed or re.search("'(Qwen)?DFlashDraftModel'", classes):
         return HeadLayout.DFLASH
-    if own is not None or "hidden_norm.weight" in map(common_name, names):
+    if nested is not None or "hidden_norm.weight" in map(common_name, names):
         raise JspecError(f"This looks like a block head, but its class {classes:.80} is unknown.")
     if "fusion_fc" in parts:
         return HeadLayout.EAGLE1_SPECULATORS

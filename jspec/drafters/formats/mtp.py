@@ -44,9 +44,14 @@ class MtpCheckpoint(DrafterCheckpoint):
                 f"The model in {model.source.folder} has no MTP head (no tensor {MTP}fc.weight). "
                 'transformers drops it on saving. Use drafter="ngram", or give a head.'
             )
-        self._model, self.source, self.layout = model, model.source, HeadLayout.MTP
-        self.quantization, self.overrides, self.assumed = quantization, {}, []
-        self.scheme, self._borrowed = choose_scheme(model.source, quantization), []
+        self._model = model
+        self.source = model.source
+        self.layout = HeadLayout.MTP
+        self.quantization = quantization
+        self.overrides = {}
+        self.assumed = []
+        self.scheme = choose_scheme(model.source, quantization)
+        self._borrowed = []
         self.config = mtp_config(model.config)
 
     def load(self, verifier: Decoder) -> EagleDrafter:
@@ -64,20 +69,22 @@ def mtp_config(model: DecoderConfig) -> HeadConfig:
     """The head is one layer like the model's last, and always has full attention."""
     attention = replace(model.attention, window=None)
     layer = replace(model, layers=(LayerConfig(attention, model.feed_forward),))
-    final, width = (model.num_layers,), model.hidden_size
+    final = (model.num_layers,)
+    width = model.hidden_size
     return HeadConfig("mtp", layer, final, True, width, model.vocab_size, False, norm_output=True)
 
 
 def build_mtp(config: HeadConfig, builder: Builder, verifier: Decoder) -> EagleDrafter:
-    own, hidden = config.layer, config.layer.hidden_size
-    (layer,) = build_layers(own, builder, LAYERS)
+    shape = config.layer
+    hidden = config.layer.hidden_size
+    (layer,) = build_layers(shape, builder, LAYERS)
     head = MtpHead(
         (config, layer.mixer, layer.feed_forward, ()),
         verifier_norm=verifier.norm,
-        embedding_norm=stream_norm(builder, f"{MTP}pre_fc_norm_embedding", own),
-        hidden_norm=stream_norm(builder, f"{MTP}pre_fc_norm_hidden", own),
+        embedding_norm=stream_norm(builder, f"{MTP}pre_fc_norm_embedding", shape),
+        hidden_norm=stream_norm(builder, f"{MTP}pre_fc_norm_hidden", shape),
         fc=builder.linear({f"{MTP}fc": hidden}, 2 * hidden),
         input_norm=layer.norm,
-        norm=stream_norm(builder, f"{MTP}norm", own),
+        norm=stream_norm(builder, f"{MTP}norm", shape),
     )
-    return EagleDrafter(head, verifier.embedding, verifier.lm_head, np.arange(own.vocab_size))
+    return EagleDrafter(head, verifier.embedding, verifier.lm_head, np.arange(shape.vocab_size))

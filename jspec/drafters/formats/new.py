@@ -20,7 +20,8 @@ LAYOUTS = {
     "dspark": HeadLayout.BLOCK_SPECULATORS,
 }
 ROPE_THETA = 100000.0
-BLOCK_LAYERS, MARKOV_RANK = 2, 256
+BLOCK_LAYERS = 2
+MARKOV_RANK = 256
 
 
 def head_tensors(
@@ -61,8 +62,8 @@ def _layer(model: Decoder) -> dict[str, Any]:
 
 
 def eagle1_config(model: Decoder) -> dict[str, Any]:
-    own = {"rope_theta": ROPE_THETA, "bias": False, "torch_dtype": "bfloat16"}
-    return {"architectures": ["LlamaForCausalLM"], **_stamp(model), **_layer(model), **own}
+    extras = {"rope_theta": ROPE_THETA, "bias": False, "torch_dtype": "bfloat16"}
+    return {"architectures": ["LlamaForCausalLM"], **_stamp(model), **_layer(model), **extras}
 
 
 def speculators_config(
@@ -74,10 +75,11 @@ def speculators_config(
     window: int,
     num_drafts: int,
 ) -> dict[str, Any]:
-    verifier, taps = model.config, list(default_taps(model.config.num_layers))
+    verifier = model.config
+    taps = list(default_taps(model.config.num_layers))
     layer: dict[str, Any] = _layer(model)
     layer |= {"rope_parameters": {"rope_type": "default", "rope_theta": ROPE_THETA}}
-    own: dict[str, Any] = {
+    of_method: dict[str, Any] = {
         "architectures": ["Eagle3DraftModel"],
         TAPS: taps,
         "norm_before_residual": False,
@@ -88,7 +90,7 @@ def speculators_config(
     if method == "dspark":
         layer |= {"model_type": "qwen3", "num_hidden_layers": BLOCK_LAYERS, "attention_bias": True}
         layer["use_sliding_window"] = True
-        own = {
+        of_method = {
             "architectures": ["DSparkDraftModel"],
             BLOCK_TAPS: taps,
             "block_size": num_drafts,
@@ -103,7 +105,7 @@ def speculators_config(
     # The window keeps the head from attending over distances longer than it was trained on.
     layer |= {"layer_types": ["sliding_attention"] * layer["num_hidden_layers"]}
     return {
-        **own,
+        **of_method,
         "speculators_model_type": method,
         "speculators_version": "0.9.0",
         **_stamp(model),

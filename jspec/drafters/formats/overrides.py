@@ -120,10 +120,10 @@ def _open_taps(
     """
     usual = config.taps == default_taps(depth)
     if config.block:
-        settled = usual if raw.get(BLOCK_TAPS) else bool(raw.get(TARGET_LAYERS))
-        return [] if settled else tap_readings(config, depth)
+        certain = usual if raw.get(BLOCK_TAPS) else bool(raw.get(TARGET_LAYERS))
+        return [] if certain else tap_readings(config, depth)
     unknown = taps_under_unknown_keys(raw)
-    settled = usual or (layout is HeadLayout.EAGLE3_DEEPSPEC and not raw.get(TAPS))
-    if settled and names_taps(raw) and not unknown:
+    certain = usual or (layout is HeadLayout.EAGLE3_DEEPSPEC and not raw.get(TAPS))
+    if certain and names_taps(raw) and not unknown:
         return []
     return tap_readings(config, depth, unknown)

@@ -45,8 +45,11 @@ def block_steps(
     head: BlockHead, borrowed: Borrowed, examples: Examples, steps: int
 ) -> Iterator[Step]:
     """See `unroll.unroll`. The block of slot `t` has the token after `t` as its anchor."""
-    segments, size, config = jnp.asarray(examples.segments), head.block.size, head.config.layer
-    anchors, slots = jnp.asarray(examples.next_tokens), jnp.arange(segments.shape[1])
+    segments = jnp.asarray(examples.segments)
+    size = head.block.size
+    config = head.config.layer
+    anchors = jnp.asarray(examples.next_tokens)
+    slots = jnp.arange(segments.shape[1])
     taps = range(len(head.config.taps))
     context = head.fuse([jnp.asarray(examples.features[:, :, i], jnp.float32) for i in taps])
     positions = (slots[:, None] + 1 + jnp.arange(size)).ravel()

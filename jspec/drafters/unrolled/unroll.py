@@ -21,18 +21,21 @@ def _attend(
 ) -> tuple[Array, list[tuple[Array, Array]]]:
     """Attend to the first step's keys under `mask`, and to a slot's own keys from later steps."""
     memory = [*earlier, (k, v)]
-    (keys, values), own = memory[0], memory[1:]
+    keys, values = memory[0]
+    drafted = memory[1:]
     scores = jnp.where(mask[:, None, None], product("bngtd,bnsd->bngts", q, keys), -1e30)
-    own_scores = [(q * key[:, :, None]).sum(-1, keepdims=True) for key, _ in own]
+    own_scores = [(q * key[:, :, None]).sum(-1, keepdims=True) for key, _ in drafted]
     top = scores.max(-1, keepdims=True)
     for score in own_scores:
         top = jnp.maximum(top, score)
     top = lax.stop_gradient(top)
     weights = jnp.exp(scores - top)
-    mixed, total = product("bngts,bnsd->bngtd", weights, values), weights.sum(-1, keepdims=True)
-    for score, (_, value) in zip(own_scores, own, strict=True):
+    mixed = product("bngts,bnsd->bngtd", weights, values)
+    total = weights.sum(-1, keepdims=True)
+    for score, (_, value) in zip(own_scores, drafted, strict=True):
         weight = jnp.exp(score - top)
-        mixed, total = mixed + weight * value[:, :, None], total + weight
+        mixed = mixed + weight * value[:, :, None]
+        total = total + weight
     return mixed / total, memory
 
 

@@ -33,12 +33,12 @@ def rope_settings(raw: Mapping[str, Any], *outer: Mapping[str, Any]) -> dict[str
     """
     rope = {key: raw[key] for key in FLAT_KEYS if raw.get(key)} | {"rope_type": "default"}
     for config, key in product((raw, *outer), ("rope_parameters", "rope_scaling")):
-        own = _section(key, config.get(key))
-        if own["rope_type"] == "default":
-            del own["rope_type"]
-        elif rope["rope_type"] not in ("default", own["rope_type"]):
+        section = _section(key, config.get(key))
+        if section["rope_type"] == "default":
+            del section["rope_type"]
+        elif rope["rope_type"] not in ("default", section["rope_type"]):
             rope = {name: rope[name] for name in BASE_KEYS if name in rope}
-        rope |= own
+        rope |= section
     return rope
 
 
@@ -123,8 +123,10 @@ def _yarn_band(
         for turns in (number("beta_fast", 32), number("beta_slow", 1))
     )
     if whole:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, head_dim - 1)
     return [first, max(last, first + 1e-3)]
 
 

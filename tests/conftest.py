@@ -39,7 +39,7 @@ def made_once(name, make):
 def no_timed_product():
     """On tiny weights that timing is noise, which would decide what the tests compile."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jspec.engine.costs._free_tokens", lambda _: 32.0)
+        patch.setattr("jspec.engine.costs._memory_bound_tokens", lambda _: 32.0)
         yield
 
 

@@ -99,6 +99,17 @@ def launch(processes=1, **job):
     return [json.loads(next(x for x in text.splitlines() if x[:1] == b"{")) for text in printed]
 
 
+def compare(how, processes=1, image=None, **options):
+    from jspec import LLM
+
+    options = {"dtype": "float32", "max_num_seqs": 4, "num_draft_tokens": 3, **options}
+    expected, updated = outputs(llm := LLM(**options), image and str(image)), after_an_update(llm)
+    reports = launch(processes, image=image, **how, **options)
+    assert all(report["outputs"] == expected for report in reports)
+    assert all(report["updated"] == updated for report in reports)
+    return reports
+
+
 def main(address, processes, index, mesh=None, image=None, warm=False, **options):
     import jax
 

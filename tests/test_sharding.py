@@ -9,20 +9,11 @@ from jspec import LLM, JspecError
 from jspec.checkpoints.shards import Shards
 from jspec.cli.main import run
 from tests import quantizers, quarot, tiny, tiny_hybrid, tiny_vision
+from tests.families.configs import save_with_transformers
 from tests.helpers import tiered
-from tests.models.test_decoder import save_with_transformers
-from tests.sharded import after_an_update, launch, outputs, rollouts
+from tests.sharded import compare, launch, outputs, rollouts
 
 OVER_8 = {"tensor_parallel_size": 8}
-
-
-def compare(how, processes=1, image=None, **options):
-    options = {"dtype": "float32", "max_num_seqs": 4, "num_draft_tokens": 3, **options}
-    expected, updated = outputs(llm := LLM(**options), image and str(image)), after_an_update(llm)
-    reports = launch(processes, image=image, **how, **options)
-    assert all(report["outputs"] == expected for report in reports)
-    assert all(report["updated"] == updated for report in reports)
-    return reports
 
 
 def family(folder, name, **changes):
@@ -81,13 +72,6 @@ def test_experts_are_shared_out(tmp_path, name, processes):
     assert report["weights"] == pytest.approx(1 / 8, rel=0.05)  # Each device has the routers.
     stored = sum(path.stat().st_size for path in model.glob("*.safetensors"))
     assert report["bytes"] < 1.1 * stored
-
-
-@pytest.mark.oracle
-@pytest.mark.sweep
-def test_packed_experts_are_shared_out(tmp_path):
-    model = family(tmp_path / "model", "qwen3 experts")
-    compare({"tensor_parallel_size": 2}, model=model, drafter="ngram", kernels="cpu")
 
 
 @pytest.mark.oracle

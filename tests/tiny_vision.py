@@ -1,5 +1,7 @@
 """A tiny Qwen2.5-VL that transformers writes, and transformers' own reading of a chat for it."""
 
+import copy
+
 import numpy as np
 from PIL import Image
 from tokenizers import Tokenizer
@@ -17,19 +19,27 @@ TEMPLATE = (
 PATCHES = {"patch_size": 4, "temporal_patch_size": 2}
 PROCESSOR = PATCHES | {"merge_size": 2, "min_pixels": 16 * 16, "max_pixels": 96 * 96}
 ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 2, 1]}
+CONFIG = {
+    "model_type": "qwen2_5_vl",
+    "text_config": {"model_type": "qwen2_5_vl_text", "rope_parameters": ROPE},
+    "vision_config": PATCHES
+    | {"depth": 3, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
+    | {"window_size": 24, "fullatt_block_indexes": [1], "out_hidden_size": tiny.HIDDEN},
+    "vision_start_token_id": START,
+    "image_token_id": PAD,
+    "vision_end_token_id": STOP,
+    "video_token_id": 261,
+}
 
 
 def new_model(noise=0.2):
     import torch
-    from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
+    from transformers import AutoConfig, Qwen2_5_VLForConditionalGeneration
 
-    text = tiny.llama_config(rope_parameters=dict(ROPE))
-    del text["model_type"]
-    vision = PATCHES | {"depth": 3, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
-    vision |= {"window_size": 24, "fullatt_block_indexes": [1], "out_hidden_size": tiny.HIDDEN}
-    ids = {"vision_start_token_id": START, "image_token_id": PAD, "vision_end_token_id": STOP}
+    keys = copy.deepcopy(CONFIG)
+    keys["text_config"] = tiny.llama_config(**keys["text_config"])
     torch.manual_seed(0)
-    config = Qwen2_5_VLConfig(text_config=text, vision_config=vision, video_token_id=261, **ids)
+    config = AutoConfig.for_model(**keys)
     model = Qwen2_5_VLForConditionalGeneration(config).eval()
     for weight in model.parameters():
         weight.data += noise * torch.randn_like(weight)

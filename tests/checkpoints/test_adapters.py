@@ -13,8 +13,8 @@ from jspec.families.checkpoint import Checkpoint
 from jspec.text.prompts import PromptReader
 from tests import tiny
 from tests.checkpoints.test_weight_files import downloaded, hub  # noqa: F401
+from tests.families.configs import save_with_transformers
 from tests.helpers import model_logits, tiered, transformers_model
-from tests.models.test_decoder import save_with_transformers
 
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 IDS = np.arange(3, 15)[None]

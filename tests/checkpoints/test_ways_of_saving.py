@@ -11,8 +11,8 @@ import pytest
 from jspec import LLM, JspecError, functional
 from jspec.families.checkpoint import Checkpoint
 from tests import tiny, tiny_vision
+from tests.families.configs import CONFIGS
 from tests.helpers import model_logits, tiered
-from tests.models.test_decoder import FAMILIES
 
 pytestmark = pytest.mark.oracle
 NAMES = ["llama 3", "mistral", "qwen2", "qwen3", "qwen3 experts", "minimax", "vision"]
@@ -28,7 +28,7 @@ def new_model(family, tied):
         model.tie_weights()
         return model
     torch.manual_seed(0)
-    sizes = tiny.llama_config(**copy.deepcopy(FAMILIES[family]) | {"tie_word_embeddings": tied})
+    sizes = tiny.llama_config(**copy.deepcopy(CONFIGS[family]) | {"tie_word_embeddings": tied})
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes)).requires_grad_(False)
     for weight in model.parameters():
         weight += 0.2 * torch.randn_like(weight)

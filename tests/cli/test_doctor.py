@@ -35,7 +35,7 @@ def test_doctor_reports_a_wrong_kernel_and_one_that_does_not_compile(capsys, mon
     every, write = kernel_checks.arguments, tpu.write_rows
     monkeypatch.setattr(kernel_checks, "arguments", lambda *a: {pk.softmax: every(*a)[pk.softmax]})
     monkeypatch.setattr(tpu, "write_rows", lambda *a, **k: 1.001 * write(*a, **k))
-    monkeypatch.setattr(gpu, "settle_rows", refuse)
+    monkeypatch.setattr(gpu, "find_thresholds", refuse)
     assert run([*SMALL[:-1], "201"]) == 1  # a shape of its own, so that no other test sees these
     out, err = capsys.readouterr()
     assert "FAILED: probabilities are off by 5.0e-04" in out

@@ -1,4 +1,4 @@
-"""The native kernels on this processor, against XLA."""
+"""The CPU kernels on this processor, against XLA."""
 
 import jax
 import jax.numpy as jnp

@@ -19,7 +19,7 @@ from jspec import SamplingParams
 from jspec.api.llm import engine_of
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
-from jspec.engine.draft_sizer import Pacer
+from jspec.engine.draft_sizer import DraftSizer
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.work import Owner
 from jspec.ops.attention import PAGE_SIZE
@@ -57,8 +57,8 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
     )
     alone[1].update_weights(weights[1])
     choice = {"plan": 0, "rounds": 1}
-    monkeypatch.setattr(Pacer, "choose", lambda *_, **__: plans[choice["plan"]])
-    monkeypatch.setattr(Pacer, "rounds_per_call", lambda *_: choice["rounds"])
+    monkeypatch.setattr(DraftSizer, "choose", lambda *_, **__: plans[choice["plan"]])
+    monkeypatch.setattr(DraftSizer, "rounds_per_call", lambda *_: choice["rounds"])
 
     def counted(scheduler, row):
         seen["paused"] += 1

@@ -71,14 +71,14 @@ def test_every_row_reads_only_entries_of_its_own_text():
     @given(seed=st.integers(), shards=st.integers(1, 2), pages=st.sampled_from([26, 40, 90]))
     def simulate(seed, shards, pages):
         rng, device, texts = random.Random(seed), Device(), [[0] * 300]
-        pacer = SimpleNamespace(
+        sizer = SimpleNamespace(
             plans=PLANS,
             choose=lambda *_: rng.choices(PLANS, [3, 1])[0],
             widened=lambda plan, _: plan,
-            prices=lambda *_: None,
+            node_costs=lambda *_: None,
             rounds_per_call=lambda *_: rng.choice([1, 1, 30]),
         )
-        scheduler = Scheduler(Limits(LENGTH, 3, pages, pages, CPU_CHUNKS, shards), pacer, True)
+        scheduler = Scheduler(Limits(LENGTH, 3, pages, pages, CPU_CHUNKS, shards), sizer, True)
         for step in range(10_000):
             if (
                 step < 60 and rng.random() < 0.4

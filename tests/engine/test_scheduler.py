@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from jspec import LLM, SamplingParams
 from jspec.api.llm import engine_of
-from jspec.engine.draft_sizer import Pacer
+from jspec.engine.draft_sizer import DraftSizer
 from jspec.engine.runner import Runner
 from tests import tiny
 from tests.helpers import assert_no_page_is_held, compilations, tiered, variant
@@ -31,7 +31,7 @@ def ids(results):
 def warm(model, trained_head, request):
     """Default settings, with one shape of draft. The others would only add to the compile time."""
     llm = LLM(model, drafter=trained_head, max_num_seqs=4, kernels=request.param)
-    plain, *drafts = engine_of(llm).core.pacer.plans
+    plain, *drafts = engine_of(llm).core.sizer.plans
     llm = variant(llm, plans=[plain, [x for x in drafts if x.shape.nodes <= 7][-1]])
     llm.warmup()
     return llm
@@ -73,8 +73,8 @@ def test_a_seed_gives_plain_decodings_text_whatever_shapes_the_rounds_take(
 ):
     prompts, params = mixed(12)
     expected, rng = ids(llm_with(None).generate(prompts, params)), np.random.default_rng(0)
-    monkeypatch.setattr(Pacer, "choose", lambda self, *_: self.plans[rng.integers(2)])
-    monkeypatch.setattr(Pacer, "rounds_per_call", lambda *_: int(rng.integers(1, 4)))
+    monkeypatch.setattr(DraftSizer, "choose", lambda self, *_: self.plans[rng.integers(2)])
+    monkeypatch.setattr(DraftSizer, "rounds_per_call", lambda *_: int(rng.integers(1, 4)))
     results = warm.generate(prompts, params)
     assert ids(results) == expected
     assert {size for x in results for size in x.stats.num_rounds_by_draft_size} == {
@@ -86,8 +86,8 @@ def test_a_seed_gives_plain_decodings_text_whatever_shapes_the_rounds_take(
 def test_the_drafter_misses_nothing_while_it_rests(warm, monkeypatch):
     def origins(resting):
         """The rounds after the first `resting`, which add one token each."""
-        plans = iter([engine_of(warm).core.pacer.plans[0]] * resting)
-        monkeypatch.setattr(Pacer, "choose", lambda self, *_: next(plans, self.plans[1]))
+        plans = iter([engine_of(warm).core.sizer.plans[0]] * resting)
+        monkeypatch.setattr(DraftSizer, "choose", lambda self, *_: next(plans, self.plans[1]))
         return [
             chunk.origins
             for chunk in warm.stream(prompt, seeded(temperature=0, max_tokens=resting + 40))
@@ -103,7 +103,7 @@ def test_the_drafter_misses_nothing_while_it_rests(warm, monkeypatch):
 def test_after_warm_up_nothing_compiles(warm, monkeypatch):
     key, rng = jax.random.key(1), np.random.default_rng(0)
     prompts = [rng.integers(256, size=size).tolist() for size in rng.geometric(0.01, 200)]
-    monkeypatch.setattr(Pacer, "choose", lambda self, *_: self.plans[rng.integers(2)])
+    monkeypatch.setattr(DraftSizer, "choose", lambda self, *_: self.plans[rng.integers(2)])
     every = {"logprobs": 20, "prompt_logprobs": 2, "logprobs_mode": "processed", "stop": "abc"}
     with compilations() as events:
         for group in np.split(np.arange(200), [1, 3, 6, 15]):
@@ -122,7 +122,7 @@ def test_warm_up_has_at_most_seven_rounds_for_any_number_of_slots(model, slots, 
     engine = engine_of(LLM(model, max_num_seqs=slots, kernels=kernels))
     sizes = engine.setup.limits.batch_sizes
     assert (sizes[0], sizes[-1]) == (1, slots)
-    assert 2 * len(sizes) <= sum(len(engine.core.pacer.plans_for(size)) for size in sizes) <= 7
+    assert 2 * len(sizes) <= sum(len(engine.core.sizer.plans_for(size)) for size in sizes) <= 7
 
 
 def test_memory_does_not_grow_with_the_number_of_prompts(llm_with, monkeypatch):
@@ -251,8 +251,8 @@ def test_before_warm_up_a_lone_request_does_not_inherit_the_last_batch(llm_with,
 def test_the_cpu_kernels_three_shapes_can_take_turns(model, trained_head, llm_with, monkeypatch):
     llm, (prompts, params) = LLM(model, drafter=trained_head, max_num_seqs=4), mixed(4)
     expected, rng = ids(llm_with(None).generate(prompts, params)), np.random.default_rng(0)
-    monkeypatch.setattr(Pacer, "choose", lambda self, *_: self.plans[rng.integers(3)])
-    monkeypatch.setattr(Pacer, "rounds_per_call", lambda *_: 1)
+    monkeypatch.setattr(DraftSizer, "choose", lambda self, *_: self.plans[rng.integers(3)])
+    monkeypatch.setattr(DraftSizer, "rounds_per_call", lambda *_: 1)
     results = llm.generate(prompts, params)
     assert ids(results) == expected
     sizes = {size for x in results for size in x.stats.num_rounds_by_draft_size}
@@ -261,13 +261,13 @@ def test_the_cpu_kernels_three_shapes_can_take_turns(model, trained_head, llm_wi
 
 def test_prices_cut_the_tree_and_leave_the_text(model, trained_head, monkeypatch):
     llm = LLM(model, drafter=trained_head, max_num_seqs=4)
-    monkeypatch.setattr(Pacer, "choose", lambda self, *_: self.plans[-1])
+    monkeypatch.setattr(DraftSizer, "choose", lambda self, *_: self.plans[-1])
     plan = engine_of(llm).plan
     nodes = plan.shape.nodes  # It depends on the processor, and a tree may end before it is full.
     results = variant(llm, plans=[replace(plan, prunes=False)]).generate([5, 6, 7], seeded())
     for free in (0, 2, nodes):
-        prices = (-0.01,) * free + (2.0,) * (nodes - free)
-        monkeypatch.setattr(Pacer, "prices", lambda *_, prices=prices: prices)
+        node_costs = (-0.01,) * free + (2.0,) * (nodes - free)
+        monkeypatch.setattr(DraftSizer, "node_costs", lambda *_, node_costs=node_costs: node_costs)
         results += llm.generate([5, 6, 7], seeded())
     uncut, none, few, all_ = (x.stats for x in results)
     assert ids(results) == ids(results[:1]) * 4

@@ -13,8 +13,8 @@ from jspec.layers.linear import Linear, Mlp, RMSNorm
 from jspec.ops.experts import TILE, Stacks
 from jspec.ops.matrices import Dense, Quantized, to_int8
 from tests import quantizers, tiny
+from tests.families.configs import save_with_transformers
 from tests.helpers import model_logits, scratch_bytes, tiered, transformers_model
-from tests.models.test_decoder import save_with_transformers
 
 
 def mixture(count, width, store, bias):

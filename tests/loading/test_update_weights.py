@@ -15,8 +15,8 @@ from jspec.decoding.state import Models
 from jspec.loading.updates import NewWeights
 from tests import quantizers, tiny, tiny_hybrid, tiny_vision
 from tests.conftest import made_once
+from tests.families.configs import save_with_transformers
 from tests.helpers import compilations, tiered, transformers_model, variant
-from tests.models.test_decoder import save_with_transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:The head in")
 PROMPT = list(range(40, 90))

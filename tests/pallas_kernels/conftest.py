@@ -20,7 +20,7 @@ class Path:
 
     def kernels_of(self, op):
         last = "write_rows" if op.__name__ in ("softmax", "filtered_probs") else "block_masses"
-        first = {"tpu": ["settle_rows"], "gpu": ["survey_rows", "settle_rows"]}
+        first = {"tpu": ["find_thresholds"], "gpu": ["survey_rows", "find_thresholds"]}
         if self.name == "xla":
             return set()
         names = [last] if op.__name__.startswith("chain") else [*first[self.name], last]

@@ -34,7 +34,7 @@ def small_cases():
 def test_every_op_lowers_to_its_chips_kernels_and_never_to_xlas_passes(
     monkeypatch, kernels, platform, call, counts
 ):
-    for name in ("settle_rows", "write_rows", "block_masses"):
+    for name in ("find_thresholds", "write_rows", "block_masses"):
         monkeypatch.delattr(xla, name)
     programs = [
         jax.jit(partial(op, implementation=kernels)).trace(*values) for op, values in small_cases()
@@ -64,9 +64,11 @@ def test_the_row_is_read_again_only_for_a_cut_below_the_candidates(monkeypatch, 
             jax.debug.callback(lambda: passes.append(1))
             return row(*arguments)
 
-        return filtering.settle(survey, candidates, counted, *rest)
+        return filtering.find_threshold(survey, candidates, counted, *rest)
 
-    monkeypatch.setattr(f"pallas_kernels.{'xla' if name == 'xla' else 'lanes'}.settle", counting)
+    monkeypatch.setattr(
+        f"pallas_kernels.{'xla' if name == 'xla' else 'lanes'}.find_threshold", counting
+    )
     logits = np.random.default_rng(0).normal(size=(1, 151_936)).astype(np.float32)
     form = Form(logits=True, order="top_k_first")
     describe = jax.jit(partial(Backend(name, name != "xla").describe, form=form))

@@ -18,7 +18,7 @@ from pallas_kernels import backends, gpu, self_check, tpu, verdicts, xla
 from pallas_kernels.cases import Case
 from tests.helpers import tiered
 
-PASSES = ("settle_rows", "write_rows", "block_masses")
+PASSES = ("find_thresholds", "write_rows", "block_masses")
 LOGITS = np.log(np.array([[1, 3]], np.float32))
 # JAX keeps the trace of an op for each shape, with whatever fault was planted at the time.
 UNUSED_SIZES = itertools.count(40)
@@ -36,7 +36,7 @@ def checks(monkeypatch, tmp_path):
     monkeypatch.setattr(
         self_check, "first_problem", lambda name, group: ran.append(name) or check(name, group)
     )
-    monkeypatch.setattr(backends, "native_implementation", lambda *_: "tpu")
+    monkeypatch.setattr(backends, "device_implementation", lambda *_: "tpu")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     new_process()
     yield ran
@@ -79,7 +79,7 @@ def softmax_is_right():
     tiered(
         cases := [
             ({"write_rows": lambda x: 1.001 * x}, "softmax: probabilities are off by 5.0e-04"),
-            ({"settle_rows": raising("no layout\nand a trace")}, "(softmax: no layout)"),
+            ({"find_thresholds": raising("no layout\nand a trace")}, "(softmax: no layout)"),
             ({"block_masses": lambda x: x[..., ::-1]}, "numbers differ"),
         ],
         quick=cases[:2],
@@ -97,7 +97,7 @@ def test_a_faulty_kernel_gives_one_warning_and_the_xla_path(plant, checks, fault
 
 
 def test_a_model_falls_back_too_but_an_explicit_choice_is_an_error(plant, model):
-    plant(settle_rows=raising("no layout"))
+    plant(find_thresholds=raising("no layout"))
     with pytest.warns(UserWarning, match="failed their self-check"):
         assert "xla kernels (the kernels failed their self-check)" in repr(LLM(model, drafter=None))
     with pytest.raises(JspecError, match=r"failed their self-check .*no layout"):
@@ -165,7 +165,7 @@ def test_a_verdict_holds_for_one_device_and_its_versions(monkeypatch):
 
 @pytest.mark.parametrize("message", ["RESOURCE_EXHAUSTED: 2 MiB", "CUDA_ERROR_OUT_OF_MEMORY"])
 def test_a_lack_of_memory_is_not_held_against_the_next_process(plant, message):
-    plant(settle_rows=raising(message))
+    plant(find_thresholds=raising(message))
     assert len(warnings_of(softmax_is_right)) == 1
     assert not verdicts.file_of("tpu").exists()
 
@@ -197,6 +197,6 @@ def test_the_real_kernels_pass_when_interpreted(monkeypatch, name):
     for each in PASSES:
         real = getattr(module, each)
         monkeypatch.setattr(module, each, lambda *x, interpret, real=real: real(*x, interpret=True))
-    monkeypatch.setattr(backends, "native_implementation", lambda *_: name)
+    monkeypatch.setattr(backends, "device_implementation", lambda *_: name)
     with warnings.catch_warnings(action="error", category=UserWarning), jax.debug_nans(True):
         assert verdicts.resolve("auto") == name

@@ -25,6 +25,7 @@ FAMILIES = {
     "qwen3_5_moe_text": "qwen3_5_moe",
     "qwen3_moe": "qwen3_moe",
     "qwen3_next": "qwen3_next",
+    "smollm3": "smollm3",
 }
 DUAL_CHUNKS = "dual_chunk_attention_config"
 

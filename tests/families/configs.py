@@ -45,6 +45,7 @@ CONFIGS = {
     | {"num_local_experts": 8, "num_experts_per_tok": 2},
     **{f"hybrid {name}": tiny_hybrid.COMMON | x for name, x in tiny_hybrid.FAMILIES.items()},
     "qwen2.5-vl": tiny_vision.CONFIG,
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0, **SLIDING},
 }
 
 

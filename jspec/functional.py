@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
@@ -97,7 +98,12 @@ def update_weights(weights: Weights, arrays: Arrays) -> Weights:
     refuse_fork()
     old = weights._model.structure.unflatten(weights._leaves)
     new = NewWeights(weights._setup, arrays).applied_to(old)
-    return replace(weights, _leaves=programs.ModelDef.of(new)[1])
+    # `jit` would compile again for an array that is newly committed to its device.
+    pairs = zip(weights._leaves, jax.tree.leaves(new), strict=True)
+    leaves = (
+        y if x.committed or not y.committed else jax.device_put(np.asarray(y)) for x, y in pairs
+    )
+    return replace(weights, _leaves=tuple(leaves))
 
 
 def make_state(

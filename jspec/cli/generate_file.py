@@ -104,6 +104,8 @@ def _digests(
     model = context.params["model"]
     shared = {k: x for k, x in (asdict(params) | asdict(chat)).items() if x != usual[k]}
     shared |= {name: context.params[name] for name in LOADING}
+    if image_options := options.image_options(context):
+        shared["mm_processor_kwargs"] = image_options
     shared["model"] = os.path.realpath(model) if os.path.isdir(model) else model
 
     def digest(prompt: FilePrompt) -> str:

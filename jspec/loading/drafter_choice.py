@@ -218,9 +218,9 @@ def bundled_head_for(verifier: DecoderConfig) -> Path:
     """Any model of the right shape may have it. Loading warns if the weights are others."""
     known = shaped_like(verifier)
     if not known or not known.head:
-        names = " and ".join(x.name for x in KNOWN_MODELS if x.head)
+        names = " or ".join(x.name for x in KNOWN_MODELS if x.head)
         raise JspecError(
-            f'jspec bundles a head only for {names}, and their fine-tunes; use drafter="ngram", '
+            f'A bundled head is for {names}, or a fine-tune; use drafter="ngram", '
             "or train a head for this model with `jspec train`."
         )
     return known.head

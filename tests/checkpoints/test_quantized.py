@@ -147,7 +147,7 @@ def test_a_heads_layer_may_be_numbered_from_zero_or_from_the_verifiers_depth(
     ours, theirs = (engine_of(LLM(model, drafter=x)).models for x in (head, twin))
     np.testing.assert_allclose(*(draft_logits(x, IDS, 18) for x in (ours, theirs)), atol=2e-4)
     own = ours.drafter.head
-    assert isinstance(own.mixer.out.matrices[0].stored, Dense)
+    assert isinstance(own.attention.out.matrices[0].stored, Dense)
     assert [x.kind for x in own.feed_forward.mlp.gate_up.matrices] == ["uint8", "int8"]
 
 

@@ -33,7 +33,7 @@ def test_doctor_reports_a_wrong_kernel_and_one_that_does_not_compile(capsys, mon
         raise NotImplementedError("no such layout\nand a long trace")
 
     every, write = kernel_checks.arguments, tpu.write_rows
-    monkeypatch.setattr(kernel_checks, "arguments", lambda *a: {pk.softmax: every(*a)[pk.softmax]})
+    monkeypatch.setattr(kernel_checks, "arguments", lambda *a: {"softmax": every(*a)["softmax"]})
     monkeypatch.setattr(tpu, "write_rows", lambda *a, **k: 1.001 * write(*a, **k))
     monkeypatch.setattr(gpu, "find_thresholds", refuse)
     assert run([*SMALL[:-1], "201"]) == 1  # a shape of its own, so that no other test sees these

@@ -82,7 +82,8 @@ SHAPE, TABLES = HeadShape(3, 1, 64), np.arange(1, 9)[None]
 
 def attend(cache, at, qkv, window=None):
     rotary = Rotary(*[np.ones((1, 1, 1, 32), np.float32)] * 2)
-    return cache.attend_heads(0, at, window, Heads(qkv[None], rotary, SHAPE))
+    with CPP_KERNELS.in_use():
+        return cache.attend_heads(0, at, window, Heads(qkv[None], rotary, SHAPE))
 
 
 @pytest.mark.parametrize("window", [None, 50, 2])

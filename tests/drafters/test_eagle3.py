@@ -67,11 +67,12 @@ def reference_draft(verifier, head, tokens, hidden, rotary=None):
 
 
 @jax.jit
-def greedy_draft(drafter, state):
+def greedy_draft(models, state):
     def sample(logits, _):
         return logits.argmax(-1), jax.nn.softmax(logits)
 
-    return drafter.propose(state.drafter, state.context, DEPTH, sample)[0]
+    with models.verifier.kernels.in_use():
+        return models.drafter.propose(state.drafter, state.context, DEPTH, sample)[0]
 
 
 def check_against_reference(model, head, prompt, rounds, change=lambda llm: llm):
@@ -80,7 +81,7 @@ def check_against_reference(model, head, prompt, rounds, change=lambda llm: llm)
     llm = change(LLM(model, drafter=head, num_draft_tokens=2))
     request = engine_of(llm).requests.build(prompt, SamplingParams(temperature=0, ignore_eos=True))
     state, tokens = after_rounds(llm, request, rounds)
-    draft = greedy_draft(engine_of(llm).models.drafter, state)
+    draft = greedy_draft(engine_of(llm).models, state)
     verifier = transformers_model(model)
     hidden = verifier(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
     expected = reference_draft(verifier, head, tokens, hidden)

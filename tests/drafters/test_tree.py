@@ -51,7 +51,8 @@ def test_each_node_is_scored_as_its_own_chain_would_be(model, trained_head, kind
 
         return drafter.grow(state.drafter, state.context, Shape(30, 4, 3), rank)[0]
 
-    nodes = paths(grow(engine_of(llm).models.drafter, state))
+    with engine_of(llm).models.verifier.kernels.in_use():
+        nodes = paths(grow(engine_of(llm).models.drafter, state))
     assert len({x[:-1] for x in nodes if len(x) == 3}) > 1
     for path, chance in nodes.items():
         ids = np.array([[*prompt, *path, *[0] * (4 - len(path))]])

@@ -109,7 +109,7 @@ def test_a_heads_positions_follow_the_images_at_every_depth(reference, folder, t
     expected = reference_draft(
         reference, head, tokens, hidden, lambda x: rotary(x, positions[..., : x.shape[1]])
     )
-    draft = greedy_draft(engine_of(llm).models.drafter, state)
+    draft = greedy_draft(engine_of(llm).models, state)
     np.testing.assert_allclose(draft.probs[0], expected, rtol=2e-3, atol=1e-7)
 
 

@@ -13,6 +13,7 @@ from jspec.layers.config import DecoderConfig
 
 # transformers' `model_type` -> the file whose `FAMILY` describes it
 FAMILIES = {
+    "idefics3": "idefics3",
     "llama": "llama",
     "minimax_m2": "minimax_m2",
     "mistral": "mistral",

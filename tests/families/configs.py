@@ -45,6 +45,14 @@ CONFIGS = {
     | {"num_local_experts": 8, "num_experts_per_tok": 2},
     **{f"hybrid {name}": tiny_hybrid.COMMON | x for name, x in tiny_hybrid.FAMILIES.items()},
     "qwen2.5-vl": tiny_vision.CONFIG,
+    "smolvlm": {
+        "model_type": "idefics3",
+        "text_config": {"pad_token_id": 0},
+        "vision_config": {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+        | {"num_hidden_layers": 2, "image_size": 24, "patch_size": 4},
+        "image_token_id": 258,
+        "pad_token_id": 0,
+    },
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0, **SLIDING},
 }
 

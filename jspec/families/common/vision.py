@@ -15,7 +15,7 @@ class ImageProcessor(Protocol):
     """Its methods raise a `ValueError` for an image that the model cannot take."""
 
     def count(self, width: int, height: int) -> int:
-        """Return the placeholders that an image of this size takes."""
+        """Return the placeholders that an image of this size takes, or a lower bound."""
 
     def process(self, image: Image.Image) -> tuple[list[int], list[Tile]]:
         """Return the ids that stand for an image, and a tile for each run of placeholders."""

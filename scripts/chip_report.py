@@ -2,7 +2,7 @@
 
 With --model, it takes under five minutes, and prints a text for a bug report. The other parts need
 no network. Each part keeps to a time limit, and rewrites its JSON file in the output folder after
-every result. Run the command again to finish what is missing. See docs/chip-report.md.
+every result. Run the command again to finish what is missing. See docs/development.md.
 """
 
 import os

@@ -1,7 +1,7 @@
 """Count the launches, host reads and bytes of the engine's programs on five GPUs, with no device.
 
 The script fails if a figure misses its target, or has grown from that in `gpu_budget.json`.
-docs/accelerators.md has the method, and `chips.py` what the script needs.
+docs/development.md has the method, and `chips.py` what the script needs.
 """
 
 import chips  # isort: skip

@@ -9,15 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracles.reference import transformers_model
-from oracles.variants import variant, with_tree  # noqa: F401
+from oracles.variants import blinded, variant, with_tree  # noqa: F401
 
 from jspec.api.llm import engine_of
 from jspec.decoding.prefill import prefill_chunk
 from jspec.decoding.programs import Batch
 from jspec.decoding.state import empty_state
-from jspec.drafters.base import Drafter
 from jspec.engine.work import Rounds, Row, Span, Work
-from jspec.loading.drafter_choice import Chosen
 from jspec.ops.attention import PAGE_SIZE, consecutive_pages
 from jspec.stores.base import Placement
 
@@ -100,29 +98,6 @@ def _draft_logits(models, ids, length, capacity):
     return models.drafter.propose(state.drafter, state.context, count, forced)[0].probs[0]
 
 
-class _Blind(Drafter):
-    def __init__(self, other):
-        super().__init__(other.vocab_size, other.taps)
-        self.other = other
-
-    @property
-    def block_size(self):
-        return self.other.block_size
-
-    def empty_state(self, *sizes):
-        return self.other.empty_state(*sizes)
-
-    def propose(self, *arguments):
-        return self.other.propose(*arguments)
-
-    def grow(self, *arguments):
-        return self.other.grow(*arguments)
-
-    def observe(self, state, block):
-        zeroed = [jnp.zeros_like(features) for features in block.features]
-        return self.other.observe(state, block._replace(features=zeroed))
-
-
 def small_pool(llm, tokens, **changes):
     """Return `llm` with a cache, and a context, of so many tokens."""
     pages = 1 + tokens // PAGE_SIZE
@@ -166,8 +141,3 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
-
-
-def blinded(llm):
-    """Return `llm` with a head that gets zeros for its features."""
-    return variant(llm, chosen=Chosen(_Blind(engine_of(llm).models.drafter), "blind"))

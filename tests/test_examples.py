@@ -1,4 +1,4 @@
-"""The examples, the notebook and the README's code run as they stand, on the real model."""
+"""The examples, the notebook and the manual's code run as they stand, on the real model."""
 
 import re
 import subprocess
@@ -17,9 +17,35 @@ def printed(code, folder):
     return done.stdout
 
 
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+
+
 def test_the_readmes_code_runs(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    assert "light" in printed("\n".join(blocks), tmp_path)
+    assert "light" in printed(code_of(ROOT / "README.md"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [x for x in sorted((ROOT / "docs").glob("*.md")) if code_of(x) and x.stem != "serve"],
+    ids=lambda x: x.name,
+)
+def test_a_page_of_the_manual_runs(page, tmp_path):
+    code = code_of(page)
+    assert bool(printed(code, tmp_path)) == ("print(" in code)
+
+
+def test_the_manuals_client_talks_to_the_server(tmp_path):
+    flags = ["--port=0", "--api-key=secret", "--max-num-seqs=1", "--num-draft-tokens=2"]
+    command = [sys.executable, "-m", "jspec", "serve", *flags]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            said = next(line for line in server.stderr if "Serving on" in line)
+            port = re.search(r"127.0.0.1:(\d+)", said)[1]
+            code = code_of(ROOT / "docs" / "serve.md").replace("8000", port)
+            assert printed(code, tmp_path).count(", -") > 10  # logprobs
+        finally:
+            server.kill()
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda x: x.name)

@@ -5,6 +5,8 @@ import graphlib
 import re
 from pathlib import Path
 
+import pytest
+
 import jspec
 from jspec.families import FAMILIES
 
@@ -55,3 +57,14 @@ def test_layers_do_not_ask_which_back_end_runs():
     layers = [path for module, path in SOURCES.items() if module.startswith("jspec.layers.")]
     asking = re.compile(r"kernels\.current|on_cpu|\.platform")
     assert layers and [path.name for path in layers if asking.search(path.read_text())] == []
+
+
+def test_the_manuals_links_lead_somewhere():
+    root = Path(__file__).parents[1]
+    pages = [*root.glob("*.md"), *root.glob("docs/*.md"), *root.glob("jspec/heads/*/*.md")]
+    for page in pages if (root / "jspec").exists() else pytest.skip("This needs the checkout."):
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]

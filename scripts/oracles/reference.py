@@ -23,6 +23,17 @@ def transformers_model(name: str | Path, dtype: str = "float32") -> Any:
     return auto.from_pretrained(name, dtype=dtype).requires_grad_(False)
 
 
+def chat_inputs(name: str, messages: Any, image_options: Any = None, **variables: Any) -> Any:
+    """Return transformers' own inputs for a conversation. Its images must be PIL images."""
+    from transformers import AutoProcessor, AutoTokenizer
+
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
+    reader = AutoTokenizer.from_pretrained(name)
+    if image_options is not None:
+        reader = AutoProcessor.from_pretrained(name, **image_options)
+    return reader.apply_chat_template(messages, return_tensors="pt", **options, **variables)
+
+
 def processors(prompt: list[int], params: SamplingParams, end_tokens: Sequence[int] = ()) -> Any:
     """Return transformers' logits processors for `params`. It lacks two of the penalties."""
     import torch

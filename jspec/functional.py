@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
@@ -67,9 +66,8 @@ class State:
     _logprobs: Float[Array, "B N"]  # of the new tokens
     _prompt_lengths: Int[Array, " B"]
     _min_tokens: Int[Array, " B"]
-    _node_costs: (
-        rounds.NodeCosts
-    )  # They come from a timing, so as constants they would always compile.
+    # They come from a timing, so as constants they would always compile.
+    _node_costs: rounds.NodeCosts
     _plan: Plan = field(metadata=STATIC)
 
 
@@ -97,13 +95,9 @@ def update_weights(weights: Weights, arrays: Arrays) -> Weights:
     """
     refuse_fork()
     old = weights._model.structure.unflatten(weights._leaves)
-    new = NewWeights(weights._setup, arrays).applied_to(old)
     # `jit` would compile again for an array that is newly committed to its device.
-    pairs = zip(weights._leaves, jax.tree.leaves(new), strict=True)
-    leaves = (
-        y if x.committed or not y.committed else jax.device_put(np.asarray(y)) for x, y in pairs
-    )
-    return replace(weights, _leaves=tuple(leaves))
+    new = NewWeights(weights._setup, arrays).applied_to(old, commit=old.verifier.mesh is not None)
+    return replace(weights, _leaves=programs.ModelDef.of(new)[1])
 
 
 def make_state(

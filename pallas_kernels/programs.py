@@ -31,9 +31,8 @@ def _written_jvp(backend: Backend, form: Form, primals: Any, tangents: Any) -> t
     result = _written(backend, form, values, settings)
     temperature, warming = (jnp.reshape(x["temperature"], (-1, 1)) for x in (settings, of_settings))
     sharpness = jnp.where(temperature > 0.0, 1.0 / jnp.maximum(temperature, MIN_TEMPERATURE), 0.0)
-    log_probs = jnp.log(
-        jnp.where(result > 0.0, result, 1.0)
-    )  # logits / temperature, less a constant
+    # These are the logits over the temperature, less a constant.
+    log_probs = jnp.log(jnp.where(result > 0.0, result, 1.0))
     change = result * (of_values.astype(jnp.float32) - log_probs * warming)
     return result, sharpness * (change - result * change.sum(axis=1, keepdims=True))
 

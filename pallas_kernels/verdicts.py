@@ -33,7 +33,6 @@ def problem(kernels: str, group: str = "sampling") -> str | None:
 
 def check_again(kernels: str, group: str = "sampling") -> None:
     """Run the self-check, and replace the stored verdict."""
-
     # A new thread is outside any `jit`, mesh or other JAX context that the caller is in.
     with ThreadPoolExecutor(1) as pool:
         _problems[kernels, group] = pool.submit(self_check.first_problem, kernels, group).result()

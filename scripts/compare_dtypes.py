@@ -1,4 +1,4 @@
-"""How far each 16-bit type strays from float32 on a real model. See docs/float16.md."""
+"""How far each 16-bit type strays from float32 on a real model. See docs/performance.md."""
 
 from typing import Annotated
 

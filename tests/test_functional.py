@@ -74,7 +74,11 @@ def test_new_weights_compile_nothing_and_score_as_transformers_does(weights, oth
 
 @pytest.mark.filterwarnings("ignore:The head in")
 def test_the_drafter_borrows_from_the_new_weights(weights, other, trained_head):
-    new = functional.update_weights(weights, load_file(other / "model.safetensors"))
+    arrays = load_file(other / "model.safetensors")
+    committed = {name: jax.device_put(2 * x, jax.devices()[0]) for name, x in arrays.items()}
+    between = functional.update_weights(weights, committed)
+    assert not any(x.committed for x in jax.tree.leaves(between))
+    new = functional.update_weights(between, arrays)
     ids = np.arange(12)[None]
     expected = draft_logits(engine_of(LLM(other, drafter=trained_head)).models, ids, 10)
     models = new._model.structure.unflatten(new._leaves)

@@ -19,123 +19,73 @@ from jspec.families.known_models import SMOLLM2_135M
 from jspec.loading.drafter_choice import KEYWORDS
 from jspec.text.templates import ChatOptions
 
+
+def _option(kind: Any, default: Any, meaning: str, *flags: str, **more: Any) -> tuple[Any, Any]:
+    return Annotated[kind, Option(*flags, help=meaning, **more)], default
+
+
 FILTERS = "Sampling; by default, as the model's generation_config.json says"
-SAMPLING = "Length, stopping and bias"
-
-Model = Annotated[str, Option(help="Hub id or folder of the model.")]
-Dtype = Annotated[str, Option(help="auto, bfloat16, float16 or float32.")]
-Drafter = Annotated[
-    str, Option(help="auto, bundled, mtp, ngram, none, or a head's or a model's hub id or folder.")
-]
-NumDraftTokens = Annotated[str, Option(help="The length of a chain, or auto for adaptive trees.")]
-MaxModelLen = Annotated[int | None, Option(help="Limit on prompt plus output tokens.")]
-Verification = Annotated[str, Option(help="The acceptance rule: auto, block, token or coupled.")]
-Kernels = Annotated[str, Option(help="auto, xla, cpu, gpu or tpu.")]
-Quantization = Annotated[str | None, Option(help="int8 quantizes the model as it loads.")]
-DrafterQuantization = Annotated[str | None, Option(help="The same for the drafter.")]
-DrafterOverrides = Annotated[
-    str | None, Option(metavar="JSON", help="Corrections to a head's config; see jspec doctor.")
-]
-TensorParallelSize = Annotated[int | None, Option(help="Shard the model over this many devices.")]
-Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the hub.")]
-DrafterRevision = Annotated[str | None, Option(help="The same for the drafter.")]
-PrefixCaching = Annotated[bool, Option(help="Reuse the cache of a prefix that was read before.")]
-CacheBytes = Annotated[int | None, Option(help="The size of the cache on each device.")]
-ChatTemplate = Annotated[
-    str | None, Option(metavar="FILE", help="A Jinja template to use for the model's, or its text.")
-]
-ChatTemplateKwargs = Annotated[
-    str | None,
-    Option(metavar="JSON", help="""The template's variables: '{"enable_thinking": false}'."""),
-]
-
-MmProcessorKwargs = Annotated[
-    str | None,
-    Option(metavar="JSON", help="""The image processor's settings: '{"max_pixels": 250000}'."""),
-]
-Temperature = Annotated[float | None, Option(help="0 is greedy.", rich_help_panel=FILTERS)]
-TopK = Annotated[
-    int | None, Option(help="Keep this many tokens; 0 keeps all.", rich_help_panel=FILTERS)
-]
-TopP = Annotated[float | None, Option(help="Keep this much probability.", rich_help_panel=FILTERS)]
-MinP = Annotated[
-    float | None,
-    Option(help="Keep tokens this likely, relative to the best.", rich_help_panel=FILTERS),
-]
-RepetitionPenalty = Annotated[
-    float | None, Option(help="Above 1, discourages tokens seen so far.", rich_help_panel=FILTERS)
-]
-PresencePenalty = Annotated[
-    float | None, Option(help="Taken from logits of tokens in the output.", rich_help_panel=FILTERS)
-]
-FrequencyPenalty = Annotated[
-    float | None, Option(help="The same, once for each occurrence.", rich_help_panel=FILTERS)
-]
-LogitBias = Annotated[
-    list[str] | None,
-    Option(metavar="ID=BIAS", help="Add to a logit; may be repeated.", rich_help_panel=SAMPLING),
-]
-MinTokens = Annotated[int, Option(help="The fewest tokens to generate.", rich_help_panel=SAMPLING)]
-MaxTokens = Annotated[
-    int | None, Option(help="The most tokens to generate.", rich_help_panel=SAMPLING)
-]
-Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help_panel=FILTERS)]
-Stop = Annotated[
-    list[str] | None, Option(help="End at this string; may be repeated.", rich_help_panel=SAMPLING)
-]
-StopTokenIds = Annotated[
-    list[int] | None,
-    Option("--stop-token-id", help="End at this token; may be repeated.", rich_help_panel=SAMPLING),
-]
-IgnoreEos = Annotated[
-    bool, Option("--ignore-eos", help="Go on past end tokens.", rich_help_panel=SAMPLING)
-]
-IncludeStop = Annotated[
-    bool,
-    Option(
-        "--include-stop-str-in-output", help="Keep what ended the text.", rich_help_panel=SAMPLING
+_filter = functools.partial(_option, rich_help_panel=FILTERS)
+_length = functools.partial(_option, rich_help_panel="Length, stopping and bias")
+SHARED = {
+    "model": _option(str, SMOLLM2_135M.name, "Hub id or folder of the model."),
+    "drafter": _option(
+        str, "auto", "auto, bundled, mtp, ngram, none, or a head's or a model's hub id or folder."
     ),
-]
-SkipSpecialTokens = Annotated[
-    bool, Option(help="Leave special tokens out of the text.", rich_help_panel=SAMPLING)
-]
-
-
-SHARED: dict[str, tuple[Any, Any]] = {
-    "model": (Model, SMOLLM2_135M.name),
-    "drafter": (Drafter, "auto"),
-    "num_draft_tokens": (NumDraftTokens, "auto"),
-    "dtype": (Dtype, "auto"),
-    "max_model_len": (MaxModelLen, None),
-    "verification": (Verification, "auto"),
-    "kernels": (Kernels, "auto"),
-    "quantization": (Quantization, None),
-    "drafter_quantization": (DrafterQuantization, None),
-    "drafter_overrides": (DrafterOverrides, None),
-    "tensor_parallel_size": (TensorParallelSize, None),
-    "revision": (Revision, None),
-    "drafter_revision": (DrafterRevision, None),
-    "enable_prefix_caching": (PrefixCaching, True),
-    "kv_cache_memory_bytes": (CacheBytes, None),
-    "mm_processor_kwargs": (MmProcessorKwargs, None),
-    "chat_template": (ChatTemplate, None),
-    "chat_template_kwargs": (ChatTemplateKwargs, None),
-    "temperature": (Temperature, None),
-    "top_k": (TopK, None),
-    "top_p": (TopP, None),
-    "min_p": (MinP, None),
-    "repetition_penalty": (RepetitionPenalty, None),
-    "presence_penalty": (PresencePenalty, None),
-    "frequency_penalty": (FrequencyPenalty, None),
-    "logit_bias": (LogitBias, None),
-    "min_tokens": (MinTokens, 0),
-    "max_tokens": (MaxTokens, 256),
-    "seed": (Seed, None),
-    "stop": (Stop, None),
-    "stop_token_ids": (StopTokenIds, None),
-    "ignore_eos": (IgnoreEos, False),
-    "include_stop_str_in_output": (IncludeStop, False),
-    "skip_special_tokens": (SkipSpecialTokens, True),
+    "num_draft_tokens": _option(str, "auto", "The length of a chain, or auto for adaptive trees."),
+    "dtype": _option(str, "auto", "auto, bfloat16, float16 or float32."),
+    "max_model_len": _option(int | None, None, "Limit on prompt plus output tokens."),
+    "verification": _option(str, "auto", "The acceptance rule: auto, block, token or coupled."),
+    "kernels": _option(str, "auto", "auto, xla, cpu, gpu or tpu."),
+    "quantization": _option(str | None, None, "int8 quantizes the model as it loads."),
+    "drafter_quantization": _option(str | None, None, "The same for the drafter."),
+    "drafter_overrides": _option(
+        str | None, None, "Corrections to a head's config; see jspec doctor.", metavar="JSON"
+    ),
+    "tensor_parallel_size": _option(int | None, None, "Shard the model over this many devices."),
+    "revision": _option(str | None, None, "The model's branch, tag or commit on the hub."),
+    "drafter_revision": _option(str | None, None, "The same for the drafter."),
+    "enable_prefix_caching": _option(
+        bool, True, "Reuse the cache of a prefix that was read before."
+    ),
+    "kv_cache_memory_bytes": _option(int | None, None, "The size of the cache on each device."),
+    "mm_processor_kwargs": _option(
+        str | None,
+        None,
+        """The image processor's settings: '{"max_pixels": 250000}'.""",
+        metavar="JSON",
+    ),
+    "chat_template": _option(
+        str | None, None, "A Jinja template to use for the model's, or its text.", metavar="FILE"
+    ),
+    "chat_template_kwargs": _option(
+        str | None,
+        None,
+        """The template's variables: '{"enable_thinking": false}'.""",
+        metavar="JSON",
+    ),
+    "temperature": _filter(float | None, None, "0 is greedy."),
+    "top_k": _filter(int | None, None, "Keep this many tokens; 0 keeps all."),
+    "top_p": _filter(float | None, None, "Keep this much probability."),
+    "min_p": _filter(float | None, None, "Keep tokens this likely, relative to the best."),
+    "repetition_penalty": _filter(float | None, None, "Above 1, discourages tokens seen so far."),
+    "presence_penalty": _filter(float | None, None, "Taken from logits of tokens in the output."),
+    "frequency_penalty": _filter(float | None, None, "The same, once for each occurrence."),
+    "logit_bias": _length(
+        list[str] | None, None, "Add to a logit; may be repeated.", metavar="ID=BIAS"
+    ),
+    "min_tokens": _length(int, 0, "The fewest tokens to generate."),
+    "max_tokens": _length(int | None, 256, "The most tokens to generate."),
+    "seed": _filter(int | None, None, "Makes sampling repeatable."),
+    "stop": _length(list[str] | None, None, "End at this string; may be repeated."),
+    "stop_token_ids": _length(
+        list[int] | None, None, "End at this token; may be repeated.", "--stop-token-id"
+    ),
+    "ignore_eos": _length(bool, False, "Go on past end tokens.", "--ignore-eos"),
+    "include_stop_str_in_output": _length(
+        bool, False, "Keep what ended the text.", "--include-stop-str-in-output"
+    ),
+    "skip_special_tokens": _length(bool, True, "Leave special tokens out of the text."),
 }
 CACHE = ("enable_prefix_caching", "kv_cache_memory_bytes")
 Command = Callable[..., None]

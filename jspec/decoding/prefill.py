@@ -70,7 +70,7 @@ def prefill_chunk(
 def catch_up(models: Models, state: State) -> State:
     """Show the drafter what was committed while it did not run."""
     count = state.backlog.size
-    features = state.backlog.own
+    features = state.backlog.of_rows
     start = state.length - 1 - count
     indices = buffers.span(start, BACKLOG)
     tokens, next_tokens = (buffers.read(state.tokens, indices + i) for i in (0, 1))

@@ -272,9 +272,11 @@ def draft(
 ) -> tuple[State, tuple[Tree, Array | None]]:
     """Run the first half of a round under a grammar. `rounds` runs the second."""
 
-    def step(models: Models, state: State, batch: Batch, own: guided.Opening) -> tuple[State, Any]:
+    def step(
+        models: Models, state: State, batch: Batch, given: guided.Opening
+    ) -> tuple[State, Any]:
         with models.verifier.kernels.in_use():
-            tree, probs, after = guided.draft(models, batch.rows_of(state), plan, own)
+            tree, probs, after = guided.draft(models, batch.rows_of(state), plan, given)
         return state._replace(drafter=put_rows(state.drafter, batch.slots, after)), (tree, probs)
 
     return model.update(step, weights, state, batch, opening)

@@ -57,7 +57,7 @@ class Backlog(NamedTuple):
     slots: Int[Array, " B"] | None = None
 
     @property
-    def own(self) -> list[Float[Array, "B L H"]]:
+    def of_rows(self) -> list[Float[Array, "B L H"]]:
         return [jnp.take(x, self._slots, axis=0, mode="clip") for x in self.features]
 
     def added(

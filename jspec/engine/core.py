@@ -61,6 +61,8 @@ class EngineCore:
             else:
                 self._note_rounds(result)
         self.scheduler.drop_ended()
+        if not self.scheduler.busy:
+            self._embeddings = {}
         self.memory.provide()
         return self.scheduler.schedule()
 
@@ -163,4 +165,5 @@ class EngineCore:
             )
             self.outputs.append(output)
             if not new.active:
+                row.guide = None
                 self.scheduler.release(row)

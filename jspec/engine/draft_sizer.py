@@ -15,8 +15,9 @@ from jspec.engine.costs import Costs
 
 logger = logging.getLogger("jspec")
 
-# A round is expected to accept `acceptance * _reach(nodes)` drafts. The running estimate decays
-# towards USUAL_ACCEPTANCE, so a drafter that was switched off is tried again now and then.
+# A round is expected to accept `acceptance * _reach(nodes)` drafts, so `acceptance` counts those of
+# an endless draft. Its estimate decays towards the usual value, so that a drafter that was switched
+# off is tried again now and then.
 USUAL_ACCEPTANCE = 2.0
 USUAL_WEIGHT = 1.5
 MEMORY = 256  # rounds
@@ -28,7 +29,7 @@ FORCED_SLOTS = 10  # that a tree gains for the text that a grammar forces, where
 
 
 def _reach(nodes: int) -> float:
-    """Return the accepted drafts for an acceptance of 1, as fitted to SmolLM2's bundled head."""
+    """Return the share of `acceptance` that so many nodes get, as fitted to SmolLM2's head."""
     return nodes / (nodes + 3)
 
 

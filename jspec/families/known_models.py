@@ -16,7 +16,7 @@ class KnownModel(NamedTuple):
     digest: str  # `Decoder.digest`. A copy has another name, and a fine-tune the same shape.
     head: Path | None = None
     draft_model: str | None = None
-    # Words of its own chat template, which drops tools, and the one that it learned to call with
+    # If its chat template drops tools: a phrase of that template, and one that shows them
     tool_template: tuple[str, Path] | None = None
 
 
@@ -45,3 +45,12 @@ def shaped_like(config: DecoderConfig) -> KnownModel | None:
     """Return the known model that this one is, or may be a fine-tune of."""
     shape = (config.hidden_size, config.num_layers, config.vocab_size)
     return next((known for known in KNOWN_MODELS if known[1:4] == shape), None)
+
+
+def tool_template_for(config: DecoderConfig, chat_template: str) -> Path | None:
+    """A fine-tune gets it too, even with added tokens, unless it has a template of its own."""
+    for known in KNOWN_MODELS:
+        fits = known[1:3] == (config.hidden_size, config.num_layers)
+        if fits and known.tool_template and known.tool_template[0] in chat_template:
+            return known.tool_template[1]
+    return None

@@ -21,8 +21,7 @@ def with_windows(config: DecoderConfig, keys: Keys) -> DecoderConfig:
     """Qwen's configs name a window even when they do not use it."""
     if not keys.flag("use_sliding_window") or keys["sliding_window"] is None:
         return config
-    first = keys.size("max_window_layers", least=0)
-    return config.with_windows(keys.windows(lambda index: index >= first))
+    return config.with_windows(keys.windows(lambda i: i >= keys.size("max_window_layers", least=0)))
 
 
 FAMILY = Family(

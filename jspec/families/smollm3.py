@@ -20,9 +20,8 @@ def read(keys: Keys) -> DecoderConfig:
     without_rope = LayerConfig(replace(config.attention, rope=Rope()), config.feed_forward)
     layers = (x if rotates[index] else without_rope for index, x in enumerate(config.layers))
     config = replace(config, layers=tuple(layers))
-    if not keys.flag("use_sliding_window") or keys.get("sliding_window") is None:
-        return config
-    return config.with_windows(keys.windows(lambda index: not rotates[index]))
+    slides = keys.flag("use_sliding_window") and keys.flag("sliding_window")
+    return config.with_windows(keys.windows(lambda index: slides and not rotates[index]))
 
 
 FAMILY = Family(

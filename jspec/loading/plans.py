@@ -12,8 +12,8 @@ from jspec.drafters.tree import Shape
 from jspec.errors import JspecError, check_choice, check_int
 from jspec.layers.decoder import Decoder
 
-CPU_DRAFTS = 2
-ACCELERATOR_DRAFTS = 3  # A CPU pays more for each extra token in a pass.
+CPU_DRAFTS = 2  # A CPU pays more for each extra token in a pass.
+ACCELERATOR_DRAFTS = 3
 CHAINS = (1, 3, 5)  # in the place of trees
 CPU_TREES: tuple[Shape, ...] = (Shape.chain(1), Shape(2, 2, 2), Shape(7, 7, 4), Shape(15, 10, 4))
 ACCELERATOR_TREES = (Shape(3, 3, 2), Shape(15, 10, 4), Shape(47, 15, 8))

@@ -46,14 +46,18 @@ class NewWeights:
         self._mtp = _take_located(given, names, self._mtp_locations)
         given.discard_under(MTP)
         # Only the loader reads a quantized format's own tensors, and it needs the whole model.
-        stored_quantized = any(x.arrange is None for x in setup.locations.values())
-        self._reloads = stored_quantized and any(name not in setup.locations for name in given)
+        quantized = {x.rpartition(".")[0] for x, at in setup.locations.items() if not at.arrange}
+        others = (name for name in given if name not in setup.locations)
+        self._reloads = any(name.rpartition(".")[0] in quantized for name in others)
         self._tensors: Any = {name: given.peek(name) for name in given}
         if not self._reloads:
             _take_located(given, given, setup.locations)
 
-    def applied_to(self, models: Models) -> Models:
-        """Return new models, whose drafter borrows from the new verifier."""
+    def applied_to(self, models: Models, commit: bool = True) -> Models:
+        """Return new models, whose drafter borrows from the new verifier.
+
+        Without `commit`, their arrays stay free to follow those that they meet, as loaded ones are.
+        """
         old, drafter = models
         setup = self._setup
         with use_mesh(old.mesh):
@@ -63,9 +67,9 @@ class NewWeights:
                 if len({jax.tree.structure(model) for model in (new, old)}) > 1:
                     raise JspecError("The new arrays must be stored as the loaded ones were.")
             else:
-                new = _updated(old, setup.locations, self._tensors, old.mesh)
+                new = _updated(old, setup.locations, self._tensors, old.mesh, commit)
             if self._mtp:  # A wrapper that also copies adds no arrays, so the locations still hold.
-                drafter = _updated(drafter, self._mtp_locations, self._mtp, old.mesh)
+                drafter = _updated(drafter, self._mtp_locations, self._mtp, old.mesh, commit)
             flat = partial(jax.tree.leaves, is_leaf=is_matrix)
             replaced = {_identity(x): after for x, after in zip(flat(old), flat(new), strict=True)}
             drafter = jax.tree.map(
@@ -152,7 +156,11 @@ def _take_located(tensors: Tensors, names: Iterable[str], locations: Locations) 
 
 
 def _updated(
-    model: Model, locations: Locations, tensors: Mapping[str, Given], mesh: Mesh | None = None
+    model: Model,
+    locations: Locations,
+    tensors: Mapping[str, Given],
+    mesh: Mesh | None,
+    commit: bool,
 ) -> Model:
     """Return a model that shares the unchanged arrays of `model`, and none of the caller's.
 
@@ -170,14 +178,18 @@ def _updated(
             array = tensor.view()
             if isinstance(array, np.ndarray):
                 array = Shards(mesh).place(array)
-            array = jax.device_put(array, place)
+            if commit:
+                array = jax.device_put(array, place)
+            elif array.committed:
+                array = jax.device_put(np.asarray(array))
         parts = jax.tree.leaves(location.arrange(array))
         for index, part in zip(location.target, parts, strict=True):
-            target = jax.device_put(new[index], old[index].sharding)  # committed, on every call
+            sharding = old[index].sharding if commit else None
+            target = jax.device_put(new[index], sharding)  # alike on every call
             target = jnp.copy(target) if new[index] is old[index] else target
             start = np.array([location.expert or 0, location.first_row], np.int32)
             written = _write(target, part, start, location.shards, location.expert is not None)
-            new[index] = jax.device_put(written, old[index].sharding)
+            new[index] = jax.device_put(written, sharding)
     return jax.tree.unflatten(structure, new)
 
 

@@ -21,8 +21,9 @@ from pallas_kernels.attention.layout import value_type
 
 PAGE_SIZE = 16  # tokens
 NULL_PAGE = 0  # No row owns it. It takes the writes of padding and of idle rows.
+# See `_safe_to_mask`.
 BROKEN_VALUE = 1e38
-LARGEST_OUTPUT = 1e10  # See `_safe_to_mask`.
+LARGEST_OUTPUT = 1e10
 
 Positions = Int[Array, "B T *axes"]  # in an image: time, row and column
 PageTables = Int[Array, "B W"]  # each row's pages in order, and then `NULL_PAGE`
@@ -270,7 +271,7 @@ def _locate(
 def _safe_to_mask(
     k: Float[Array, "B N T D"], v: Float[Array, "B N T D"], pages: Pages, additive_mask: bool
 ) -> tuple[Float[Array, "B N T D"], Float[Array, "B N T D"]]:
-    """Cast entries, and encode those that are not finite, so that only who sees them gets NaN.
+    """Cast entries, and encode those that are not finite, so that only their readers give NaN.
 
     A masked entry still has its value multiplied by 0, so no stored value may be NaN. The NaN moves
     to the key instead, whose score the mask replaces. An additive mask would let that through too,

@@ -175,8 +175,8 @@ class TextReply(Reply):
         values: list[Any] = [_value(record) for record in records]
         # Insert the least likely first, so that of two tokens with the same text the likelier wins.
         tops: list[Any] = [
-            dict(reversed({_name(x): _value(x) for x in [own, *own.top[::-1]]}.items()))
-            for own in records
+            dict(reversed({_name(x): _value(x) for x in [drawn, *drawn.top[::-1]]}.items()))
+            for drawn in records
         ]
         if chunk.prompt_logprobs:  # Nothing predicts the first token.
             values[0] = tops[0] = None

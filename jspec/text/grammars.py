@@ -184,6 +184,6 @@ def _quoted(text: str) -> str:
 
 
 def _json_grammar(schema: dict[str, Any]) -> dict[str, Any]:
-    own = schema.get("x-guidance", {})
-    options = SPACING | own | NO_SHORTCUTS if isinstance(own, dict) else own
+    given = schema.get("x-guidance", {})
+    options = SPACING | given | NO_SHORTCUTS if isinstance(given, dict) else given
     return {"json_schema": schema | {"x-guidance": options}}

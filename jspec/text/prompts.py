@@ -15,7 +15,7 @@ from jspec.decoding.visual import Picture
 from jspec.errors import JspecError, PromptTooLong, check_object, first_line, located
 from jspec.families.checkpoint import Checkpoint
 from jspec.families.common.vision import ImageProcessor
-from jspec.families.known_models import shaped_like
+from jspec.families.known_models import tool_template_for
 from jspec.layers.vision import Tile
 from jspec.text.answers import PLAIN_TEXT, AnswerForm
 from jspec.text.conversations import Conversation, check_conversation, images_of, joined
@@ -52,17 +52,15 @@ class PromptReader:
         self._vision = checkpoint.vision
         self._mrope = bool(checkpoint.config.attention.rope.sections)
         self._image_options = check_object("mm_processor_kwargs", image_options)
-        self._last_tiles: dict[bytes, Tile] = {}  # by digest, of the image that was last read again
+        self._last_tiles: dict[bytes, Tile] = {}  # by digest: the unused ones of the last image
         folders = [source.folder for source in checkpoint.sources]
         folder = next(filter(has_tokenizer, folders), folders[-1])
         self.tokenizer = Tokenizer(folder)
         template = folders[0] / "chat_template.jinja"
         if folder != folders[0] and template.exists():  # An adapter may come with only a template.
             self.tokenizer.inner.chat_template = template.read_text(encoding="utf-8-sig")
-        known = shaped_like(checkpoint.config)
-        words, for_tools = (known and known.tool_template) or ("", None)
-        unchanged = words in str(self.tokenizer.inner.chat_template)
-        self._templates = Templates(self.tokenizer, for_tools if unchanged else None)
+        for_tools = tool_template_for(checkpoint.config, str(self.tokenizer.inner.chat_template))
+        self._templates = Templates(self.tokenizer, for_tools)
         self.end_token_ids = checkpoint.end_token_ids
         end = self.tokenizer.end_token_id
         if end is not None and end < checkpoint.config.vocab_size:
@@ -144,7 +142,7 @@ class PromptReader:
             tiles = self._last_tiles = dict(self._process(source)[1])
         if digest not in tiles:  # The prefix cache would key its pages by the old image's digest.
             raise JspecError(f"{name_of(source)} changed while its request was waiting.")
-        return tiles[digest]
+        return tiles.pop(digest)
 
     def _process(self, source: ImageSource) -> tuple[list[int], list[tuple[bytes, Tile]]]:
         """Return the ids that stand for an image, and its tiles with their digests."""

@@ -25,8 +25,9 @@ from pallas_kernels.attention.layout import Visibility
 from pallas_kernels.drawing import round_up
 
 TABLE_BYTES = 2**19  # half of the scalar memory, where the kernel keeps all the page tables
+# The limits of each of its two buffers
 BUFFER_BYTES = 2**21
-MOST_PAGES = 32  # in each of its two buffers
+MOST_PAGES = 32
 
 
 def refusal(pages: Array, visible: Visibility, window: int | None) -> str | None:

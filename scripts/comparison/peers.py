@@ -27,7 +27,8 @@ from jspec.families.checkpoint import Checkpoint
 from pallas_kernels.user_cache import cache_folder
 
 LOOKUP_TOKENS = 10  # the value in transformers' guide to prompt lookup
-# The fastest of the settings that docs/performance.md lists.
+# The fastest, on other prompts, of: 1 or 2 threads, flash attention or not, n-grams of (3, 3),
+# (2, 3) or (4, 7), and 3, 5 or up to 7 drafts from a model.
 LLAMA_ON_CPU = ["--gpu-layers", 0, "--flash-attn", "on"]
 LLAMA_NGRAMS = [
     *("--spec-type", "ngram-simple"),

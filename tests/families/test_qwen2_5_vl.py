@@ -172,7 +172,12 @@ def test_an_image_that_changes_while_it_waits_fails_only_its_request(plain, tmp_
     noise(41, 30).save(path := tmp_path / "a.png")
     stream = plain.stream(chat({"type": "image", "image": path}, "Hi"))
     noise(41, 30).rotate(180).save(path)
+    params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    usual = plain.generate("abc" * 9, params)[0].token_ids
+    other = plain.stream("abc" * 9, params)
+    first = next(other)
     (chunk,) = stream
+    assert [token for x in (first, *other) for token in x.token_ids] == usual
     assert "changed while its request was waiting" in chunk.error
     assert_no_page_is_held(engine_of(plain))
 

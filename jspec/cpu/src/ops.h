@@ -13,8 +13,9 @@ struct Op {
 };
 
 constexpr Op OPS[] = {
-    {"transform", transform}, {"product", product}, {"attention", attention}, {"move", move},
-    {"best_of", best_of},     {"find_threshold", find_threshold},   {"masses", masses},
+    {"transform", transform}, {"product", product}, {"attention", attention},
+    {"move", move},           {"best_of", best_of}, {"find_threshold", find_threshold},
+    {"masses", masses},
 };
 
 } // namespace jspec

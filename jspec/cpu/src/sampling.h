@@ -126,7 +126,7 @@ inline float weight_from(const float *x, Size size, float best, float sharpness,
 }
 
 // Min-p, top-k and top-p, in that order. Values that tie at a filter's edge all stay.
-inline Thresholds settle_row(const float *x, Size size, const Filters &filters) {
+inline Thresholds threshold_of_row(const float *x, Size size, const Filters &filters) {
     const Shortlist list(x, size);
     const float best = list.floor_of(1), sharpness = filters.sharpness;
     if (!std::isfinite(best)) return {best, 0, -INF, NOT_A_NUMBER};
@@ -159,7 +159,8 @@ inline void find_threshold(const Call &call, Pool &pool) {
     const Size size = call.inputs[0].dim(-1), rows = call.inputs[0].size() / size;
     pool.run(rows, rows * size, [&](Size row) {
         const float *x = call.inputs[0].as<float>() + row * size;
-        call.outputs[0].as<Thresholds>()[row] = settle_row(x, size, call.inputs[1].as<Filters>()[row]);
+        call.outputs[0].as<Thresholds>()[row] =
+            threshold_of_row(x, size, call.inputs[1].as<Filters>()[row]);
     });
 }
 

@@ -58,8 +58,9 @@ class Keys(dict[str, Any]):
 
     def windows(self, slides: Callable[[int], bool] = lambda _: True) -> list[int | None]:
         """Return each layer's window. `layer_types` says which layers slide, or else `slides`."""
-        sliding = [slides(index) for index in range(self.depth)]
-        if self.get("layer_types") is not None:
+        if self.get("layer_types") is None:
+            sliding = [slides(index) for index in range(self.depth)]
+        else:
             sliding = [x != "full_attention" for x in self.layer_types("sliding_attention")]
         return [self.size("sliding_window") if x else None for x in sliding]
 

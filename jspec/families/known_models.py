@@ -38,6 +38,11 @@ KNOWN_MODELS = [
         draft_model=SMOLLM2_135M.name,
         tool_template=("named SmolLM", Path(__file__).with_name("smollm2_tools.jinja")),
     ),
+    KnownModel(
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        *(576, 30, 49280, "99d145c244817551"),
+        head=HEADS / "smolvlm-256m-instruct",
+    ),
 ]
 
 

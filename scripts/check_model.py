@@ -21,7 +21,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--max-tokens", type=int, default=300)
+    parser.add_argument("--max-tokens", type=int, default=1000)
     arguments = parser.parse_args()
     llm = LLM(arguments.model, max_model_len=1024 + arguments.max_tokens, max_num_seqs=2)
     thinks = "enable_thinking" in llm.tokenizer.chat_template
@@ -45,6 +45,7 @@ def main() -> None:
         gaps = logits.max(-1).values - logits[range(len(ids)), ids]
         split = bool(answer.reasoning) == variables.get("enable_thinking", False)
         split &= "think>" not in answer.text + (answer.reasoning or "")
+        split &= bool(answer.text)  # Else --max-tokens ended it inside the reasoning.
         failed |= prompt != answer.prompt_token_ids or gaps.max() > NEAR_TIE or not split
         print(
             f"{chat[0]['content']} {variables}: {(gaps == 0).sum()} of {len(ids)} tokens rank "

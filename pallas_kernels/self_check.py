@@ -107,12 +107,13 @@ def _sampling_checks(backend: Backend) -> Iterator[Check]:
     softmax, filtered, _, from_probs, chain = arguments(ROWS, VOCAB, CHECKED).values()
     logits, temperature, top_k, top_p = filtered
     key, probs, *_ = from_probs
-    filters = {"top_k": top_k, "top_p": top_p}
+    filters = {"temperature": np.ones_like(top_p), "top_k": top_k, "top_p": top_p}
+    filters["min_p"] = np.zeros_like(top_p)
     warm = {"temperature": temperature}
     of_logits = Form(logits=True, order="top_k_first")
     for values in (softmax[0], softmax[0].astype(jnp.bfloat16)):
         yield "softmax", check(programs.probs, Form(logits=True, order=None), values, warm)
-    yield "filtered_probs", check(programs.probs, of_logits, logits, warm | filters)
+    yield "filtered_probs", check(programs.probs, of_logits, logits, filters | warm)
     yield "sampling from logits", check(programs.sample, of_logits, key, logits, filters)
     yield (
         "sampling from probs",

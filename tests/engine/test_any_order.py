@@ -140,7 +140,7 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
                 finished = chunks and chunks[-1].finish_reason
                 assert job.over
                 assert tokens == (expected if finished else expected[: len(tokens)])
-                seen["reused"] += bool(job.cached_tokens)
+                seen["reused"] += bool(job._cached_tokens)
 
     options = settings(
         max_examples=examples,

@@ -8,6 +8,7 @@ import pytest
 from jspec import LLM, SamplingParams
 from jspec.families import FAMILIES
 from jspec.families.checkpoint import Checkpoint
+from jspec.ops.matrices import Quantized
 from jspec.stores.base import Accepted, Placement
 from tests import tiny
 from tests.families.configs import CONFIGS, save_with_transformers
@@ -89,15 +90,25 @@ def test_drafts_and_a_reused_prefix_leave_transformers_greedy_ids(tmp_path, fami
 
 @pytest.mark.oracle
 @pytest.mark.parametrize("family", tiered(CONFIGS, slow=list(FIRSTS.values())))
-def test_int8_stays_close_to_transformers(tmp_path, family):
+def test_int8_gives_transformers_logits_for_the_rounded_weights(tmp_path, family):
     import torch
 
-    save_with_transformers(tmp_path, family)
+    save_with_transformers(tmp_path, family, max_shard_size="1GB")
+    checkpoint = Checkpoint.open(tmp_path, quantization="int8")
+    decoder, locations = checkpoint.load_with_locations()
+    named, rounded = checkpoint.tensors(), {}
+    for name, location in locations.items():
+        weight = named.peek(name).read()
+        if isinstance(matrix := location.arrange(weight), Quantized):
+            rounded[named.name_in_file(name)] = rows = np.asarray(
+                matrix.rows(np.arange(len(weight)))
+            )
+            assert 0 < np.linalg.norm(rows - weight) < 0.01 * np.linalg.norm(weight)
+    assert len(rounded) >= 7 * tiny.LAYERS
+    tiny.edit_tensors(tmp_path, lambda tensors: tensors.update(rounded))
     ids = np.random.default_rng(0).integers(256, size=(2, 24))
-    expected = transformers_model(tmp_path)(torch.tensor(ids)).logits.numpy()
-    decoder = Checkpoint.open(tmp_path, quantization="int8").load()
-    error = np.median(abs(model_logits(decoder, ids) - expected))  # A near tie may swap experts.
-    assert 1e-4 < error / expected.std() < 0.05
+    expected = transformers_model(tmp_path)(torch.tensor(ids)).logits
+    np.testing.assert_allclose(model_logits(decoder, ids), expected, atol=2e-4)
 
 
 @pytest.mark.oracle

@@ -99,7 +99,7 @@ def test_the_command_line_sets_the_splitting(folder, tmp_path):
     noise(50, 37).save(tmp_path / "a.png")
     tiny.write_json(prompts := tmp_path / "in.jsonl", {"prompt": "Hi", "image": "a.png"})
     flags = [f"--model={folder}", f"--prompts={prompts}", "--temperature=0", "--max-tokens=12"]
-    flags += [f"--out={tmp_path / 'out.jsonl'}", "--ignore-eos"]
+    flags += [f"--output={tmp_path / 'out.jsonl'}", "--ignore-eos"]
     options = {"do_image_splitting": False}
     assert run(["generate", *flags, f"--mm-processor-kwargs={json.dumps(options)}"]) == 0
     ids, _ = expected(folder, options, noise(50, 37), "Hi")

@@ -43,7 +43,7 @@ from pallas_kernels.cards import Card
 Result = TypeVar("Result")
 
 KERNELS = {
-    "sampling": "(survey|find_threshold|write)_rows|block_masses",
+    "sampling": "(survey|write)_rows|find_thresholds|block_masses",
     "attention": "paged_attention",
 }
 # Lowering JAX's own TPU kernels needs the name of a chip.
@@ -92,12 +92,12 @@ class Chip(NamedTuple):
         return "mosaic_gpu" if self.gpu else "tpu_custom_call"
 
     @property
-    def calls_to_settle(self) -> int:
+    def calls_for_thresholds(self) -> int:
         return 2 if self.kernels == "gpu" else 1
 
     def calls_in_round(self, plan: Plan) -> int:
         """Every kernel runs once for each sampled draft, and once more for the verifier."""
-        return (self.calls_to_settle + 2) * (
+        return (self.calls_for_thresholds + 2) * (
             1 if plan.verification == "coupled" else plan.shape.nodes + 1
         )
 

@@ -42,7 +42,7 @@ def sampling(chip: chips.Chip, vocabs: list[int], rows: list[int], dtype: str) -
                 f"{op.__name__}, V = {vocab:,}, batch {count}",
                 jax.jit(partial(op, implementation=chip.kernels)),
                 chip.place(inputs, row_major=True),
-                kernel_sizes.sampling_calls(op, chip.calls_to_settle),
+                kernel_sizes.sampling_calls(op, chip.calls_for_thresholds),
                 2**19 + max(x.size for x in inputs),  # padded small arrays, and the survey's lanes
             )
 

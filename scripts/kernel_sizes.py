@@ -51,8 +51,8 @@ def sampling(rows: int, vocab: int, dtype: str) -> dict[Callable[..., Any], tupl
     }
 
 
-def sampling_calls(op: Callable[..., Any], calls_to_settle: int) -> int:
-    return 1 if op is pk.chain_speculative_sampling else calls_to_settle + 1
+def sampling_calls(op: Callable[..., Any], calls_for_thresholds: int) -> int:
+    return 1 if op is pk.chain_speculative_sampling else calls_for_thresholds + 1
 
 
 def with_a_whole_pool(example: Case) -> tuple[Any, ...]:

@@ -64,7 +64,7 @@ def main(vocab: Sizes = VOCABS, batch: Sizes = BATCHES) -> None:
         cases = kernel_sizes.sampling(rows, size, "float32")
         for op, inputs in cases.items():
             text = lowered(jax.jit(partial(op, implementation="tpu")), *inputs)
-            calls = kernel_sizes.sampling_calls(op, TPU.calls_to_settle)
+            calls = kernel_sizes.sampling_calls(op, TPU.calls_for_thresholds)
             if text.count(f"@{TPU.call}") != calls:
                 raise SystemExit(f"{op.__name__}: the program does not hold {calls} kernel calls.")
         print(f"V = {size:,}, batch {rows}: {len(cases)} ops lowered for TPU", flush=True)

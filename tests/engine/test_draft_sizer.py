@@ -90,18 +90,18 @@ PRUNING = [
     Plan(Shape.chain(0), "cpu", "coupled"),
     Plan(Shape(7, 7, 2), "cpu", "coupled", prunes=True),
 ]
-CPP_KERNELS = Costs(memory_bound_tokens=6, draft_step=0.05, cached_token=1e-4, group=3, tile_rows=5)
+CPP_COSTS = Costs(memory_bound_tokens=6, draft_step=0.05, cached_token=1e-4, group=3, tile_rows=5)
 
 
 def test_a_node_is_cheap_while_its_arithmetic_hides_behind_the_read():
-    sizer = DraftSizer(PRUNING, CPP_KERNELS)
+    sizer = DraftSizer(PRUNING, CPP_COSTS)
     alone, batched = (sizer.node_costs(PRUNING[1], rows, 200) for rows in (1, 8))
     assert 0 < max(alone[:4]) < 0.1 < 0.2 < alone[4] < batched[0]
     assert sizer.node_costs(PRUNING[0], 1, 200) is None
 
 
 def test_on_the_cpu_kernels_padding_costs_nothing():
-    sizer = DraftSizer(PRUNING, CPP_KERNELS)
+    sizer = DraftSizer(PRUNING, CPP_COSTS)
     assert [sizer.choose(32, 200, busy=busy).shape.nodes for busy in (1, 32)] == [7, 0]
     for _ in range(2):
         sizer.note_time(PRUNING[0], 32, 1, 1, 0.0099, busy=1)
@@ -110,7 +110,7 @@ def test_on_the_cpu_kernels_padding_costs_nothing():
 
 def avx512_sizer(monkeypatch, memory_bound_tokens=19, sizes=(1, 8, 32)):
     """The default costs are those that a Zen 5 gave for SmolLM2-135M."""
-    monkeypatch.setattr("jspec.loading.kernel_choice.library", SimpleNamespace(tile_rows=8))
+    monkeypatch.setattr("jspec.loading.plans.library", SimpleNamespace(tile_rows=8))
     costs = Costs(memory_bound_tokens, draft_step=0.058, cached_token=8.6e-5, group=3, tile_rows=8)
     return DraftSizer(choose_plans(None, "auto", "cpu"), costs, dict.fromkeys(sizes, 1))
 

@@ -10,7 +10,14 @@ from jspec.cli import options
 from jspec.cli.terminal import printable
 from jspec.loading.compilation import use_persistent_cache
 from jspec.text.prompt_files import read_prompts
-from jspec.training.recipe import DRAFT_VOCAB_SIZE, Recipe
+from jspec.training.recipe import (
+    DRAFT_VOCAB_SIZE,
+    EPOCHS,
+    LEARNING_RATE,
+    MINUTES,
+    MOST_TIMED_EPOCHS,
+    Recipe,
+)
 
 
 @options.with_shared(
@@ -21,14 +28,30 @@ from jspec.training.recipe import DRAFT_VOCAB_SIZE, Recipe
 )
 def train(
     context: Context,
-    prompts: Annotated[Path, Option(help="A text, JSON, JSONL, CSV or TSV file of prompts.")],
-    out: Annotated[Path, Option(help="The folder for the head, and for the run's state.")],
+    minutes: Annotated[
+        float | None,
+        Option(help=f"The time for the whole run; {MINUTES:g} if it has no --prompts."),
+    ] = None,
+    prompts: Annotated[
+        Path | None,
+        Option(help="A text, JSON, JSONL, CSV or TSV file; by default, built-in and made-up ones."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="The folder for the head; by default jspec's cache, where auto finds it."),
+    ] = None,
     method: Annotated[str, Option(help="The kind: eagle3, eagle1 or dspark.")] = Recipe.method,
     init: Annotated[
-        str | None, Option(help="Start from this head: bundled, or one that jspec train made.")
+        str | None,
+        Option(help="Start from this head: bundled, one that jspec train made, or none."),
     ] = None,
     loss: Annotated[str, Option(help="cross-entropy, acceptance or hybrid.")] = Recipe.loss,
-    epochs: Annotated[float, Option(help="Passes over the answers.")] = Recipe.epochs,
+    epochs: Annotated[
+        float | None,
+        Option(
+            help=f"Passes over the answers: {EPOCHS:g}, or if timed up to {MOST_TIMED_EPOCHS:g}."
+        ),
+    ] = None,
     max_length: Annotated[
         int, Option(help="Tokens of prompt plus answer; also the head's attention window.")
     ] = Recipe.max_length,
@@ -43,7 +66,9 @@ def train(
     batch_size: Annotated[
         int, Option(help="Rows of --max-length tokens in a training step.")
     ] = Recipe.batch_size,
-    learning_rate: Annotated[float, Option(help="Peak rate of Muon.")] = Recipe.learning_rate,
+    learning_rate: Annotated[
+        float | None, Option(help=f"Peak rate of Muon; by default {LEARNING_RATE}.")
+    ] = None,
     max_num_seqs: Annotated[int, Option(help="Prompts answered together.")] = Recipe.max_num_seqs,
     save_every: Annotated[
         float, Option(help="Seconds between saves, each with a validation.")
@@ -55,6 +80,7 @@ def train(
         method=method.lower(),
         loss=loss.lower(),
         epochs=epochs,
+        minutes=minutes,
         max_length=max_length,
         draft_vocab_size=draft_vocab_size,
         unroll_steps=unroll_steps,
@@ -68,13 +94,13 @@ def train(
 
     logging.getLogger("jspec.training").setLevel(logging.INFO)
     use_persistent_cache()
-    start = "bundled" if init and init.lower() == "bundled" else init
+    start = init.lower() if init and init.lower() in ("bundled", "none") else init
     chat = options.chat_options(context)
     model, dtype, revision = (context.params[x] for x in ("model", "dtype", "revision"))
     kernels = context.params["kernels"].lower()
-    length = trainer.train(
+    folder, length = trainer.train(
         model,
-        read_prompts(prompts),
+        None if prompts is None else read_prompts(prompts),
         out,
         recipe,
         dtype.lower(),
@@ -84,4 +110,4 @@ def train(
         kernels,
         options.image_options(context),
     )
-    print(printable(f"Saved the head in {out}; validation acceptance length {length:.2f}."))
+    print(printable(f"Saved the head in {folder}; validation acceptance length {length:.2f}."))

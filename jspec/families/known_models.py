@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jspec.layers.config import DecoderConfig
 
 HEADS = Path(__file__).parent.parent / "heads"
+SMOL_VOCABULARY = "33b7dd0ab4327c92"
 
 
 class KnownModel(NamedTuple):
@@ -14,6 +15,7 @@ class KnownModel(NamedTuple):
     num_layers: int
     vocab_size: int
     digest: str  # `Decoder.digest`. A copy has another name, and a fine-tune the same shape.
+    vocabulary: str  # `Tokenizer.vocabulary_digest`
     head: Path | None = None
     draft_model: str | None = None
     # If its chat template drops tools: a phrase of that template, and one that shows them
@@ -22,25 +24,25 @@ class KnownModel(NamedTuple):
 
 SMOLLM2_135M = KnownModel(
     "HuggingFaceTB/SmolLM2-135M-Instruct",
-    *(576, 30, 49152, "b1c3b88d13d30d19"),
+    *(576, 30, 49152, "b1c3b88d13d30d19", SMOL_VOCABULARY),
     head=HEADS / "smollm2-135m-instruct",
 )
 KNOWN_MODELS = [
     SMOLLM2_135M,
     KnownModel(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
-        *(960, 32, 49152, "da0b559bcdc1ca28"),
+        *(960, 32, 49152, "da0b559bcdc1ca28", SMOL_VOCABULARY),
         draft_model=SMOLLM2_135M.name,
     ),
     KnownModel(
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-        *(2048, 24, 49152, "4e7d9e31d02b3c5c"),
+        *(2048, 24, 49152, "4e7d9e31d02b3c5c", SMOL_VOCABULARY),
         draft_model=SMOLLM2_135M.name,
         tool_template=("named SmolLM", Path(__file__).with_name("smollm2_tools.jinja")),
     ),
     KnownModel(
         "HuggingFaceTB/SmolVLM-256M-Instruct",
-        *(576, 30, 49280, "99d145c244817551"),
+        *(576, 30, 49280, "99d145c244817551", SMOL_VOCABULARY),
         head=HEADS / "smolvlm-256m-instruct",
     ),
 ]

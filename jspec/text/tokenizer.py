@@ -1,5 +1,6 @@
 """From text to a model's token ids, and from each id back to its bytes."""
 
+import hashlib
 import json
 import math
 import re
@@ -56,6 +57,12 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         """Return the vocabulary without added tokens, whose names vary within a model family."""
         return self._backend.get_vocab(with_added_tokens=False)
+
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.vocabulary(), sort_keys=True).encode()).hexdigest()[
+            :16
+        ]
 
     def encode(self, text: str, limit: float = math.inf, special_tokens: bool = True) -> list[int]:
         """Text that is far over `limit` tokens is refused before it is tokenized whole."""

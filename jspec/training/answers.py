@@ -1,6 +1,6 @@
 """The verifier's answers to the training prompts, kept on disk with their features."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -128,7 +128,10 @@ class AnswerStore:
         with open_tensors(self._paths[number]) as file:
             return file.get_tensor(f"{number}.{field}")
 
-    def extend(self, answers: Iterator[tuple[int, Answer]], total: int) -> None:
+    def extend(
+        self, answers: Iterator[tuple[int, Answer]], total: int, saved: Callable[[], None]
+    ) -> None:
+        """`saved` is called after each shard."""
         pending: dict[int, Answer] = {}
         done = len(self.lengths)
         for number, new in tqdm(answers, "Answering", total, initial=done, unit="prompt"):
@@ -136,8 +139,10 @@ class AnswerStore:
             if sum(kept.features.nbytes for kept in pending.values()) >= SHARD_BYTES:
                 self._write(pending)
                 pending.clear()
+                saved()
         if pending:
             self._write(pending)
+            saved()
 
     def _write(self, answers: dict[int, Answer]) -> None:
         path = self._folder / f"answers-{min(answers):07d}.safetensors"

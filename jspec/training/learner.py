@@ -17,7 +17,7 @@ from jspec.drafters.formats.block import CONFIDENCE, MARKOV
 from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.training import block_start, losses
 from jspec.training.folder import open_tensors
-from jspec.training.recipe import Recipe
+from jspec.training.recipe import LEARNING_RATE, Recipe
 from jspec.training.weights import Weights, as_head
 
 WARMUP_STEPS = 30
@@ -32,21 +32,25 @@ def _named(tree: Any) -> dict[str, Any]:
 
 
 class Learner:
-    def __init__(
-        self, config: HeadConfig, borrowed: Borrowed, weights: Weights, recipe: Recipe, steps: int
-    ):
+    def __init__(self, config: HeadConfig, borrowed: Borrowed, weights: Weights, recipe: Recipe):
         self.weights = weights
         self._config = config
         self._borrowed = borrowed
         self._recipe = recipe
         self.step = 0
+        self._optimizer_state = self._optimizer(1).init(self.weights)
 
+    @property
+    def head(self) -> Head | BlockHead:
+        return as_head(self._config, self.weights, self._borrowed)
+
+    def _optimizer(self, steps: int | Array) -> Any:
         def schedule(step: Any) -> Array:
             ramps = jnp.minimum((step + 1) / WARMUP_STEPS, (steps - step) / (DECAY_SHARE * steps))
-            return recipe.learning_rate * jnp.clip(ramps, 0.0, 1.0)
+            return (self._recipe.learning_rate or LEARNING_RATE) * jnp.clip(ramps, 0.0, 1.0)
 
         axes = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
-        self._optimizer = optax.chain(
+        return optax.chain(
             optax.clip_by_global_norm(1.0),
             optax.contrib.muon(
                 schedule,
@@ -57,15 +61,10 @@ class Learner:
                 },
             ),
         )
-        self._optimizer_state = self._optimizer.init(self.weights)
-
-    @property
-    def head(self) -> Head | BlockHead:
-        return as_head(self._config, self.weights, self._borrowed)
 
     @partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
     def _update(
-        self, weights: Weights, state: Any, borrowed: Borrowed, examples: Examples
+        self, weights: Weights, state: Any, borrowed: Borrowed, examples: Examples, steps: Array
     ) -> tuple[Any, Any, Array]:
         def loss_of(weights: Weights) -> Array:
             head = as_head(self._config, weights, borrowed)
@@ -73,15 +72,15 @@ class Learner:
             return losses.loss(head, borrowed, examples, recipe.steps, recipe.loss)
 
         loss, gradients = jax.value_and_grad(loss_of)(weights)
-        updates, state = self._optimizer.update(gradients, state, weights)
+        updates, state = self._optimizer(steps).update(gradients, state, weights)
         sizes = block_start.step_sizes(weights, borrowed) if self._config.block else {}
         updates = {name: x * sizes.get(name, 1) for name, x in updates.items()}
         return optax.apply_updates(weights, updates), state, loss
 
-    def learn(self, examples: Examples) -> float:
-        """Take one step, and return the loss before it."""
+    def learn(self, examples: Examples, steps: int) -> float:
+        """Take one step of a run that should have `steps`, and return the loss before it."""
         self.weights, self._optimizer_state, loss = self._update(
-            self.weights, self._optimizer_state, self._borrowed, examples
+            self.weights, self._optimizer_state, self._borrowed, examples, steps
         )
         self.step += 1
         return float(loss)

@@ -18,21 +18,28 @@ from jspec.training.recipe import MIN_ANSWER_ROOM
 logger = logging.getLogger("jspec.training")
 
 
-def encode(
+def fitting(
     reader: PromptReader, prompts: Sequence[FilePrompt], chat: ChatOptions, length: int
 ) -> tuple[list[FilePrompt], list[Encoded]]:
-    """Return the prompts that leave room for an answer, and their ids. Warn of the others."""
+    """Return the prompts that leave room for an answer, and their ids."""
     reader.limit = length
     kept = []
     encoded = []
-    skipped = []
     for prompt in prompts:
         with suppress(PromptTooLong):
             if len((ids := reader.from_file(prompt, chat)).ids) + MIN_ANSWER_ROOM <= length:
                 kept.append(prompt)
                 encoded.append(ids)
-                continue
-        skipped.append(prompt.where)
+    return kept, encoded
+
+
+def encode(
+    reader: PromptReader, prompts: Sequence[FilePrompt], chat: ChatOptions, length: int, own: bool
+) -> tuple[list[FilePrompt], list[Encoded]]:
+    """Return the `fitting` prompts. Warn of the others, unless they are jspec's `own`."""
+    kept, encoded = fitting(reader, prompts, chat, length)
+    fits = set(map(id, kept))
+    skipped = [prompt.where for prompt in prompts if id(prompt) not in fits]
     if len(kept) < 2:
         raise JspecError(
             f"Training needs at least 2 prompts that leave room for an answer in {length} tokens, "
@@ -43,7 +50,7 @@ def encode(
             "Training samples its own answers, so it does not use %s of %s.",
             *(", ".join(unused[0].settings), unused[0].where),
         )
-    if skipped:
+    if skipped and not own:
         logger.warning(
             "Skipping %d prompt(s) too long for --max-length %d; the first is %s.",
             *(len(skipped), length, skipped[0]),

@@ -8,6 +8,11 @@ MIN_ANSWER_ROOM = 8
 DRAFT_VOCAB_SIZE = 12288
 EAGLE_STEPS = 3
 BLOCK_SIZE = 7
+EPOCHS = 4.0
+MOST_TIMED_EPOCHS = 8.0  # A run with minutes to spare ends sooner.
+MINUTES = 30.0
+LEARNING_RATE = 0.012
+FITTING_HEAD_RATE = 0.004
 LOSSES = ("cross-entropy", "acceptance", "hybrid")
 
 
@@ -17,12 +22,13 @@ class Recipe:
 
     method: str = "eagle3"
     loss: str = "cross-entropy"
-    epochs: float = 4.0
+    epochs: float | None = None
+    minutes: float | None = None
     max_length: int = 256
     draft_vocab_size: int | None = None
     unroll_steps: int | None = None
     batch_size: int = 8
-    learning_rate: float = 0.012
+    learning_rate: float | None = None
     max_num_seqs: int = 64
     save_every: float = 120.0
     seed: int = 0
@@ -38,8 +44,9 @@ class Recipe:
                 )
         for name in ("batch_size", "max_num_seqs"):
             check_int(name, getattr(self, name), 1)
-        for name in ("epochs", "learning_rate"):
-            check_number(name, getattr(self, name), 0, above=True)
+        for name in ("epochs", "minutes", "learning_rate"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 0, above=True)
         check_int("max_length", self.max_length, 2 * MIN_ANSWER_ROOM)
         check_int("unroll_steps", self.steps, 1, MIN_ANSWER_ROOM)
         check_number("save_every", self.save_every, 0)
@@ -50,6 +57,10 @@ class Recipe:
         """The depth of draft that the loss covers, which for DSpark is the size of its block."""
         usual = BLOCK_SIZE if self.method == "dspark" else EAGLE_STEPS
         return usual if self.unroll_steps is None else self.unroll_steps
+
+    @property
+    def most_epochs(self) -> float:
+        return self.epochs or (EPOCHS if self.minutes is None else MOST_TIMED_EPOCHS)
 
     def draft_tokens(self, vocab: int) -> int:
         """Return how many of a model's tokens the head can propose."""

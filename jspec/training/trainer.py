@@ -2,18 +2,20 @@
 
 import logging
 import math
+import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from jspec.checkpoints.hub import locate, read_json
+from jspec.checkpoints.hub import Source, locate, read_json
 from jspec.checkpoints.weight_files import WEIGHTS_FILE
 from jspec.checkpoints.writing import write_json, write_tensors
 from jspec.drafters.formats import new
@@ -22,21 +24,23 @@ from jspec.drafters.unrolled import unroll
 from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.errors import JspecError, check_int
 from jspec.families.checkpoint import Checkpoint
-from jspec.layers.decoder import digest, with_kernels
+from jspec.layers.decoder import Decoder, digest, with_kernels
+from jspec.loading import own_heads
 from jspec.loading.compilation import announcing_compilation
 from jspec.loading.device import for_this_device, warn_of_unused_accelerator
 from jspec.loading.drafter_choice import bundled_head_for
 from jspec.loading.kernel_choice import choose_kernels, start_kernels
 from jspec.ops.matrices import Dense
 from jspec.text.prompt_files import FilePrompt
-from jspec.text.prompts import PromptReader
+from jspec.text.prompts import Encoded, PromptReader
 from jspec.text.templates import NO_OPTIONS, ChatOptions
-from jspec.training import batches, block_start, folder
+from jspec.training import batches, block_start, folder, own_prompts
 from jspec.training import prompts as training_prompts
-from jspec.training.answers import AnswerStore, Question, answer, recording_engine
+from jspec.training.answers import Answer, AnswerStore, Question, answer, recording_engine
+from jspec.training.clock import ANSWERING, TRAINING, WRITING, Clock
 from jspec.training.learner import Learner
-from jspec.training.recipe import Recipe
-from jspec.training.weights import as_saved, new_weights, read_weights
+from jspec.training.recipe import FITTING_HEAD_RATE, MINUTES, Recipe
+from jspec.training.weights import Weights, as_saved, can_start_from, new_weights, read_weights
 
 logger = logging.getLogger("jspec.training")
 
@@ -49,10 +53,15 @@ LEAST_USEFUL_LENGTH = 1.3  # On a CPU, a round of 3 or 4 drafts takes about this
 _accepted_drafts = jax.jit(unroll.accepted_drafts, static_argnames="steps")
 
 
+class Trained(NamedTuple):
+    folder: Path
+    acceptance_length: float  # on the held-out answers
+
+
 def train(
     model: str,
-    prompts: Sequence[FilePrompt],
-    out: Path,
+    prompts: Sequence[FilePrompt] | None,
+    out: Path | None,
     recipe: Recipe,
     dtype: str = "auto",
     init: str | Path | None = None,
@@ -60,8 +69,14 @@ def train(
     chat: ChatOptions = NO_OPTIONS,
     kernels: str = "auto",
     image_options: Mapping[str, Any] | None = None,
-) -> float:
-    """Train a head into `out`, or resume the run there. Return its validation acceptance length."""
+) -> Trained:
+    """Train a head into `out` or else the user's cache, or resume the run there.
+
+    With no `prompts` the run has its own, and a limit on its time.
+    """
+    if prompts is None and recipe.minutes is None:
+        recipe = replace(recipe, minutes=MINUTES)
+    clock = Clock(recipe.minutes)
     checkpoint = Checkpoint.open(model, dtype, revision=revision)
     vocab = checkpoint.config.vocab_size
     warn_of_unused_accelerator()
@@ -69,12 +84,20 @@ def train(
     start_kernels(kernels)
     check_int("max_length", recipe.max_length, 1, checkpoint.config.max_positions)
     reader = PromptReader(checkpoint, image_options)
-    kept, encoded = training_prompts.encode(reader, prompts, chat, recipe.max_length)
+    given = own_prompts.built_in() if prompts is None else prompts
+    kept, encoded = training_prompts.encode(reader, given, chat, recipe.max_length, prompts is None)
     held_out = range(0, len(encoded), max(10, len(encoded) // VALIDATION_PROMPTS))
     draft_vocab = recipe.draft_tokens(vocab)
-    init = bundled_head_for(checkpoint.config) if init == "bundled" else init
-    start = None if init is None else locate(init, "head")
+    named = bundled_head_for(checkpoint.config) if init == "bundled" else init
+    start = None if named is None or named == "none" else locate(named, "head")
     verifier = checkpoint.load()
+    fitting = None
+    if init is None and recipe.minutes is not None and recipe.method == "eagle3":
+        fitting = _fitting_start(checkpoint, verifier, reader)
+    if fitting:
+        logger.info("Starting from the head in %s.", fitting.folder)
+        start = fitting
+        recipe = replace(recipe, learning_rate=recipe.learning_rate or FITTING_HEAD_RATE)
     classes = read_json(checkpoint.source.config_file).get("architectures") or []
     saved_config = (
         new.eagle1_config(verifier)
@@ -89,8 +112,9 @@ def train(
         if start is None
         else read_weights(config, start, verifier)
     )
+    init_digest = start and digest(first_weights.values())
     identity = {
-        "init_digest": start and digest(first_weights.values()),
+        "init_digest": init_digest,
         "method": recipe.method,
         "model_digest": checkpoint.weights_digest(),
         "prompts_digest": training_prompts.digest(encoded),
@@ -99,28 +123,46 @@ def train(
         "batch_size": recipe.batch_size,
         "seed": recipe.seed,
     } | ({"block_size": recipe.steps} if config.block else {})
-    with folder.claim(out, identity, partial(training_prompts.were_answered, reader, kept)) as work:
+    home = out or own_heads.folder_for(checkpoint, verifier, reader.tokenizer)
+    # In the cache, "auto" must find only a head whose run has ended.
+    run = out or home / "unfinished"
+    # A second run from the cache's head would otherwise train on the same answers again.
+    seed = recipe.seed ^ (int(init_digest[:8], 16) if fitting and init_digest else 0)
+    with folder.claim(run, identity, partial(training_prompts.were_answered, reader, kept)) as work:
+        clock.resume(work)
         store = AnswerStore(work)
-        questions = [
-            Question(
-                number,
-                prompt,
-                seed=recipe.seed << 32 | number,
-                temperature=0.0 if number in held_out else number % 2 * ANSWER_TEMPERATURE,
-            )
-            for number, prompt in enumerate(encoded)
-            if number not in store.lengths
-        ]
-        if questions:
-            slots = min(recipe.max_num_seqs, len(encoded))
-            sizes = (slots, recipe.max_length)
+        resuming = (state_file := work / folder.STATE).exists()
+        if not resuming:
+            sizes = (min(recipe.max_num_seqs, len(encoded)), recipe.max_length)
             sampling, chosen_kernels = choose_kernels(kernels)
             verifier = with_kernels(verifier, chosen_kernels)
             engine = recording_engine(checkpoint, reader, verifier, sampling, config.taps, *sizes)
-            store.extend(answer(engine, questions), len(encoded))
-            del engine  # Free its KV cache.
+            more: list[Encoded] = []
+            if prompts is None:
+                logger.info("The model is making up prompts.")
+                made = own_prompts.made_up(
+                    engine, chat, seed, work, lambda: clock.left(WRITING) > 0
+                )
+                more = training_prompts.fitting(reader, made, chat, recipe.max_length)[1]
+            questions = [
+                Question(
+                    number,
+                    prompt,
+                    seed=seed << 32 | number,
+                    temperature=0.0 if number in held_out else number % 2 * ANSWER_TEMPERATURE,
+                )
+                for number, prompt in enumerate([*encoded, *more])
+            ]
+            if recipe.minutes is not None:
+                questions = _mixed(questions, len(encoded), held_out, seed)
+            answers = answer(engine, [x for x in questions if x.number not in store.lengths])
+            if recipe.minutes is not None:
+                answers = _while_allowed(answers, set(store.lengths), held_out, clock, work)
+            store.extend(answers, len(questions), clock.save)
+            del engine, answers  # Free the KV cache.
 
         training = {n: length for n, length in store.lengths.items() if n not in held_out}
+        checks = {n: length for n, length in store.lengths.items() if n in held_out}
         token_ids = batches.draft_vocabulary(store, training, draft_vocab, vocab)
         ids = jnp.asarray(token_ids)
         # The head learns in this type. Most gradients are too small for float16.
@@ -131,54 +173,128 @@ def train(
         borrowed = Borrowed(verifier.embedding, verifier.norm, lm_head, ids, usual)
         del verifier
         rows = batches.pack(training, recipe.max_length)
-        validation = batches.pack({n: store.lengths[n] for n in held_out}, recipe.max_length)
-        steps = math.ceil(recipe.epochs * len(rows) / recipe.batch_size)
-        resuming = (state_file := work / folder.STATE).exists()
+        validation = batches.pack(checks, recipe.max_length)
         if config.block and not resuming:
             logger.info("Fitting the Markov head to the answers.")
             sample = rows[:: math.ceil(len(rows) * recipe.max_length / BIGRAM_TOKENS)]
             first_weights = block_start.started(
                 first_weights, borrowed, _in_batches(store, sample, recipe)
             )
-        learner = Learner(config, borrowed, first_weights, recipe, steps)
+        learner = Learner(config, borrowed, jax.tree.map(jnp.copy, first_weights), recipe)
+        validate = partial(_validate, learner, borrowed, store, validation, recipe)
+        at_first = validate() if fitting else 0.0
         if resuming:
             learner.restore(state_file)
-            logger.info("Resuming at step %d of %d.", learner.step, steps)
+            logger.info("Resuming at step %d.", learner.step)
         logger.info(
             "Training on %d tokens from %d prompts; %d more are held out.",
-            *(sum(training.values()), len(training), len(held_out)),
+            *(sum(training.values()), len(training), len(checks)),
         )
 
-        def publish() -> float:
-            weights = as_saved(config, learner.weights, borrowed)
-            tensors = new.head_tensors(weights, token_ids, vocab, recipe.method)
-            write_tensors(out / WEIGHTS_FILE, tensors)
-            write_json(out / "config.json", saved_config)
-            return _validate(learner, borrowed, store, validation, recipe)
+        def publish(weights: Weights, target: Path) -> None:
+            saved = as_saved(config, weights, borrowed)
+            write_tensors(
+                target / WEIGHTS_FILE, new.head_tensors(saved, token_ids, vocab, recipe.method)
+            )
+            write_json(target / "config.json", saved_config)
 
-        saved_at = time.monotonic()
-        todo = range(learner.step, steps)
-        for step in (bar := tqdm(todo, "Training", steps, initial=learner.step, unit="step")):
+        def save() -> float:
+            learner.save(state_file)
+            clock.save()
+            publish(learner.weights, run)
+            return validate()
+
+        _learn(learner, store, rows, recipe, clock, save)
+        length = save()
+        if length < at_first:
+            logger.warning("Training did not improve the head, so it keeps its first weights.")
+        if length < at_first or home != run:
+            publish(first_weights if length < at_first else learner.weights, home)
+    if home != run:
+        shutil.rmtree(run)
+    if (length := max(length, at_first)) < LEAST_USEFUL_LENGTH:
+        advice = "Give more --prompts (a few thousand or more) with a new --out, or raise --epochs"
+        logger.warning(
+            "With an acceptance length of %.2f, this head will only slow decoding; it needs "
+            "about %.1f to pay for its drafts. It had %d step(s) on %d prompt(s). %s.",
+            *(length, LEAST_USEFUL_LENGTH, learner.step, len(training)),
+            f"{advice} to go on" if recipe.minutes is None else "Give it more --minutes",
+        )
+    return Trained(home, length)
+
+
+def _fitting_start(
+    checkpoint: Checkpoint, verifier: Decoder, reader: PromptReader
+) -> Source | None:
+    head = own_heads.fitting_head(checkpoint, verifier, reader.tokenizer)
+    start = head and locate(head.folder, "head")
+    return start if start and can_start_from(start) else None
+
+
+def _mixed(questions: list[Question], listed: int, held_out: range, seed: int) -> list[Question]:
+    """Order the questions so that a run which stops anywhere has some of each kind.
+
+    The first `listed` come from a file or are built in, and the model made up the others.
+    """
+    random = np.random.default_rng(seed)
+    kinds = [
+        (9, [x for x in questions if x.number in held_out]),
+        (1, [x for x in questions[:listed] if x.number not in held_out]),
+        (1, questions[listed:]),
+    ]
+    turns = {
+        x.number: gap * int(turn)
+        for gap, kind in kinds
+        for x, turn in zip(kind, random.permutation(len(kind)), strict=True)
+    }
+    return sorted(questions, key=lambda x: turns[x.number])
+
+
+def _while_allowed(
+    answers: Iterator[tuple[int, Answer]], done: set[int], held_out: range, clock: Clock, work: Path
+) -> Iterator[tuple[int, Answer]]:
+    """Stop when the time is up or the disk half as free, if both kinds of answer have begun."""
+    kinds = {number in held_out for number in done}
+    least_free = shutil.disk_usage(work).free / 2
+    while len(kinds) < 2 or (
+        clock.left(ANSWERING) > 0 and shutil.disk_usage(work).free > least_free
+    ):
+        if (found := next(answers, None)) is None:
+            return
+        kinds.add(found[0] in held_out)
+        yield found
+
+
+def _learn(
+    learner: Learner,
+    store: AnswerStore,
+    rows: Sequence[batches.Row],
+    recipe: Recipe,
+    clock: Clock,
+    save: Callable[[], object],
+) -> None:
+    """Take steps until the epochs or the minutes end. The rate decays towards that end."""
+    steps = most = math.ceil(recipe.most_epochs * len(rows) / recipe.batch_size)
+    first = learner.step
+    saved_at = timed_from = time.monotonic()
+    with tqdm(desc="Training", total=steps, initial=first, unit="step") as bar:
+        while (step := learner.step) < steps and (not step or clock.left(TRAINING) > 0):
             chosen = batches.rows_for_step(rows, step, recipe.batch_size, recipe.seed)
+            examples = batches.load(store, chosen, len(chosen), recipe.max_length)
             with announcing_compilation("the training step"):
-                loss = learner.learn(batches.load(store, chosen, len(chosen), recipe.max_length))
+                loss = learner.learn(examples, steps)
             if not math.isfinite(loss):
                 raise JspecError(f"The loss is {loss} at step {step}; lower --learning-rate.")
+            if step == first:  # It compiled.
+                timed_from = time.monotonic()
+            elif recipe.minutes is not None:
+                each = (time.monotonic() - timed_from) / (step - first)
+                steps = bar.total = min(most, learner.step + int(clock.left(TRAINING) / each))
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-            if learner.step == steps:
-                learner.save(state_file)
-            elif time.monotonic() - saved_at >= recipe.save_every:
-                learner.save(state_file)
-                publish()
+            bar.update()
+            if learner.step < steps and time.monotonic() - saved_at >= recipe.save_every:
+                save()
                 saved_at = time.monotonic()
-        if (length := publish()) < LEAST_USEFUL_LENGTH:
-            logger.warning(
-                "With an acceptance length of %.2f, this head will only slow decoding; it needs "
-                "about %.1f to pay for its drafts. It had %d step(s) on %d prompt(s). Give more "
-                "--prompts (a few thousand or more) with a new --out, or raise --epochs to go on.",
-                *(length, LEAST_USEFUL_LENGTH, steps, len(training)),
-            )
-        return length
 
 
 def _in_batches(

@@ -77,11 +77,14 @@ def new_weights(config: HeadConfig, verifier: Decoder, seed: int) -> Weights:
     return {name: jnp.asarray(tensor) for name, tensor in tensors.made.items()}
 
 
+def can_start_from(head: Source) -> bool:
+    written = read_json(head.config_file)
+    return written.get("speculators_model_type") == "eagle3" and "jspec_verifier_digest" in written
+
+
 def read_weights(config: HeadConfig, start: Source, verifier: Decoder) -> Weights:
     """Return an earlier head's weights. Its vocabularies and attention window may differ."""
-    written = read_json(start.config_file)
-    methods = (config.method, written.get("speculators_model_type"))
-    if methods != ("eagle3",) * 2 or "jspec_verifier_digest" not in written:
+    if config.method != "eagle3" or not can_start_from(start):
         raise JspecError(
             "--init takes an EAGLE-3 head that jspec train made for a model of this width, and "
             "needs --method eagle3."

@@ -22,11 +22,12 @@ from jspec.api.params import SamplingParams
 from jspec.api.requests import RequestBuilder
 from jspec.decoding import keys, programs
 from jspec.decoding import round as rounds
+from jspec.decoding.drafting import Hints
 from jspec.decoding.prefill import prefill_chunk
 from jspec.decoding.settings import Settings
 from jspec.decoding.state import FAILED, RUNNING, Models, Plan, cleared
 from jspec.decoding.state import State as Slots
-from jspec.engine.draft_sizer import USUAL_ACCEPTANCE, DraftSizer
+from jspec.engine.draft_sizer import DraftSizer
 from jspec.errors import JspecError, check_int
 from jspec.loading.setup import Setup
 from jspec.loading.updates import Arrays, NewWeights
@@ -44,7 +45,8 @@ ON_THE_HOST = {
     "prompt_logprobs": "use LLM.generate",
     "include_stop_str_in_output": "it returns ids, not text",
     "skip_special_tokens": "it returns ids, not text",
-    "cache_salt": "its rows never share pages",
+    "cache_salt": "its rows never share pages, and learn drafts only from each other",
+    "prediction": "a prediction is followed on the host, so use LLM.generate",
 }
 
 
@@ -66,8 +68,7 @@ class State:
     _logprobs: Float[Array, "B N"]  # of the new tokens
     _prompt_lengths: Int[Array, " B"]
     _min_tokens: Int[Array, " B"]
-    # They come from a timing, so as constants they would always compile.
-    _node_costs: rounds.NodeCosts
+    _hints: Hints  # They come from timings, so as constants they would often compile.
     _plan: Plan = field(metadata=STATIC)
 
 
@@ -119,14 +120,13 @@ def make_state(
     slots = programs.empty(weights._model, weights._leaves, batch_size // shards, capacity)
     settings = Settings(*(jnp.repeat(x, batch_size, axis=0) for x in settings))
     zeros = jnp.zeros(batch_size, jnp.int32)
-    plan = weights._sizer.usual(batch_size // shards, 1)
-    node_costs = weights._sizer.node_costs(plan, batch_size // shards, 1, USUAL_ACCEPTANCE)
+    plan, price = weights._sizer.usual(batch_size // shards)
     return State(
         slots._replace(settings=settings._replace(limit=zeros)),
         jnp.zeros((batch_size, params.max_tokens), jnp.float32),
         zeros + 1,
         zeros + params.min_tokens,
-        None if node_costs is None else jnp.array([node_costs] * shards, jnp.float32),
+        Hints(jnp.full(shards, price, jnp.float32) if plan.prunes else None),
         plan,
     )
 
@@ -192,9 +192,9 @@ def run_round(weights: Weights, state: State) -> State:
     """Add at least one token to each unfinished row, so `max_tokens` rounds always suffice."""
     plan = replace(state._plan, defers=False)
 
-    def step(models: Models, parts: Any, node_costs: rounds.NodeCosts) -> tuple[Any, None]:
+    def step(models: Models, parts: Any, hints: Hints) -> tuple[Any, None]:
         slots, logprobs, prompt_lengths = parts
-        after, emitted = rounds.run_round(models, slots, plan, node_costs)
+        after, emitted = rounds.run_round(models, slots, plan, hints)
         indices = buffers.span(slots.length - prompt_lengths, emitted.tokens.shape[1])
         return (
             after,
@@ -203,10 +203,10 @@ def run_round(weights: Weights, state: State) -> State:
         ), None
 
     def advance(parts: Any) -> Any:
-        return weights._model.update(step, weights._leaves, parts, state._node_costs)[0]
+        return weights._model.update(step, weights._leaves, parts, state._hints)[0]
 
     parts = (state._slots, state._logprobs, state._prompt_lengths)
-    slots, logprobs, _ = rounds.when(state._slots.active.any(), advance, parts)
+    slots, logprobs, _ = buffers.when(state._slots.active.any(), advance, parts)
     return replace(state, _slots=slots, _logprobs=logprobs)
 
 

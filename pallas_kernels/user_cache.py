@@ -10,9 +10,13 @@ PRIVATE = stat.S_IRWXU
 CLOCK_MARGIN = 2.0  # seconds, within which a file could change again and keep its times
 
 
+def cache_root() -> Path:
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "jspec")
+
+
 def cache_folder(name: str) -> Path:
     """Make a private folder in the cache, or raise an `OSError`."""
-    root = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "jspec")
+    root = cache_root()
     for folder in (root, root / name):
         folder.mkdir(PRIVATE, parents=True, exist_ok=True)
         _close(folder)

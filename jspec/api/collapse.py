@@ -4,17 +4,23 @@ import warnings
 
 from jspec.api.job import Job
 from jspec.api.outputs import Chunk
+from jspec.engine.draft_sizer import DraftSizer, Verdict
+from jspec.loading.drafter_choice import Chosen
 from jspec.loading.head_trials import FLOOR
 
 ROUNDS = 100  # judged together
 LOW_ACCEPTANCE = "The drafter's first token was accepted"
+UNUSED = "The drafter is switched off"
+DOCTOR = "Run `jspec doctor` with --model and --drafter to check how the drafter is wired."
 
 
 class CollapseWatch:
     """Warns at most once."""
 
-    def __init__(self, watching: bool):
-        self._watching = watching
+    def __init__(self, chosen: Chosen, sizer: DraftSizer):
+        self._watching = chosen.checkpoint is not None  # N-grams have no wiring to get wrong.
+        self._chosen = chosen
+        self._sizer = sizer
         self._rounds = self._accepted = 0
 
     def note(self, job: Job, chunk: Chunk) -> None:
@@ -27,6 +33,9 @@ class CollapseWatch:
             )
         if (stats := chunk.stats) is None:
             return
+        if self._watching and self._chosen.named and (verdict := self._sizer.verdict):
+            self._watching = False
+            warnings.warn(_why_unused(verdict, self._chosen), stacklevel=2)
         self._rounds += stats.num_drafts
         self._accepted += sum(stats.num_accepted_by_position[:1])
         if not self._watching or self._rounds < ROUNDS:
@@ -38,7 +47,23 @@ class CollapseWatch:
             self._watching = False
             warnings.warn(
                 f"{LOW_ACCEPTANCE} in only {share:.0%} of the last {rounds} "
-                "rounds. The output is still exact, but drafting is likely to slow it down. Run "
-                "`jspec doctor` with --model and --drafter to check how the drafter is wired.",
+                "rounds. The output is still exact, but drafting is likely to slow it down. "
+                + DOCTOR,
                 stacklevel=2,
             )
+
+
+def _why_unused(verdict: Verdict, chosen: Chosen) -> str:
+    rows, tokens, cost = verdict
+    if tokens < 1 + FLOOR:
+        advice = f"Its drafts are seldom accepted. {DOCTOR}"
+    elif rows > 1:
+        advice = "Such a batch is bound by arithmetic; drafts pay at a smaller max_num_seqs."
+    elif chosen.checkpoint and not chosen.checkpoint.scheme.label:
+        advice = 'Its steps take too long; drafter_quantization="int8" or "int4" shortens them.'
+    else:
+        advice = "Its steps take too long; try a smaller drafter, or a head from `jspec train`."
+    return (
+        f"{UNUSED} for batches of {rows}: its best round gives {tokens:.2f} tokens a row, and "
+        f"takes as long as {cost:.2f} plain steps. {advice}"
+    )

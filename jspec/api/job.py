@@ -15,6 +15,7 @@ from jspec.decoding.logits import Logprobs
 from jspec.decoding.programs import Progress
 from jspec.decoding.round import ACCEPTED, PLAIN
 from jspec.decoding.state import FAILED, STOPPED
+from jspec.engine.prediction import Follower
 from jspec.engine.work import Output, Submission
 from jspec.text.answers import Splitter
 from jspec.text.stream import TextStream
@@ -43,6 +44,7 @@ class Job(Submission):
             cache_salt=params.cache_salt,
             pictures=request.pictures,
             guides=request.guides,
+            prediction=request.prediction,
             streaming=streaming,
             has_stop_strings=bool(params.stop),
         )
@@ -62,6 +64,7 @@ class Job(Submission):
         self._drafts = self._draft_tokens = self._run = 0
         self._by_position = [0] * depth
         self._by_size = Counter[int]()
+        self._output: list[int] = []
 
     def cancel(self) -> None:
         self.over = True
@@ -103,6 +106,7 @@ class Job(Submission):
         text = ""
         for token, origin, drafted in zip(*(x.tolist() for x in emitted[:3]), strict=True):
             tokens.append(token)
+            self._output.append(token)
             origins.append(ORIGINS[origin])
             self._count(origin, drafted, output.draft_size)
             ends = row.status == STOPPED and len(tokens) == len(emitted.tokens)
@@ -190,6 +194,8 @@ class Job(Submission):
             self.over = True
 
     def _stats(self) -> Stats:
+        follower = Follower(self.prediction)  # The engine's own may have gone past a stop string.
+        follower.follow(self._output if self.prediction else ())
         return Stats(
             num_output_tokens=self.length - len(self.request.prompt),
             num_drafts=self._drafts,
@@ -197,6 +203,8 @@ class Job(Submission):
             num_accepted_by_position=self._by_position,
             num_rounds_by_draft_size=dict(sorted(self._by_size.items())),
             num_cached_tokens=self._cached_tokens,
+            num_accepted_prediction_tokens=follower.num_accepted,
+            num_rejected_prediction_tokens=len(self.prediction) - follower.num_accepted,
             prefill_seconds=self._prefill_seconds,
             decode_seconds=self._decode_seconds,
         )

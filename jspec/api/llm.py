@@ -15,6 +15,7 @@ from jspec.api.keywords import explaining_keywords
 from jspec.api.llm_engine import LLMEngine
 from jspec.api.outputs import Chunk, Completion
 from jspec.api.params import SETTINGS, SamplingParams
+from jspec.api.race import race
 from jspec.api.requests import Params, Request, as_list, default_params, is_conversation
 from jspec.errors import JspecError
 from jspec.loading.compilation import announce
@@ -35,12 +36,11 @@ class LLM:
     Args:
         model: A hub id or a folder, with a model of a supported family or a LoRA adapter for one.
         drafter: The hub id or folder of an EAGLE, DFlash or DSpark head or of a smaller model,
-            "bundled", "mtp", "ngram", or `None` for plain decoding. "auto" copies from the context
-            where the text repeats. It also drafts with a checkpoint's own MTP head, with the
-            bundled head for SmolLM2-135M-Instruct, and with that model in int8 for its 360M and
-            1.7B siblings.
+            "bundled", "mtp", "ngram", "self" for a 4-bit copy of the model, or `None` for plain
+            decoding. "auto" drafts with n-grams, together with whichever head, small relative or
+            copy of the model measures fastest.
         num_draft_tokens: The length of a chain that is proposed in each round. "auto" chooses among
-            sizes of tree, and no draft at all, from acceptance and the cost of a round.
+            sizes of tree, and no draft at all, from the acceptance and the times of real rounds.
         dtype: "bfloat16", "float16", "float32", or "auto" to follow the checkpoint's width. For 16
             bits that means bfloat16, and float16 on GPUs before Ampere.
         max_model_len: The limit on prompt plus output; by default, the longest that the model
@@ -51,7 +51,7 @@ class LLM:
             and for none. "auto" is "block" for a fixed `num_draft_tokens`, else "coupled".
         kernels: "xla", "cpu", "gpu", "tpu", or "auto" to choose by device. Kernels are compared
             with XLA on their first use on a kind of device. "cpu" needs a C++ compiler.
-        quantization: "int8" quantizes the model as it loads. A checkpoint that is already
+        quantization: "int8" or "int4" quantizes the model as it loads. A checkpoint that is already
             quantized is read as its own config says.
         drafter_quantization: The same for the drafter.
         drafter_overrides: Corrections to a head's config, such as `jspec doctor` suggests.
@@ -108,7 +108,7 @@ class LLM:
         )
         checkpoint = loader.open()
         default_params(checkpoint)  # A bad generation_config.json is refused before the long wait.
-        self._engine = LLMEngine(loader.load(checkpoint))
+        self._engine = LLMEngine(loader.load(checkpoint, race))
         self._engine.report(announce)
 
     def __repr__(self) -> str:
@@ -195,7 +195,7 @@ class LLM:
         """Compile every program now, and take all the memory that the cache may use.
 
         After this nothing compiles, whatever the number, length and images of the prompts. Only
-        the first requests with a grammar compile programs of their own.
+        the first requests with a grammar or a prediction compile programs of their own.
         """
         self._engine.warmup()
 

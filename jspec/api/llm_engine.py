@@ -32,12 +32,15 @@ class LLMEngine:
 
     def __init__(self, setup: Setup):
         self.setup = setup
-        self.core = EngineCore(self.models, setup.plans, setup.limits, setup.prefix_caching)
+        self.core = EngineCore(
+            self.models, setup.plans, setup.limits, setup.prefix_caching, setup.note
+        )
         vocab = setup.verifier.config.vocab_size
         defaults = default_params(setup.checkpoint)
-        self.requests = RequestBuilder(setup.reader, vocab, setup.limits.max_model_len, defaults)
-        # The n-gram drafter has no wiring to get wrong.
-        self.watch = CollapseWatch(watching=setup.chosen.checkpoint is not None)
+        drafts = self.plan.verification == "coupled" or self.plan.shape.nodes > 0
+        length = setup.limits.max_model_len
+        self.requests = RequestBuilder(setup.reader, vocab, length, defaults, drafts)
+        self.watch = CollapseWatch(setup.chosen, self.core.sizer)
         self._lock = threading.Lock()
         self._next_in_line = threading.Lock()
         self._warm = False
@@ -56,8 +59,11 @@ class LLMEngine:
         return self.core.busy
 
     def variant(self, **changes: Any) -> "LLMEngine":
-        """Return an engine on the same weights, with other fields of `Setup` and its own cache."""
-        return LLMEngine(replace(self.setup, **changes))
+        """Return an engine on the same weights, with other fields of `Setup` and its own cache.
+
+        It measures and learns afresh.
+        """
+        return LLMEngine(replace(self.setup, note=None, **changes))
 
     def without_drafter(self) -> "LLMEngine":
         plain = replace(self.plan, shape=Shape.chain(0), prunes=False)
@@ -116,8 +122,8 @@ class LLMEngine:
                 if chunk.finish_reason:
                     yield index, completion(requests[index], unfinished.pop(index))
 
-    def warmup(self, grammars: bool = False) -> None:
-        """Take the whole pool, and compile and time the programs, with `grammars` theirs too."""
+    def warmup(self, serving: bool = False) -> None:
+        """Take the whole pool and compile, if `serving` also for grammars and predictions."""
         with self._turn():
             if not self._warm:
                 self._drain()
@@ -125,8 +131,9 @@ class LLMEngine:
                 zeros = jax.device_put(np.zeros(2, np.uint32))
                 key = jax.random.wrap_key_data(zeros, impl="threefry2x32")
                 request = self.requests.build([0], SamplingParams(temperature=0, seed=key))
-                guided = grammars and self.requests.prepare_grammars()
-                self.core.warm_up(self.job(request, False), self.setup.verifier.vision, guided)
+                guided = serving and self.requests.prepare_grammars()
+                tower = self.setup.verifier.vision
+                self.core.warm_up(self.job(request, False), tower, guided, serving)
                 self._warm = True
 
     def update_weights(self, arrays: Arrays) -> None:

@@ -52,6 +52,8 @@ class Stats:
     num_accepted_by_position: list[int]
     num_rounds_by_draft_size: dict[int, int]  # the sizes that the engine chose, 0 included
     num_cached_tokens: int = 0  # of the prompt, that an earlier request had already read
+    num_accepted_prediction_tokens: int = 0  # tokens of the `prediction` that the output holds
+    num_rejected_prediction_tokens: int = 0  # its other tokens
     prefill_seconds: float
     decode_seconds: float
 
@@ -108,6 +110,8 @@ def total(stats: Iterable[Stats]) -> Stats:
         num_accepted_by_position=[sum(counts) for counts in by_position],
         num_rounds_by_draft_size=dict(sorted(by_size.items())),
         num_cached_tokens=sum(part.num_cached_tokens for part in parts),
+        num_accepted_prediction_tokens=sum(x.num_accepted_prediction_tokens for x in parts),
+        num_rejected_prediction_tokens=sum(x.num_rejected_prediction_tokens for x in parts),
         prefill_seconds=sum(part.prefill_seconds for part in parts),
         decode_seconds=sum(part.decode_seconds for part in parts),
     )

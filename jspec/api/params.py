@@ -52,7 +52,9 @@ class SamplingParams:
         n: How many independent completions each prompt gets.
         structured_outputs: What the text must match, under exactly one key: "json" (a schema or a
             pydantic model), "json_object" (`True`), "regex", "choice" (a list) or "grammar" (Lark).
-        cache_salt: A request reuses cached prefixes only from requests with an equal salt.
+        cache_salt: Requests share cached prefixes and learned drafts only if their salts are equal.
+        prediction: Text that the answer will mostly repeat, such as a file to edit. It is drafted
+            in long chains, and the model never reads it.
     """
 
     temperature: float = 1.0
@@ -77,6 +79,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     structured_outputs: Mapping[str, Any] | None = field(default=None, hash=False)
     cache_salt: str | None = field(default=None, repr=False)
+    prediction: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
@@ -88,6 +91,8 @@ class SamplingParams:
             isinstance(self.cache_salt, str) and self.cache_salt
         ):
             raise JspecError("cache_salt must be a string that is not empty, or None.")
+        if not isinstance(self.prediction, str | None):
+            raise JspecError(f"prediction must be a string or None, not {self.prediction!r:.80}.")
         stop_ids = _as_tuple("stop_token_ids", self.stop_token_ids)
         checked: dict[str, Any] = {
             "temperature": check_number("temperature", self.temperature, 0, 1e30),

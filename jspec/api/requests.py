@@ -15,7 +15,7 @@ from jspec.checkpoints.hub import GENERATION_CONFIG
 from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
 from jspec.decoding.visual import Picture
-from jspec.errors import JspecError, check_int, located
+from jspec.errors import JspecError, PromptTooLong, check_int, located
 from jspec.families.checkpoint import Checkpoint
 from jspec.text.answers import PLAIN_TEXT, AnswerForm
 from jspec.text.conversations import EMPTY_PROMPT, is_message
@@ -42,6 +42,7 @@ class Request(NamedTuple):
     pictures: Sequence[Picture] = ()
     form: AnswerForm = PLAIN_TEXT
     guides: Callable[[], Guide] | None = None  # if a grammar constrains the output
+    prediction: Sequence[int] = ()
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -67,8 +68,15 @@ class RequestBuilder:
     """Checks prompts and settings against a model. Any thread may use it."""
 
     def __init__(
-        self, reader: PromptReader, vocab_size: int, max_model_len: int, defaults: SamplingParams
+        self,
+        reader: PromptReader,
+        vocab_size: int,
+        max_model_len: int,
+        defaults: SamplingParams,
+        drafts: bool = True,
     ):
+        """`drafts` says whether any round can verify drafts."""
+        self._drafts = drafts
         self.defaults = defaults  # for a request that has no settings of its own
         self._reader = reader
         self._vocab_size = vocab_size
@@ -139,7 +147,22 @@ class RequestBuilder:
             pictures=pictures,
             form=encoded.form,
             guides=guides,
+            prediction=self._prediction(params.prediction) if params.prediction else (),
         )
+
+    def _prediction(self, text: str) -> list[int]:
+        if not self._drafts:
+            raise JspecError(
+                'With no drafts, prediction needs verification="coupled"; leave that argument out.'
+            )
+        limit = self._max_model_len
+        try:
+            ids = self._reader.tokenizer.encode(text, limit, special_tokens=False)
+        except JspecError as error:
+            long = f"it is far longer than the context of {limit} tokens"
+            cause = long if isinstance(error, PromptTooLong) else "it is not valid Unicode"
+            raise JspecError(f"The prediction cannot be used: {cause}.") from None
+        return [token for token in ids if token < self._vocab_size]
 
     def guides(self, params: SamplingParams, form: AnswerForm) -> Callable[[], Guide] | None:
         """Check the settings against the model, and return what makes their grammar's guides."""

@@ -78,7 +78,8 @@ class Builder:
     def table(self, name: str, rows: int, width: int, multiplied: bool = True) -> Matrix:
         """Read a row for each token. A table that is only looked up is not quantized at load."""
         cut = _cutting(take_rows, self.shards.even(rows))
-        matrix, location = self._matrix(name, rows, width, width if multiplied else None, cut)
+        tables = Builder(self.tensors, self.dtype, self.scheme.for_tables)
+        matrix, location = tables._matrix(name, rows, width, width if multiplied else None, cut)
         self.scheme.drop_unused_bias(self.tensors, name, rows)
         placed = self.shards.place(matrix, axis=0)
         self.locations[f"{name}.weight"] = location._replace(target=placed)

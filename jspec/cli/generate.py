@@ -52,6 +52,9 @@ def generate(
     choice: Annotated[
         list[str] | None, Option(help="Answer with one of these; may be repeated.")
     ] = None,
+    prediction: Annotated[
+        str | None, Option(metavar="FILE", help="Text that the answer will mostly repeat.")
+    ] = None,
     continue_final_message: Annotated[
         bool, Option("--continue-final-message", help="Go on with each prompt's last message.")
     ] = False,

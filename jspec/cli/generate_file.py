@@ -100,6 +100,7 @@ def _digests(
     The drafter, the kernels and the like are left out, since they do not affect exactness and may
     change between runs. Settings at their defaults are too, so that a later release can add some.
     """
+    params = replace(params, prediction=None)
     usual = asdict(SamplingParams()) | asdict(ChatOptions())
     model = context.params["model"]
     shared = {k: x for k, x in (asdict(params) | asdict(chat)).items() if x != usual[k]}
@@ -110,7 +111,8 @@ def _digests(
 
     def digest(prompt: FilePrompt) -> str:
         parts = [shared, prompt.messages, prompt.options.get("tools")]
-        of_prompt = {k: x for k, x in {**prompt.options, **prompt.settings}.items() if k != "tools"}
+        own = {**prompt.options, **prompt.settings}
+        of_prompt = {k: x for k, x in own.items() if k not in ("tools", "prediction")}
         text = json.dumps(
             [*parts, of_prompt] if of_prompt else parts, sort_keys=True, default=_image
         )

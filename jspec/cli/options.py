@@ -30,14 +30,14 @@ _length = functools.partial(_option, rich_help_panel="Length, stopping and bias"
 SHARED = {
     "model": _option(str, SMOLLM2_135M.name, "Hub id or folder of the model."),
     "drafter": _option(
-        str, "auto", "auto, bundled, mtp, ngram, none, or a head's or a model's hub id or folder."
+        str, "auto", "auto, bundled, mtp, ngram, self, none, or a drafter's hub id or folder."
     ),
     "num_draft_tokens": _option(str, "auto", "The length of a chain, or auto for adaptive trees."),
     "dtype": _option(str, "auto", "auto, bfloat16, float16 or float32."),
     "max_model_len": _option(int | None, None, "Limit on prompt plus output tokens."),
     "verification": _option(str, "auto", "The acceptance rule: auto, block, token or coupled."),
     "kernels": _option(str, "auto", "auto, xla, cpu, gpu or tpu."),
-    "quantization": _option(str | None, None, "int8 quantizes the model as it loads."),
+    "quantization": _option(str | None, None, "int8 or int4 quantizes the model as it loads."),
     "drafter_quantization": _option(str | None, None, "The same for the drafter."),
     "drafter_overrides": _option(
         str | None, None, "Corrections to a head's config; see jspec doctor.", metavar="JSON"
@@ -126,6 +126,8 @@ def sampling(context: Context) -> dict[str, Any]:
     names = {field.name for field in fields(SamplingParams)}
     given = {name: value for name, value in context.params.items() if name in names}
     given = {name: x for name, x in given.items() if x is not None or name not in ADVISED}
+    if "prediction" in given:
+        given["prediction"] = given["prediction"] and _read("--prediction", given["prediction"])
     bias = dict(map(_parse_bias, given.pop("logit_bias", None) or ()))
     schema, regex, choices = map(context.params.get, ("json_schema", "regex", "choice"))
     schema = _json("--json-schema", _text_or_file("--json-schema", schema), '{"type": "object"}')
@@ -198,6 +200,10 @@ def _text_or_file(flag: str, given: str | None) -> str | None:
     """Jinja and JSON both hold brackets, which a file's name is unlikely to."""
     if given is None or "{" in given or given.startswith("["):
         return given
+    return _read(flag, given)
+
+
+def _read(flag: str, given: str) -> str:
     try:
         return Path(given).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

@@ -51,7 +51,7 @@ class Panels(NamedTuple):
     """`(codes - zeros) * scales`, each as `panels.packed` gives it. Experts add a leading axis."""
 
     codes: Shaped[Array, "*E P W"]  # unsigned integers with the bits of the codes
-    scales: Float[Array, "*E P G*16"] | None
+    scales: Shaped[Array, "*E P G*16"] | None  # float32, or the bits of bfloat16
     zeros: Int[Array, "*E P G*16"] | None
     kind: str  # a key of `CODES`
     outputs: int
@@ -74,7 +74,7 @@ def product(
     """Transform the rows, round them to `row_type`, multiply them, and add the residual.
 
     With `sizes`, expert `e` takes the next `sizes[e]` rows, and any rows that are left give zeros.
-    Rows of zeros take no time. int8 rows need int8 codes, and int16 rows 4-bit ones.
+    Rows of zeros take no time. int8 rows need int8 or 4-bit codes, and int16 rows 4-bit ones.
     """
     codes, scales, zeros, kind, outputs, group_size = matrix
     result = _floats(*x.shape[:-1], outputs)
@@ -85,13 +85,14 @@ def product(
     assert all(
         y is None or y.shape == (*stack, -(-inputs // group_size) * PANEL) for y in matrix[1:3]
     )
-    assert all(
-        y is None or y.dtype == wanted for y, wanted in ((scales, "float32"), (zeros, "int8"))
-    )
+    assert scales is None or scales.dtype in ("float32", "uint16")
+    assert zeros is None or zeros.dtype == "int8"
+    if kind == "uint8" and row_type in ("int8", "int16"):
+        assert scales is not None and (row_type == "int16" or group_size <= 32)
     assert residual is None or residual.shape == result.shape
     arrays = [*map(_as_floats, (x, how.norm)), codes, scales, zeros, _as_floats(residual)]
     options = {"codes": list(CODES).index(kind), "rows": ROW_TYPES.index(row_type)}
-    options |= {"group_size": group_size}
+    options |= {"group_size": group_size, "halves": scales is not None and scales.dtype == "uint16"}
     return call("product", [result], [*arrays, _as_ints(sizes)], how.options | options)[0]
 
 

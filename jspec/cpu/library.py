@@ -12,6 +12,7 @@ THREADS = "JSPEC_NUM_THREADS"
 MOST_THREADS = 1024
 
 tile_rows = 0  # that the loaded kernels multiply at once
+loaded = ""  # names their build, which depends on the processor, and their threads
 
 
 def target(op: str) -> str:
@@ -29,7 +30,8 @@ def thread_count() -> int:
 
 def load(path: Path, threads: int) -> None:
     """Start the library's threads, and register its ops. A process does this once."""
-    global tile_rows
+    global tile_rows, loaded
+    loaded = f"{path.name} on {threads}"
     handlers: dict[bytes, int] = {}
     offer = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)(handlers.__setitem__)
     tile_rows = ctypes.CDLL(str(path)).jspec_start(threads, offer)

@@ -4,14 +4,15 @@ A grammar runs on the host, so such a round is two programs. This one drafts. Th
 the draft and computes a mask for each node, and the usual round verifies what it is given.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int, UInt32
 
-from jspec.decoding.rules import rule_for
+from jspec.decoding import drafting
+from jspec.decoding.drafting import Hints
 from jspec.decoding.state import Models, Plan, State
 from jspec.drafters.tree import Tree
 from jspec.ops import buffers
@@ -22,6 +23,7 @@ class Opening(NamedTuple):
 
     forced: Int[Array, "*D B F"]  # the tokens that must come next, and then -1
     masks: UInt32[Array, "*D B W"]  # for the token after them
+    predicted: Tree  # what each request expects after them
 
 
 class Checked(NamedTuple):
@@ -34,20 +36,14 @@ class Checked(NamedTuple):
 
 def draft(
     models: Models, state: State, plan: Plan, opening: Opening
-) -> tuple[Tree, Float[Array, "B K V"] | None, Any]:
-    """Return what follows the forced tokens, `Checked.probs`, and the drafter's state."""
-    state = state.without_idle_pages()
-    forced, masks = opening
+) -> tuple[Tree, Float[Array, "B K V"] | None, State]:
+    """Return what follows the forced tokens, `Checked.probs`, and the state after drafting."""
+    forced, masks, predicted = opening
+    hints = Hints(predicted=predicted)
+    tree, probs, state = drafting.draft(models.drafter, state, plan, hints, forced, masks)
     count = (forced >= 0).sum(axis=1, dtype=jnp.int32)
-    # Forced tokens are always accepted, so no other round takes its drafts' noise from this length.
-    ahead = state._replace(
-        tokens=buffers.write(state.tokens, buffers.span(state.length, forced.shape[1]), forced),
-        length=state.length + count,
-        drafter=models.drafter.advanced(state.drafter, state.context, forced),
-    )
-    tree, probs, drafter_state = rule_for(ahead, plan).draft(models.drafter, masks)
     if probs is not None:
         later = buffers.read(probs, buffers.span(-count, forced.shape[1]).clip(0))
         certain = jax.nn.one_hot(forced, probs.shape[2], dtype=probs.dtype)
         probs = jnp.where(forced[..., None] >= 0, certain, later)
-    return tree, probs, drafter_state
+    return tree, probs, state

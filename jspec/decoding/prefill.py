@@ -1,5 +1,6 @@
 """Reading prompts into the caches."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -55,15 +56,18 @@ def prefill_chunk(
             at = at._replace(positions=positions[:, :-1])
             next_positions = positions[:, 1:]
         output = verifier(embeddings, at, state.cache, drafter.taps)
-        block = Verified(
-            state.page_tables, start, count, output.features, tokens, next_tokens, next_positions
-        )
+        seen = (state.drafter_tables, start, state.if_drafted(count))
+        block = Verified(*seen, output.features, tokens, next_tokens, next_positions)
         scores = logprobs(
             state.settings.prompt_logprobs,
             lambda: log_softmax(verifier.logits(output.hidden)),
             next_tokens,
         )
-        drafter_state = drafter.observe(state.drafter, block)
+        observe = partial(drafter.observe, block=block)
+        if state.drafted is None or not drafter.follows_text:
+            drafter_state = observe(state.drafter)
+        else:
+            drafter_state = buffers.when(state.drafted.any(), observe, state.drafter)
     return state._replace(cache=output.cache, drafter=drafter_state), scores
 
 
@@ -75,7 +79,7 @@ def catch_up(models: Models, state: State) -> State:
     indices = buffers.span(start, BACKLOG)
     tokens, next_tokens = (buffers.read(state.tokens, indices + i) for i in (0, 1))
     positions = indices + 1 + state.shift[:, None]
-    block = Verified(state.page_tables, start, count, features, tokens, next_tokens, positions)
+    block = Verified(state.drafter_tables, start, count, features, tokens, next_tokens, positions)
     with models.verifier.kernels.in_use():
         drafter = models.drafter.observe(state.drafter, block)
     return state._replace(drafter=drafter, backlog=state.backlog._replace(size=0 * count))

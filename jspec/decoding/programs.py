@@ -17,9 +17,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Bool, Int
 
 from jspec.decoding import guided
+from jspec.decoding.drafting import NO_HINTS, Hints
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.prefill import Reuse, catch_up, prefill_chunk
-from jspec.decoding.round import Emitted, NodeCosts, run_rounds, when
+from jspec.decoding.round import Emitted, run_rounds
 from jspec.decoding.state import (
     BACKLOG,
     FAILED,
@@ -35,6 +36,7 @@ from jspec.decoding.state import (
 )
 from jspec.decoding.visual import Visual
 from jspec.drafters.tree import Tree
+from jspec.ops.buffers import when
 from jspec.ops.meshes import DATA, MODEL
 from jspec.stores.base import is_store
 
@@ -58,6 +60,7 @@ class Program:
 
     def __init__(self, function: Callable[..., Any], static: str):
         names: dict[str, Any] = {"static_argnames": ("model", static), "donate_argnames": "state"}
+        self.__name__ = function.__name__
         self._on_gpu = jax.jit(function, compiler_options=GPU_OPTIONS, **names)
         self._elsewhere = jax.jit(function, **names)
 
@@ -143,7 +146,8 @@ class Batch(NamedTuple):
 
     slots: Int[Array, "*D R"]
     page_tables: Int[Array, "*D R W"]
-    node_costs: NodeCosts = None
+    drafted: Bool[Array, "*D R"] | None = None  # by default, every row is
+    hints: Hints = NO_HINTS
     checked: guided.Checked | None = None  # if any row has a grammar
     reuse: Reuse | None = None  # in prefill
 
@@ -157,7 +161,11 @@ class Batch(NamedTuple):
         )
         status = jnp.where(real, rows.status, STOPPED)
         return rows._replace(
-            settings=settings, page_tables=self.page_tables, status=status, slots=self.slots
+            settings=settings,
+            page_tables=self.page_tables,
+            status=status,
+            slots=self.slots,
+            drafted=self.drafted,
         )
 
 
@@ -181,17 +189,31 @@ def empty(
     return model.sharded(make, (), model.state_specs(jax.eval_shape(make)))()
 
 
+class Arrival(NamedTuple):
+    """Where a request goes. Other shards get a slot and scopes past the last."""
+
+    slot: Int[Array, "*D 1"]
+    scope: Int[Array, "*D"]
+    emptied: Int[Array, "*D"]  # its scope again, if that was another's until now
+    answers: Int[Array, "*D T"]  # that its scope has yet to learn
+    length: Int[Array, "*D"]  # of those
+
+
 @partial(jax.jit, static_argnames="model", donate_argnames="state")
 def admit(
-    model: ModelDef, weights: Weights, state: State, slot: Int[Array, "D 1"], fields: dict[str, Any]
+    model: ModelDef, weights: Weights, state: State, arrival: Arrival, fields: dict[str, Any]
 ) -> State:
-    """Clear a slot, and give it a request's fields. Other shards get a slot past the last."""
+    """Clear a slot, and give it a request's fields."""
 
-    def step(_: Models, state: State, slot: Array, fields: dict[str, Any]) -> tuple[State, None]:
-        return put_rows(state, slot, cleared(take_rows(state, slot))._replace(**fields)), None
+    def step(_: Models, state: State, to: Arrival, fields: dict[str, Any]) -> tuple[State, None]:
+        row = cleared(take_rows(state, to.slot))._replace(scopes=to.scope[None], **fields)
+        if row.learned is not None:
+            learned = row.learned.without(to.emptied).with_answers(to.scope, to.answers, to.length)
+            row = row._replace(learned=learned)
+        return put_rows(state, to.slot, row), None
 
-    copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(slot), *x.shape)), fields)
-    return model.update(step, weights, state, slot, copies)[0]
+    copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(arrival.slot), *x.shape)), fields)
+    return model.update(step, weights, state, arrival, copies)[0]
 
 
 @partial(Program, static="size")
@@ -237,21 +259,20 @@ def rounds(
 
     def step(models: Models, state: State, batch: Batch, count: Array) -> tuple[State, Any]:
         before = batch.rows_of(state)
-        before = before._replace(
-            backlog=Backlog(before.backlog.size, state.backlog.features, batch.slots)
-        )
-        after, emitted, done = run_rounds(
-            models, before, count, plan, batch.node_costs, batch.checked
-        )
-        if plan.defers:
-            due = (after.backlog.size == BACKLOG) | (after.active != before.active)
-            after = when(due.any() | (count == 0), partial(catch_up, models), after)
+        unseen = before.if_drafted(before.backlog.size)
+        before = before._replace(backlog=Backlog(unseen, state.backlog.features, batch.slots))
+        after, emitted, done = run_rounds(models, before, count, plan, batch.hints, batch.checked)
+        if plan.defers and models.drafter.follows_text:
+            size = after.backlog.size
+            due = (size == BACKLOG) | (after.active != before.active) | (count == 0)
+            after = when((due & (size > 0)).any(), partial(catch_up, models), after)
         # The model's own NaN reaches the drafter too, and is not its fault.
         nan = (after.status != FAILED) & models.drafter.gave_nan(after.drafter)
         added = after.length - before.length
         progress = Progress(added, after.status, after.active, after.backlog.size, nan, emitted)
         whole, rows = (
-            x._replace(backlog=Backlog(x.backlog.size, ()), slots=None) for x in (state, after)
+            x._replace(backlog=Backlog(x.backlog.size, ()), slots=None, drafted=None)
+            for x in (state, after)
         )
         new = put_rows(whole, batch.slots, rows)
         backlog = Backlog(new.backlog.size, after.backlog.features)
@@ -277,7 +298,8 @@ def draft(
     ) -> tuple[State, Any]:
         with models.verifier.kernels.in_use():
             tree, probs, after = guided.draft(models, batch.rows_of(state), plan, given)
-        return state._replace(drafter=put_rows(state.drafter, batch.slots, after)), (tree, probs)
+        drafter = put_rows(state.drafter, batch.slots, after.drafter)
+        return state._replace(drafter=drafter, cache=after.cache), (tree, probs)
 
     return model.update(step, weights, state, batch, opening)
 

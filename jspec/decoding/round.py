@@ -1,18 +1,19 @@
 """The round: draft, verify, accept, commit. Plain decoding is the same round with no drafts."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
+from jspec.decoding import drafting
+from jspec.decoding.drafting import NO_HINTS, Hints
 from jspec.decoding.guided import Checked
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.rules import rule_for
 from jspec.decoding.state import BACKLOG, FAILED, STOPPED, Models, Plan, State
-from jspec.drafters.base import Drafter, Verified
+from jspec.drafters.base import Verified
 from jspec.drafters.tree import Tree, lineage
 from jspec.ops import buffers
 from jspec.ops.attention import PageTables
@@ -21,9 +22,12 @@ from jspec.stores.base import Accepted, Placement
 PLAIN, ACCEPTED, RESAMPLED, BONUS = range(4)
 WINDOW = 64  # the most tokens that one call of `run_rounds` gives a row
 
-Value = TypeVar("Value")
-# What verifying the likeliest node of a tree costs, and the next, and so on, in expected tokens.
-NodeCosts = Float[Array, "*D N"] | None
+
+class Sources(NamedTuple):
+    """The node that each accepted token was, for judging what a smaller draft would give."""
+
+    ranks: Int[Array, "B T"]
+    chances: Float[Array, "B T"]
 
 
 class Emitted(NamedTuple):
@@ -33,72 +37,67 @@ class Emitted(NamedTuple):
     origins: Int[Array, "B T"]
     drafted: Int[Array, "B T"]  # the size of the draft, at the first token of each round
     scores: Logprobs
+    sources: Sources | None  # unless the plan has no drafts
 
 
 def run_round(
-    models: Models,
-    state: State,
-    plan: Plan,
-    node_costs: NodeCosts = None,
-    given: Checked | None = None,
+    models: Models, state: State, plan: Plan, hints: Hints = NO_HINTS, given: Checked | None = None
 ) -> tuple[State, Emitted]:
     """Add between 1 and `plan.shape.depth + 1` tokens to every active row.
 
     Under a grammar the draft is `given`, with its masks.
     """
     with models.verifier.kernels.in_use():
-        return _round(models, state, plan, node_costs, given)
+        return _round(models, state, plan, hints, given)
 
 
 def _round(
-    models: Models, state: State, plan: Plan, node_costs: NodeCosts, given: Checked | None
+    models: Models, state: State, plan: Plan, hints: Hints, given: Checked | None
 ) -> tuple[State, Emitted]:
     verifier, drafter = models
     busy = state.without_idle_pages()
-    rule = rule_for(busy, plan)
-    tables = busy.page_tables
     start = state.length - 1
 
     # Draft. A chain stops at the request's limit, so that a seed's text is the same in any cache.
-    drafting = drafter if plan.shape.nodes else Drafter(drafter.vocab_size)
     if given is None or not plan.shape.nodes:
-        draft, probs, drafter_state = rule.draft(drafting)
+        draft, probs, state = drafting.draft(drafter, state, plan, hints)
     else:
         draft = given.tree
         probs = given.probs
-        drafter_state = state.drafter
-    if node_costs is not None:
-        assert plan.verification == "coupled", "Under the other rules this would bias the output."
-        draft = draft.pruned(node_costs)
     room = state.capacity if plan.shape.branches else state.settings.limit[:, None]
     fits = buffers.span(state.length, plan.shape.nodes) < room
     draft = draft._replace(tokens=jnp.where(fits, draft.tokens, -1))
 
     # Verify the last token and the drafts in one pass.
     block = jnp.concatenate([buffers.read(state.tokens, start[:, None]), draft.tokens], axis=1)
-    at = _place(draft, tables, start, plan).shifted(state.shift)
-    at = at._replace(live=(block >= 0) & state.active[:, None], slots=state.slots_of(state.active))
+    live = (block >= 0) & state.active[:, None]
+    at = _place(draft, busy.page_tables, start, plan).shifted(state.shift)
+    at = at._replace(live=live, slots=state.slots_of(state.active))
     output = verifier(verifier.embed(block), at, state.cache, drafter.taps)
     logits = verifier.logits(output.hidden)
 
     # Accept a path of the draft, and draw one more token.
     masks = None if given is None else given.masks
-    accepted, tokens, path, scores = rule.accept(draft, probs, logits, masks)
+    accepted, tokens, path, scores = rule_for(busy, plan).accept(draft, probs, logits, masks)
     count, status = _cut(state, tokens, accepted + 1)
-    emitted = Emitted(tokens, *_origins(draft, accepted, path), scores)
+    emitted = Emitted(tokens, *_origins(draft, accepted, path), scores, _sources(draft, path))
 
     # Commit. Whatever lies past a row's new length is masked, and later overwritten.
     cache = output.committed(at, Accepted(start, path, count))
     indices = buffers.span(start, tokens.shape[1])
-    backlog = state.backlog
     features = [buffers.read(x, path) for x in output.features]
-    if plan.defers:
-        backlog = backlog.added(features, count)
-    else:
+    seen = state.if_drafted(count)
+    if not plan.defers:
         inputs = buffers.read(block, path)
         positions = indices + 1 + state.shift[:, None]
-        verified = Verified(tables, start, count, features, inputs, tokens, positions)
-        drafter_state = drafter.observe(drafter_state, verified)
+        verified = Verified(busy.drafter_tables, start, seen, features, inputs, tokens, positions)
+        state = state._replace(drafter=drafter.observe(state.drafter, verified))
+    elif drafter.follows_text:
+        state = state._replace(backlog=state.backlog.added(features, seen))
+    if state.recall is not None and plan.shape.nodes and plan.verification == "coupled":
+        before = jnp.concatenate([state.context.ending(2)[:, :1], block], axis=1)
+        pairs = jnp.stack([buffers.read(before, draft.with_root().parents + 1), block], axis=2)
+        state = state._replace(learned=state.recall.noting(pairs, logits, live))
     new = jnp.arange(tokens.shape[1]) < count[:, None]
     return state._replace(
         tokens=buffers.write(state.tokens, buffers.span(state.length, tokens.shape[1]), tokens),
@@ -106,9 +105,14 @@ def _round(
         status=status,
         counts=state.counts.at[jnp.arange(len(tokens))[:, None], tokens].add(new),
         cache=cache,
-        drafter=drafter_state,
-        backlog=backlog,
     ), emitted
+
+
+def _sources(draft: Tree, path: Int[Array, "B T"]) -> Sources | None:
+    if not draft.tokens.size:
+        return None
+    ranks = jnp.maximum(jnp.roll(path, -1, axis=1) - 1, 0)
+    return Sources(ranks, buffers.read(draft.chances, ranks))
 
 
 def _place(draft: Tree, tables: PageTables, start: Int[Array, " B"], plan: Plan) -> Placement:
@@ -152,14 +156,14 @@ def run_rounds(
     state: State,
     rounds: Int[Array, ""],
     plan: Plan,
-    node_costs: NodeCosts = None,
+    hints: Hints = NO_HINTS,
     given: Checked | None = None,
 ) -> tuple[State, Emitted, Int[Array, ""]]:
     """Run `rounds` rounds on the device, or fewer if a row ends, or fills its window or backlog.
 
-    Return all that they emitted, and how many ran. A `given` draft serves only one.
+    Return all that they emitted, and how many ran. A prediction or a `given` draft serves only one.
     """
-    rounds = rounds if given is None else jnp.minimum(rounds, 1)
+    rounds = rounds if given is None and hints.predicted is None else jnp.minimum(rounds, 1)
 
     def goes_on(loop: tuple[State, Emitted, Array]) -> Array:
         now, _, done = loop
@@ -169,18 +173,12 @@ def run_rounds(
 
     def step(loop: tuple[State, Emitted, Array]) -> tuple[State, Emitted, Array]:
         now, window, done = loop
-        after, emitted = run_round(models, now, plan, node_costs, given)
+        after, emitted = run_round(models, now, plan, hints, given)
         indices = buffers.span(now.length - state.length, emitted.tokens.shape[1])
         window = jax.tree.map(lambda x, new: buffers.write(x, indices, new), window, emitted)
         return after, window, done + 1
 
     zeros = jnp.zeros((len(state.length), WINDOW), jnp.int32)
-    nothing = Emitted(zeros, zeros, zeros, Logprobs.zeros(zeros.shape))
+    sources = Sources(zeros, zeros.astype(jnp.float32)) if plan.shape.nodes else None
+    nothing = Emitted(zeros, zeros, zeros, Logprobs.zeros(zeros.shape), sources)
     return lax.while_loop(goes_on, step, (state, nothing, jnp.int32(0)))
-
-
-def when(needed: Bool[Array, ""], step: Callable[[Value], Value], value: Value) -> Value:
-    """Apply `step` only if it is needed. `lax.cond` would copy the caches; a loop does not."""
-    return lax.while_loop(
-        lambda loop: loop[0], lambda loop: (jnp.array(False), step(loop[1])), (needed, value)
-    )[1]

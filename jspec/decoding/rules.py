@@ -24,8 +24,8 @@ from jspec.decoding.logits import (
 )
 from jspec.decoding.settings import Settings
 from jspec.decoding.state import Plan, State
-from jspec.drafters.base import Drafter
-from jspec.drafters.tree import Tree, lineage
+from jspec.drafters.base import Context, Drafter
+from jspec.drafters.tree import Shape, Tree, lineage
 from jspec.ops import buffers, kernels
 from pallas_kernels import rules
 from pallas_kernels.drawing import BLOCK
@@ -61,7 +61,10 @@ class Rejection:
         vocab = state.counts.shape[1]
         self._random = keys.for_round(state.settings.seed, state.length, count, vocab)
 
-    def draft(self, drafter: Drafter, first: FirstMasks = None) -> tuple[Tree, Probs, Any]:
+    def draft(
+        self, drafter: Drafter, own: Any, context: Context, shape: Shape, first: FirstMasks
+    ) -> tuple[Tree, Probs, Any]:
+        """`own` is the drafter's state, which is returned as the draft leaves it."""
         state = self._state
         plan = self._plan
 
@@ -73,8 +76,9 @@ class Rejection:
             q = jax.tree.map(lambda x: x[:, 0], q)
             return plan.backend.draw(q, self._random.draw(len(earlier))), plan.backend.write(q)
 
-        draft, after = drafter.propose(state.drafter, state.context, plan.shape.nodes, sample)
-        return Tree.chain(draft.tokens), draft.probs, after
+        draft, after = drafter.propose(own, context, shape.nodes, sample)
+        tokens = jnp.where(context.live[:, None], draft.tokens, -1)
+        return Tree.chain(tokens), draft.probs, after
 
     def accept(self, draft: Tree, q: Probs, logits: Float[Array, "B T V"], masks: Masks) -> Outcome:
         plan = self._plan
@@ -106,10 +110,10 @@ class Coupled:
         self._state = state
         self._plan = plan
 
-    def draft(self, drafter: Drafter, first: FirstMasks = None) -> tuple[Tree, Probs, Any]:
-        state = self._state
-        shape = self._plan.shape
-        tree, after = drafter.grow(state.drafter, state.context, shape, partial(self._rank, first))
+    def draft(
+        self, drafter: Drafter, own: Any, context: Context, shape: Shape, first: FirstMasks
+    ) -> tuple[Tree, Probs, Any]:
+        tree, after = drafter.grow(own, context, shape, partial(self._rank, first))
         return tree, None, after
 
     def accept(self, tree: Tree, _: Probs, logits: Float[Array, "B N V"], masks: Masks) -> Outcome:
@@ -173,7 +177,7 @@ class Coupled:
             lax.while_loop(lambda x: x.going.any(), descend, walk) if nodes else descend(walk)
         ).outcome
 
-    def _noise(self, depth: Int[Array, ""]) -> keys.Noise:
+    def _noise(self, depth: Int[Array, "*B"]) -> keys.Noise:
         state = self._state
         return keys.at_position(state.settings.seed, state.length + depth, state.counts.shape[1])
 
@@ -182,20 +186,21 @@ class Coupled:
         first: FirstMasks,
         logits: Float[Array, "B W C"],
         ids: Int[Array, "B W C"],
-        depth: Int[Array, ""],
+        depth: Int[Array, "*B"],
     ) -> Float[Array, "B W C"]:
         """Estimate each candidate's chance to be sampled. An error here only lowers acceptance."""
         state = self._state
         s = self._state.settings
         noise = self._noise(depth)
+        earlier = depth.reshape(-1, 1)
 
         def beside(values: Array, indices: Array = ids) -> Array:
             return buffers.read(values, lax.collapse(indices, 1)).reshape(ids.shape)
 
         if first is not None:
-            possible = (depth > 0) | beside(allowed(first, state.counts.shape[1]))
+            possible = (earlier[..., None] > 0) | beside(allowed(first, state.counts.shape[1]))
             logits = jnp.where(possible, logits, -jnp.inf)
-        logits = penalised(logits, beside(state.counts), depth[None, None], state, beside)
+        logits = penalised(logits, beside(state.counts), earlier, state, beside)
         sampled = _with_noise(
             logits, ids, s, beside(noise.blocks, ids // BLOCK), beside(noise.lanes, ids % BLOCK)
         )

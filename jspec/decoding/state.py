@@ -1,4 +1,4 @@
-"""The values that decoding works on. Each array but the caches has a row for every request."""
+"""The values that decoding works on. Each array that is not shared has a row for every request."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from jspec.decoding.keys import request_seed
 from jspec.decoding.settings import Settings
 from jspec.drafters.base import Context, Drafter
+from jspec.drafters.learned import Learned, Recall
 from jspec.drafters.tree import Shape
 from jspec.layers.decoder import Decoder
 from jspec.ops.attention import NULL_PAGE, PageTables, consecutive_pages
@@ -21,6 +22,7 @@ from pallas_kernels.backends import Backend
 
 MAX_TOP_LOGPROBS = 20
 BACKLOG = 32  # rounds that can go by without the drafter
+MOST_SCOPES = 16
 RUNNING, STOPPED, FAILED = range(3)
 
 Verification = Literal["block", "token", "coupled"]
@@ -42,6 +44,7 @@ class Plan:
     interpret: bool = False
     defers: bool = False  # The drafter does not run, and catches up later from the backlog.
     prunes: bool = False  # The kernels skip padding, so a tree is cut to the nodes that pay.
+    grown: Shape | None = None  # the drafter's part, if `shape` is longer to hold a prediction
 
     @property
     def backend(self) -> Backend:
@@ -85,7 +88,10 @@ class State(NamedTuple):
     cache: Cache
     drafter: Any
     backlog: Backlog
+    learned: Learned | None
+    scopes: Int[Array, " B"]  # each row's part of `learned`
     slots: Int[Array, " B"] | None = None  # in the stores; by default, the rows' own numbers
+    drafted: Bool[Array, " B"] | None = None  # whether the drafter's weights serve a row
 
     @property
     def active(self) -> Bool[Array, " B"]:
@@ -97,7 +103,22 @@ class State(NamedTuple):
 
     @property
     def context(self) -> Context:
-        return Context(self.tokens, self.length, self.page_tables, self.settings.limit)
+        text = (self.tokens, self.length, self.drafter_tables, self.settings.limit)
+        return Context(*text, self.shift, self.recall)
+
+    @property
+    def recall(self) -> Recall | None:
+        return None if self.learned is None else Recall(self.learned, self.scopes)
+
+    @property
+    def drafter_tables(self) -> PageTables:
+        """To the drafter, a row that it does not serve is idle."""
+        if self.drafted is None:
+            return self.page_tables
+        return jnp.where(self.drafted[:, None], self.page_tables, NULL_PAGE)
+
+    def if_drafted(self, counts: Int[Array, " B"]) -> Int[Array, " B"]:
+        return counts if self.drafted is None else counts * self.drafted
 
     def slots_of(self, rows: Bool[Array, " B"]) -> Int[Array, " B"]:
         """Return the slots of these rows in the stores. Other rows get none."""
@@ -110,22 +131,31 @@ class State(NamedTuple):
         return self._replace(page_tables=tables)
 
 
+def is_shared(node: object) -> bool:
+    """Return whether this part of a state serves all the rows."""
+    return is_store(node) or isinstance(node, Learned)
+
+
+def scopes_for(rows: int) -> int:
+    return min(2 * rows, MOST_SCOPES)
+
+
 def take_rows(tree: Rows, slots: Int[Array, " R"]) -> Rows:
     """Return these rows, with the caches whole. A slot past the end reads the last row."""
     return jax.tree.map(
-        lambda x: x if is_store(x) else jnp.take(x, slots, axis=0, mode="clip"),
+        lambda x: x if is_shared(x) else jnp.take(x, slots, axis=0, mode="clip"),
         tree,
-        is_leaf=is_store,
+        is_leaf=is_shared,
     )
 
 
 def put_rows(tree: Rows, slots: Int[Array, " R"], rows: Rows) -> Rows:
     """Undo `take_rows`. A slot past the end is dropped."""
     return jax.tree.map(
-        lambda old, new: new if is_store(old) else old.at[slots].set(new, mode="drop"),
+        lambda old, new: new if is_shared(old) else old.at[slots].set(new, mode="drop"),
         tree,
         rows,
-        is_leaf=is_store,
+        is_leaf=is_shared,
     )
 
 
@@ -133,7 +163,7 @@ def empty_state(models: Models, rows: int, capacity: int, pages: int | None = No
     """Return idle rows of up to `capacity` tokens.
 
     They share a pool of `pages`, for which the caller makes page tables. By default each row gets
-    all the pages that it can fill. A shared pool also has `snapshot_slots`.
+    all the pages that it can fill. A shared pool also has `snapshot_slots`, and several scopes.
     """
     verifier, drafter = models
     config = verifier.config
@@ -154,10 +184,14 @@ def empty_state(models: Models, rows: int, capacity: int, pages: int | None = No
             cache=verifier.empty_cache(pages or enough, slots),
             drafter=drafter.empty_state(rows, pages or enough),
             backlog=Backlog(zeros, tuple(jnp.zeros(unseen, jnp.float32) for _ in drafter.taps)),
+            learned=drafter.empty_memory(1 if pages is None else scopes_for(rows)),
+            scopes=zeros,
         )
 
 
 def cleared(state: State) -> State:
-    """Return zeros in the place of all that a request leaves in its row. The pages stay."""
-    zeros = jax.tree.map(lambda x: x if is_store(x) else jnp.zeros_like(x), state, is_leaf=is_store)
+    """Return zeros in the place of all that a request leaves in its row. What is shared stays."""
+    zeros = jax.tree.map(
+        lambda x: x if is_shared(x) else jnp.zeros_like(x), state, is_leaf=is_shared
+    )
     return zeros._replace(page_tables=state.page_tables)

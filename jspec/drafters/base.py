@@ -3,13 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from jspec.drafters.learned import Learned, Recall
 from jspec.drafters.tree import Shape, Tree
-from jspec.ops.attention import PageTables, Positions
+from jspec.ops import buffers
+from jspec.ops.attention import NULL_PAGE, PageTables, Positions
+from jspec.stores.base import Cache
 
 # (logits [B, V], the earlier draft tokens, each [B]) -> sampled ids [B], and the distribution
 # [B, V] that they were sampled from.
@@ -25,14 +29,36 @@ class Draft(NamedTuple):
     tokens: Int[Array, "B K"]  # -1 from where the row's draft ends
     probs: Float[Array, "B K V"]  # what each token was really drawn from
 
+    @classmethod
+    def certain(cls, tokens: Int[Array, "B K"], vocab_size: int) -> "Draft":
+        return cls(tokens, jax.nn.one_hot(tokens, vocab_size, dtype=jnp.float32))
+
 
 class Context(NamedTuple):
     """The text that each row's draft will follow."""
 
     tokens: Int[Array, "B S"]
     length: Int[Array, " B"]
-    page_tables: PageTables
+    page_tables: PageTables  # A row with no pages is one that the drafter's weights leave out.
     limit: Int[Array, " B"]  # the length at which the row ends
+    shift: Int[Array, " B"] | None = None  # the verifier's rotary position less its cache index
+    recall: Recall | None = None
+    price: Float[Array, ""] | float = 0.0  # No node with a lower chance will be verified.
+
+    @property
+    def live(self) -> Bool[Array, " B"]:
+        return self.page_tables[:, 0] != NULL_PAGE
+
+    def ending(self, count: int) -> Int[Array, "B T"]:
+        """Return each row's last tokens, with -1 before the start of its text."""
+        indices = buffers.span(self.length - count, count)
+        return jnp.where(indices < 0, -1, buffers.read(self.tokens, indices.clip(0)))
+
+    def after(self, tokens: Int[Array, "B T"], count: Int[Array, " B"]) -> "Context":
+        """Return the context with each row's first `count` of `tokens` appended."""
+        indices = buffers.span(self.length, tokens.shape[1])
+        written = buffers.write(self.tokens, indices, tokens)
+        return self._replace(tokens=written, length=self.length + count)
 
 
 class Verified(NamedTuple):
@@ -64,6 +90,11 @@ class Drafter(nnx.Module):
         return 0
 
     @property
+    def follows_text(self) -> bool:
+        """Whether it has cache entries of its own, and so must `observe` all of a row's text."""
+        return self.step_bytes > 0
+
+    @property
     def block_size(self) -> int:
         """The positions of the one pass that makes a draft, or 0 if it is made step by step."""
         return 0
@@ -80,6 +111,17 @@ class Drafter(nnx.Module):
         After one `observe`, a row's arrays must not depend on what they held before.
         """
         return ()
+
+    def empty_memory(self, scopes: int) -> Learned | None:
+        """Return what it keeps from one request to the next, if anything."""
+        return None
+
+    def borrowing(self, state: Any, cache: Cache) -> Any:
+        """Return the state to draft with. It may take the verifier's cache, until `returning`."""
+        return state
+
+    def returning(self, state: Any, cache: Cache) -> tuple[Any, Cache]:
+        return state, cache
 
     def gave_nan(self, state: Any) -> Bool[Array, " B"] | bool:
         """Return whether the logits for a row's first draft token have ever held a NaN."""

@@ -231,7 +231,8 @@ class BlockDrafter(HeadDrafter):
         root = (at_slot(context.tokens, context.length - 1), self._no_memory(slots))
         shape = replace(shape, depth=min(shape.depth, self.most_drafts))
         first_level = guess(root, jnp.int32(0))
-        tree, _ = growth.grow(shape, root, first_level, None, guess, expand, self.most_drafts)
+        limits = growth.Limits(context.price, context.live, self.most_drafts)
+        tree, _ = growth.grow(shape, root, first_level, None, guess, expand, limits)
         return tree, state
 
     def _run(self, state: BlockState, context: Context) -> tuple[_Slots, BlockState]:

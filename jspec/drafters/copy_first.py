@@ -2,20 +2,22 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
 from jspec.drafters.base import Context, Draft, Drafter, Rank, Sample, Verified
-from jspec.drafters.ngram import NgramDrafter
+from jspec.drafters.draft_model import ModelDrafter
+from jspec.drafters.learned import Learned
+from jspec.drafters.ngram import NgramDrafter, copied
 from jspec.drafters.tree import Shape, Tree
+from jspec.stores.base import Cache
 
 SHORTEST_MATCH = 3
 
 
 class CopyFirstDrafter(Drafter):
-    """A tree merges both drafts. A chain is the n-gram draft if there is one, else the other.
+    """A tree merges both drafts. A sampled chain is the copy if there is one, else the other.
 
     The choice depends only on tokens already committed, so it cannot bias the output.
     """
@@ -28,6 +30,20 @@ class CopyFirstDrafter(Drafter):
     @property
     def step_bytes(self) -> int:
         return self.other.step_bytes
+
+    @property
+    def follows_text(self) -> bool:
+        return self.other.follows_text
+
+    def empty_memory(self, scopes: int) -> Learned:
+        """Successors add nothing to a head's tree, but they save a model some of its steps."""
+        return Learned.empty(scopes, successors=isinstance(self.other, ModelDrafter))
+
+    def borrowing(self, state: Any, cache: Cache) -> Any:
+        return self.other.borrowing(state, cache)
+
+    def returning(self, state: Any, cache: Cache) -> tuple[Any, Cache]:
+        return self.other.returning(state, cache)
 
     @property
     def block_size(self) -> int:
@@ -73,8 +89,5 @@ class CopyFirstDrafter(Drafter):
         shape: Shape,
         rank: Rank,
     ) -> tuple[Tree, Any]:
-        copy, _ = self.copier.grow((), context, shape, rank)
         tree, state = self.other.grow(state, context, shape, rank)
-        if shape.branches:
-            return tree.merged(copy).best(shape.nodes), state
-        return jax.tree.map(lambda *x: jnp.where(copy.tokens[:, :1] >= 0, *x), copy, tree), state
+        return tree.joined(copied(context, shape.depth), shape), state

@@ -38,6 +38,13 @@ Guess = Callable[[Outputs, Array], Guesses]
 Expand = Callable[[Any, Outputs, Array, Array, Array], tuple[Outputs, Any]]
 
 
+class Limits(NamedTuple):
+    price: Float[Array, ""] | float  # as in `Context`
+    live: Bool[Array, " B"] | None  # the rows to draft for; by default all
+    levels: int = MOST_LEVELS
+    least_chance: float = LEAST_CHANCE
+
+
 class _Growth(NamedTuple):
     level: Int[Array, ""]
     cache: Any
@@ -59,17 +66,23 @@ def grow(
     cache: Any,
     guess: Guess,
     expand: Expand,
-    most_levels: int = MOST_LEVELS,
+    limits: Limits,
 ) -> tuple[Tree, Any]:
     """Grow a tree from the drafter's `output` at the root, whose candidates are `first_level`."""
     rows = len(first_level.ids)
     width = shape.width
-    fan, levels = (width + 2, min(shape.depth, most_levels)) if shape.branches else (1, shape.depth)
+    fan, levels = (
+        (width + 2, min(shape.depth, limits.levels)) if shape.branches else (1, shape.depth)
+    )
 
     def children(guesses: Guesses, nodes: Array, chances: Array) -> Tree:
-        """Return the `fan` likeliest children of each of `[B, W]` nodes, as `[B, W * fan]`."""
+        """Return the `fan` likeliest children of each of `[B, W]` nodes, as `[B, W * fan]`.
+
+        A node with a negative chance gets none.
+        """
         ids = guesses.ids
         shares = jnp.nan_to_num(guesses.chances) * chances[..., None]
+        shares = jnp.where((chances[..., None] < 0) | (ids < 0), -1, shares)
         # Pad, in case there are fewer than `fan` candidates.
         shares = jnp.pad(shares, ((0, 0), (0, 0), (0, fan)), constant_values=-1)
         shares, order = best_of(shares, fan)
@@ -89,18 +102,26 @@ def grow(
         above = jnp.where(level > 1, first - width + origins, ROOT)
         expanded = lax.dynamic_update_slice_in_dim(expanded, above, first, axis=1)
         parents = jax.tree.map(lambda x: buffers.read(x, origins), outputs)
-        inputs = (parents, buffers.read(newest.tokens, chosen))
-        outputs, cache = expand(cache, *inputs, lineage(expanded), first)
+        tokens = buffers.read(newest.tokens, chosen)
+        # Where nodes have a price, the kernels skip padding, so a row can stop before the others.
+        going = promising(newest)[:, None] | (limits.price == 0)
+        tokens = jnp.where(going & (chances >= limits.price), tokens, -1)
+        outputs, cache = expand(cache, parents, tokens, lineage(expanded), first)
+        chances = jnp.where(tokens < 0, -1, chances)
         newest = children(guess(outputs, level), first * fan + chosen, chances)
         return _Growth(level + 1, cache, outputs, newest, added(pool, newest, level), expanded)
 
+    def promising(nodes: Tree) -> Bool[Array, " B"]:
+        paying = nodes.chances.sum(1, where=nodes.chances >= limits.price)
+        return paying >= limits.least_chance * shape.ends_early
+
     def worthwhile(so_far: _Growth) -> Bool[Array, ""]:
-        likely = so_far.newest.chances.sum(1).max() >= LEAST_CHANCE * shape.ends_early
-        return (so_far.level < levels) & likely
+        return (so_far.level < levels) & promising(so_far.newest).any()
 
     top = jnp.int32(0)
     root = jnp.full((rows, 1), ROOT, jnp.int32)
-    newest = children(first_level, root, jnp.ones((rows, 1), jnp.float32))
+    live = jnp.ones(rows, bool) if limits.live is None else limits.live
+    newest = children(first_level, root, jnp.where(live, 1, -1).astype(jnp.float32)[:, None])
     growth = _Growth(
         level=top + 1,
         cache=cache,

@@ -10,6 +10,7 @@ from jspec.drafters import growth
 from jspec.drafters.base import Context, Draft, Drafter, Rank, Sample, Verified
 from jspec.drafters.tree import Shape, Tree
 from jspec.ops import buffers
+from jspec.ops.rows import skip_padding
 from jspec.ops.sampling import best_of
 from jspec.stores.base import Placement
 
@@ -62,6 +63,13 @@ class StepwiseDrafter(Drafter):
         """Return the best logits, and the verifier's ids for them."""
         return best_of(self.logits(output), CANDIDATES)
 
+    def _candidates(
+        self, outputs: Float[Array, "B W H"]
+    ) -> tuple[Float[Array, "B W C"], Int[Array, "B W C"]]:
+        found = self.candidates(lax.collapse(outputs, 0, 2))
+        logits, ids = (x.reshape(*outputs.shape[:2], -1) for x in found)
+        return logits, ids
+
     def step(self, state: StepState, tokens: Int[Array, "B T"], at: Placement) -> StepState:
         """Run the drafter on draft tokens. `state.output` holds the output of each one's parent."""
         raise NotImplementedError
@@ -105,8 +113,7 @@ class StepwiseDrafter(Drafter):
         rank: Rank,
     ) -> tuple[Tree, StepState]:
         def guess(outputs: Array, level: Array) -> growth.Guesses:
-            found = self.candidates(lax.collapse(outputs, 0, 2))
-            logits, ids = (x.reshape(*outputs.shape[:2], -1) for x in found)
+            logits, ids = self._candidates(outputs)
             return growth.Guesses(ids, logits, rank(logits, ids, level))
 
         def expand(cache: Any, outputs: Array, ids: Array, lineage: Array, first: Array) -> Any:
@@ -115,10 +122,12 @@ class StepwiseDrafter(Drafter):
                 at = Placement.tree(context.page_tables, start, lineage).part(first, shape.width)
             else:  # With no mask, a TPU's kernel takes it.
                 at = Placement.chain(context.page_tables, start + first, 1)
-            before = state._replace(cache=cache, output=outputs)
-            ahead = self.step(before, ids, at.shifted(state.shift))
+            at = at.shifted(state.shift)._replace(live=ids >= 0)
+            before = state._replace(cache=cache, output=at.without_padding(outputs))
+            ahead = self.step(before, ids, at)
             return ahead.output, ahead.cache
 
-        first = guess(state.output, jnp.int32(0))
-        tree, cache = growth.grow(shape, state.output, first, state.cache, guess, expand)
+        first = guess(skip_padding(state.output, context.live[:, None]), jnp.int32(0))
+        limits = growth.Limits(context.price, context.live)
+        tree, cache = growth.grow(shape, state.output, first, state.cache, guess, expand, limits)
         return tree, state.noting(first.logits[:, 0])._replace(cache=cache)

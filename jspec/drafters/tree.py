@@ -1,6 +1,7 @@
 """Draft trees, whose tokens are chosen by rank, not sampled. A chain is a tree of width 1."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -72,10 +73,24 @@ class Tree(NamedTuple):
         parents = jnp.where(found.any(axis=2), found.argmax(axis=2).astype(jnp.int32), ROOT)
         return Tree(tokens, parents, chances)
 
-    def pruned(self, node_costs: Float[Array, " N"]) -> "Tree":
-        count = nodes_that_pay(jnp.where(self.tokens < 0, 0, self.chances), node_costs)
-        kept = jnp.arange(len(node_costs)) < count[:, None]
-        return self._replace(tokens=jnp.where(kept, self.tokens, -1))
+    def pruned(self, price: Float[Array, ""]) -> "Tree":
+        """Keep the nodes whose chance is at least the price of verifying one."""
+        return self._replace(tokens=jnp.where(self.chances >= price, self.tokens, -1))
+
+    def joined(self, path: "Tree", shape: Shape) -> "Tree":
+        """Merge a chain into a tree. Where a draft cannot branch, take the more promising one."""
+        if shape.branches:
+            return self.merged(path).padded(shape.nodes).best(shape.nodes)
+        own, other = (x.padded(shape.nodes) for x in (self, path))
+        promise = [
+            jnp.where(x.tokens < 0, 0, x.chances).sum(1, keepdims=True) for x in (own, other)
+        ]
+        return jax.tree.map(partial(jnp.where, promise[1] > promise[0]), other, own)
+
+    def padded(self, count: int) -> "Tree":
+        rows, size = self.tokens.shape
+        rest = Tree.empty(rows, max(count - size, 0))
+        return jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), self, rest)
 
     def merged(self, path: "Tree") -> "Tree":
         """Add a chain. Nodes that the tree already has are shared, and their chances combined."""
@@ -105,13 +120,6 @@ class Tree(NamedTuple):
         (chances, _), (tokens, parents) = lax.scan(add, start, nodes, unroll=unroll)
         parts = ((self.tokens, tokens.T), (self.parents, parents.T), (chances, path.chances))
         return Tree(*(jnp.concatenate(pair, axis=1) for pair in parts))
-
-
-def nodes_that_pay(chances: Any, node_costs: Any) -> Any:
-    """Count the first nodes that give the most chance beyond their costs, in JAX or in NumPy."""
-    xp = chances.__array_namespace__()
-    gains = xp.pad(chances - node_costs, [(0, 0)] * (chances.ndim - 1) + [(1, 0)])
-    return gains.cumsum(axis=-1).argmax(axis=-1)
 
 
 def lineage(parents: Int[Array, "B N"]) -> Bool[Array, "B N N"]:

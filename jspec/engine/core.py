@@ -2,36 +2,59 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
 
 import jax
 import numpy as np
 
 from jspec.decoding.round import ACCEPTED
-from jspec.decoding.state import Models, Plan
+from jspec.decoding.state import Models, Plan, scopes_for
 from jspec.decoding.visual import Images
 from jspec.engine import packing
 from jspec.engine.cache_memory import CacheMemory, NoMemory
-from jspec.engine.costs import Costs
-from jspec.engine.draft_sizer import DraftSizer
+from jspec.engine.draft_sizer import Choice, DraftSizer, FirstGuess
 from jspec.engine.guidance import launch_guided
+from jspec.engine.measurements import Measurements
 from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
+from jspec.engine.scopes import Scopes
 from jspec.engine.warmup import warm_up
 from jspec.engine.work import Decoded, Output, Prefilled, Row, Span, Submission, Work, busiest_shard
 from jspec.errors import JspecError, first_line
 from jspec.layers.vision import Tower
 from jspec.loading.compilation import Stopwatch
 from jspec.loading.limits import Limits
+from jspec.loading.notes import Note
+
+# Of decoding, before measurements are saved. The time doubles with each save.
+FIRST_SAVE_SECONDS = 0.25
+LONGEST_SAVE_SECONDS = 30.0
 
 
 class EngineCore:
     """Any thread may `submit`. All else is for one thread at a time."""
 
-    def __init__(self, models: Models, plans: Sequence[Plan], limits: Limits, prefix_caching: bool):
-        costs = Costs.of(models) if len(plans) > 1 else None
-        self.sizer = DraftSizer(plans, costs, limits.draft_shapes)
+    def __init__(
+        self,
+        models: Models,
+        plans: Sequence[Plan],
+        limits: Limits,
+        prefix_caching: bool,
+        note: Note | None = None,
+    ):
+        """`note` keeps the sizer's measurements between runs."""
+        drafter = models.drafter
+        copies = jax.eval_shape(lambda: drafter.empty_memory(1)) is not None
+        self._note = note if len(plans) > 1 else None
+        self._unsaved_seconds = 0.0
+        self._save_after = FIRST_SAVE_SECONDS
+        self.sizer = DraftSizer(plans, limits, FirstGuess.of(models), copies, _read(self._note))
         self.runner = Runner(models, limits)
-        self.scheduler = Scheduler(limits, self.sizer, prefix_caching, models.drafter.block_size)
+        self.scheduler = Scheduler(
+            limits, self.sizer, prefix_caching, drafter.block_size, drafter.follows_text
+        )
+        self._scopes = [Scopes(scopes_for(limits.slots) * copies) for _ in range(limits.shards)]
         self.memory = CacheMemory(self.runner, self.scheduler, limits)
         self.outputs: deque[Output] = deque()  # for the front end to take
         self._arrived: deque[Submission] = deque()
@@ -60,6 +83,9 @@ class EngineCore:
                 self._note_prefill(result)
             else:
                 self._note_rounds(result)
+        for row in self.scheduler.running:
+            if row.job.over:
+                self._learn_answer(row)
         self.scheduler.drop_ended()
         if not self.scheduler.busy:
             self._embeddings = {}
@@ -74,7 +100,8 @@ class EngineCore:
             return self.scheduler.reset(self.scheduler.pool_size)
         for row in work.admitted:
             row.prompt_scores = []
-            runner.admit(row)
+            salts = {x.job.cache_salt for x in self.scheduler.running if x.shard == row.shard}
+            runner.admit(row, self._scopes[row.shard].enter(row.job.cache_salt, salts))
         if work.spans:
             runner.prefill(work.spans, packing.chunk_shape(work.spans, runner.limits), images)
         if rounds := work.rounds:
@@ -95,11 +122,13 @@ class EngineCore:
         self.outputs = deque(output._replace(error=message) for output in failed)
         self.memory.free()
 
-    def warm_up(self, job: Submission, tower: Tower | None, grammars: bool) -> None:
-        """Take the whole pool, and compile and time the programs. No request may be running."""
+    def warm_up(
+        self, job: Submission, tower: Tower | None, grammars: bool, predictions: bool
+    ) -> None:
+        """Take the whole pool, and compile the programs. No request may be running."""
         self.memory.take_all()
         try:
-            warm_up(self.runner, self.sizer, tower, job, grammars)
+            warm_up(self.runner, self.sizer, tower, job, grammars, predictions)
         except BaseException:  # The device may have consumed the state.
             self.runner.free()
             raise
@@ -146,12 +175,8 @@ class EngineCore:
                     self.scheduler.release(row)
 
     def _note_rounds(self, result: Decoded) -> None:
-        (rows, size, plan, *_), progress, count, seconds = result
-        if not result.rounds.guided:  # Such a round says little about the others.
-            accepted = np.mean([(x.emitted.origins == ACCEPTED).sum() for x in progress])
-            length = max(len(row.tokens) for row in rows)
-            self.sizer.note_time(plan, size, length, count, seconds, busiest_shard(rows))
-            self.sizer.note_acceptance(plan, count, float(accepted))
+        (rows, _, plan, *_), progress, _, seconds = result
+        self._measure(result)
         for row, new in zip(rows, progress, strict=True):
             self.scheduler.advance(row, new.emitted.tokens.tolist(), int(new.backlog))
             keeps = row.job.keeps_drafter_entries and not new.active
@@ -166,4 +191,36 @@ class EngineCore:
             self.outputs.append(output)
             if not new.active:
                 row.guide = None
+                self._learn_answer(row)
                 self.scheduler.release(row)
+
+    def _learn_answer(self, row: Row) -> None:
+        self._scopes[row.shard].add_answer(row.job.cache_salt, row.tokens, len(row.job.prompt))
+
+    def _measure(self, result: Decoded) -> None:
+        rounds, progress, count, seconds = result
+        if rounds.load is None:  # A grammar or a prediction says little about other rounds.
+            return
+        choice = Choice(rounds.plan, rounds.price)
+        self.sizer.note_time(rounds.load, busiest_shard(rounds.rows), choice, count, seconds)
+        for drafted in {row.drafted for row in rounds.rows if rounds.plan.shape.nodes}:
+            pairs = zip(rounds.rows, progress, strict=True)
+            own: list[Any] = [x.emitted for row, x in pairs if row.drafted == drafted]
+            accepted = [[y[x.origins == ACCEPTED] for y in x.sources] for x in own]
+            ranks, chances = map(np.concatenate, zip(*accepted, strict=True))
+            self.sizer.note_acceptance(choice, drafted, count, len(own), ranks, chances)
+        self._unsaved_seconds += seconds
+        ended = not all(x.active for x in progress)
+        if self._note and self._unsaved_seconds >= (
+            self._save_after if ended else LONGEST_SAVE_SECONDS
+        ):
+            self._note.write(self.sizer.measured.as_json())
+            self._unsaved_seconds = 0.0
+            self._save_after = min(2 * self._save_after, LONGEST_SAVE_SECONDS)
+
+
+def _read(note: Note | None) -> Measurements | None:
+    with suppress(KeyError, TypeError, ValueError):  # A note that makes no sense holds nothing.
+        if note and (content := note.read()):
+            return Measurements.from_json(content)
+    return None

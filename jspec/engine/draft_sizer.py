@@ -1,214 +1,341 @@
-"""Choosing the size of each round's draft, from running acceptance and the cost of a round."""
+"""Choosing each round's draft, from the times of real rounds and the acceptance that they had.
+
+The fastest choice so far, the leader, runs nearly every round. Now and then another is probed for
+a few, the more seldom the slower it was. If no draft pays, the drafter is switched off.
+"""
 
 import logging
 import math
-import statistics
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from jspec.decoding.state import Plan
+import numpy as np
+from jaxtyping import Float, Int
+
+from jspec.cpu import library
+from jspec.decoding.state import Models, Plan
+from jspec.drafters.growth import USUAL_LEVELS
 from jspec.drafters.tree import Shape
-from jspec.engine.costs import Costs
+from jspec.engine.measurements import PRICES, SAMPLES, Costs, Load, Measurements
+from jspec.loading.limits import Limits
 
 logger = logging.getLogger("jspec")
 
-# A round is expected to accept `acceptance * _reach(nodes)` drafts, so `acceptance` counts those of
-# an endless draft. Its estimate decays towards the usual value, so that a drafter that was switched
-# off is tried again now and then.
-USUAL_ACCEPTANCE = 2.0
-USUAL_WEIGHT = 1.5
-MEMORY = 256  # rounds
-TIMINGS = 5  # that are kept for each shape
-# On XLA, another shape rounds bfloat16 differently, so it takes a gain larger than timing noise.
-LEAST_GAIN = 1.1
+PROBE_LOSS = 0.005  # the share of the time that probes may cost
+PROBE_ROUNDS = 4
+VARIED_PROBE_ROUNDS = 12  # for the drafts of a few rows, whose time varies with the text
+LEAST_WAIT = 32  # rounds between two probes of a choice
+PATIENCE = 128  # rounds before a probe is worth compiling, unless the drafts look poor
+MARGIN = 0.1  # by which one sample must beat the leader. More samples need less.
+EVIDENCE = 32  # rounds of one row, before acceptance is trusted
+REST = 4096  # rounds, after which a drafter that was switched off is measured afresh
 CALL_SECONDS = 0.1  # how long the device runs alone, and so how long Ctrl-C can take to arrive
 FORCED_SLOTS = 10  # that a tree gains for the text that a grammar forces, where they cost little
+PREDICTED_SLOTS = 31
+SHORTEST_CONTEXT = 1024  # Lengths are told apart in steps of four times this.
 
 
-def _reach(nodes: int) -> float:
-    """Return the share of `acceptance` that so many nodes get, as fitted to SmolLM2's head."""
-    return nodes / (nodes + 3)
+class Choice(NamedTuple):
+    plan: Plan
+    price: float = 0.0  # for a plan that prunes
+
+    @property
+    def usual_nodes(self) -> float:
+        nodes = self.plan.shape.nodes
+        return min(nodes, PRICES[0] / self.price) if self.price else nodes
+
+
+class FirstGuess(NamedTuple):
+    """It only decides what is measured first, and rounds under a grammar."""
+
+    free_tokens: int = 128  # that a pass takes in little more time than one
+    draft_step: float = 0.0  # in passes of the verifier
+    skips_padding: bool = False
+    most_nodes: int = 15
+
+    @classmethod
+    def of(cls, models: Models) -> "FirstGuess":
+        kernels = models.verifier.kernels
+        step = models.drafter.step_bytes / models.verifier.step_bytes
+        if kernels.platform != "cpu":
+            return cls(draft_step=step)
+        return cls(2 * library.tile_rows if kernels.cpp else 16, step, kernels.cpp, most_nodes=7)
+
+
+class Verdict(NamedTuple):
+    """Why a drafter is switched off: what its best draft gave and cost, beside a plain round."""
+
+    rows: int
+    tokens: float
+    cost: float
+
+
+@dataclass
+class _Probe:
+    choice: int
+    left: int  # rounds
+    rounds: int = 0  # that were timed
+    seconds: float = 0.0
 
 
 class DraftSizer:
     def __init__(
-        self, plans: Sequence[Plan], costs: Costs | None, shapes: Mapping[int, int] | None = None
+        self,
+        plans: Sequence[Plan],
+        limits: Limits,
+        guess: FirstGuess,
+        copies: bool = True,
+        measured: Measurements | None = None,
     ):
-        """`plans` go from small to large. A single one needs no costs.
+        """`plans` go from small to large. If there are several, the first drafts nothing.
 
-        `shapes` limits how many shapes of draft each size of batch may have.
+        `copies` says whether the drafter has anything to propose while its weights are off.
         """
         self.plans = tuple(plans)
-        self._costs = costs
-        self._ends = [self.plans[0], *self.plans[1:][-1:]]  # the smallest and the largest
-        self._cpp = costs is not None and costs.cpp
-        self._shapes = shapes or {}
-        # Both hold seconds for each unit of `Costs`, by plan and rows.
-        self._calibrated: dict[tuple[Plan, int], float] = {}
-        self._recent: dict[tuple[Plan, int], deque[float]] = {}
-        self._accepted = 0.0
-        self._reached = 0.0
-        self._last: Plan | None = None
-        self._expected_nodes = 0  # that the last plan to be chosen should verify, if it prunes
+        self.measured = measured or Measurements()
+        self.verdict: Verdict | None = None  # the first, once the drafter has been switched off
+        self._choices = [Choice(x, price) for x in plans for price in (PRICES if x.prunes else [0])]
+        self._limits = limits
+        self._guess = guess
+        self._copies = copies
+        self._compiled: set[tuple[Plan, int]] = set()
+        self._closed = False  # whether nothing more may compile
+        self._seconds: dict[tuple[Plan, int, int], float] = {}  # of the last round, by its rows too
+        # The calls since the load or the rows last changed: their rounds, and seconds over cost
+        self._stretch: tuple[Load, int] | None = None
+        self._recent = deque[tuple[int, float]](maxlen=2 * VARIED_PROBE_ROUNDS)
+        self._probe: _Probe | None = None
 
-    @property
-    def _acceptance(self) -> float:
-        return (self._accepted + USUAL_ACCEPTANCE * USUAL_WEIGHT) / (self._reached + USUAL_WEIGHT)
+    def load(self, size: int, busy: int, length: int, drafted: bool = True) -> Load:
+        """`busy` counts the rows that are not padding, and `length` is that of the longest."""
+        rows = min(2 ** (busy - 1).bit_length(), size) if self._guess.skips_padding else size
+        steps = math.ceil(math.log(max(length / SHORTEST_CONTEXT, 1), 4))
+        return Load(size, rows, SHORTEST_CONTEXT * 4**steps, drafted)
 
-    def plans_for(self, rows: int) -> Sequence[Plan]:
-        """Return the smallest plan, those likeliest to pay in such a batch, and any for a seed."""
-        if self.plans[-1].prunes:
-            gains = rows == self._rows_with_smaller_draft
-            return self._pruning_plans(rows) if gains else self._ends
-        most = 2 * self._costs.memory_bound_tokens if self._costs else math.inf
-        drafts = [
-            *self.plans[1:2],
-            *(x for x in self.plans[2:] if rows * (x.shape.nodes + 1) <= most),
-        ]
-        best = sorted(drafts, key=lambda x: -self._speed(x, rows, 1, USUAL_ACCEPTANCE))
-        kept = best[: self._shapes.get(rows)]
-        if self._keeps_one_shape(seeded=True):
-            kept.append(self.plans[-1])
-        return [self.plans[0], *(x for x in self.plans[1:] if x in kept)]
+    def keeps_one_shape(self, seeded: bool) -> bool:
+        """Except under the coupled rule, a seed's text depends on the shape of the draft."""
+        return len(self.plans) == 1 or (seeded and self.plans[-1].verification != "coupled")
 
-    def usual(self, rows: int, length: int) -> Plan:
-        """Return the best plan for a typical drafter, whatever has been seen so far."""
-        plans = self._pruning_plans(rows) if self.plans[-1].prunes else self.plans_for(rows)
-        return max(plans, key=lambda x: self._speed(x, rows, length, USUAL_ACCEPTANCE))
+    def choose(self, load: Load, busy: int, seeded: bool = False) -> tuple[Choice, int]:
+        """Return the next draft, and for how many rounds the device may run alone with it."""
+        if self._stretch != (load, busy):
+            self._stretch = (load, busy)
+            self._recent.clear()
+            self._probe = None
+        if self.keeps_one_shape(seeded):
+            self._probe = None
+            number = len(self._choices) - 1
+        else:
+            self._probe = self._probe or self._next_probe(load)
+            number = self._probe.choice if self._probe else self._leader(load)
+        choice = self._choices[number]
+        seconds = self._seconds.get((choice.plan, load.size, busy), CALL_SECONDS)
+        count = max(int(CALL_SECONDS / seconds), 1)
+        return choice, min(count, self._probe.left if self._probe else count)
 
-    def choose(self, rows: int, length: int, seeded: bool = False, busy: int | None = None) -> Plan:
-        """`length` is that of the longest row, and `seeded` says whether any has a seed.
+    def uses_weights(self, load: Load) -> bool:
+        """Return whether the drafter's weights should serve the rows of such a batch."""
+        if not self._guess.draft_step or len(self.plans) == 1:
+            return True
+        costs = self.measured.under(load)
+        if costs.rested >= REST:
+            del self.measured.costs[load]
+            acceptance = self.measured.acceptance[True]
+            acceptance.fade(min(EVIDENCE / 4 / max(acceptance.rounds, 1), 1))
+            return True
+        best = self._best_draft(load)
+        if best is None or self._leader(load) or self._unsettled(load):
+            return True
+        if self.verdict is None:
+            self.verdict = Verdict(
+                load.rows, self._tokens(load, best), costs.of(best) / costs.of(0)
+            )
+        return False
 
-        `busy` counts the rows that are not padding.
-        """
-        if self._keeps_one_shape(seeded):
-            return self.plans[-1]
-        plans = self.plans_for(rows)
-        paid = self._paid(rows, busy)
-        speeds = {
-            x: self._speed(x, paid, length, self._acceptance) / self._calibrated.get((x, rows), 1.0)
-            for x in plans
-        }
-        best = max(plans, key=speeds.__getitem__)
-        usual = best if self._cpp else self.usual(rows, length)
-        if speeds[usual] > max(speeds[plans[0]], speeds[best] / LEAST_GAIN):
-            best = usual
-        self._expected_nodes = self._best_size(best, paid, length, self._acceptance)[1]
-        if best != self._last:
-            logger.debug("Drafting %d tokens a round for %d row(s).", best.shape.nodes, rows)
-        self._last = best
-        return best
+    def note_time(self, load: Load, busy: int, choice: Choice, rounds: int, seconds: float) -> None:
+        costs = self.measured.under(load)
+        costs.rounds += rounds
+        if not load.drafted:
+            self.measured.under(load._replace(drafted=True)).rested += rounds
+        first_call = (choice.plan, load.size) not in self._compiled  # which is slow
+        self._compiled.add((choice.plan, load.size))
+        if first_call or not rounds or seconds <= 0:
+            return
+        self._seconds[choice.plan, load.size, busy] = seconds / rounds
+        if self._stretch != (load, busy) or choice not in self._choices:
+            return
+        number = self._choices.index(choice)
+        if not costs.samples:
+            costs.add(number, 1.0)
+        if (probe := self._probe) and probe.choice == number:
+            probe.left -= rounds
+            probe.rounds += rounds
+            probe.seconds += seconds
+            if probe.left <= 0:
+                before, units = np.sum(self._recent, axis=0)
+                costs.add(number, float(probe.seconds / probe.rounds / (units / before)))
+                self._probe = None
+        elif number in costs.samples:
+            self._recent.append((rounds, seconds / costs.of(number)))
 
-    def choose_guided(self, rows: int, seeded: bool, busy: int) -> Plan:
-        """Forced text is accepted with any drafter, so the running acceptance does not count.
+    def note_acceptance(
+        self,
+        choice: Choice,
+        drafted: bool,
+        rounds: int,
+        rows: int,
+        ranks: Int[np.ndarray, " A"],
+        chances: Float[np.ndarray, " A"],
+    ) -> None:
+        """Take the rank and the chance of each node that these rows accepted in these rounds."""
+        nodes = choice.plan.shape.nodes
+        self.measured.acceptance[drafted].note(nodes, choice.price, rounds, rows, ranks, chances)
+
+    def usual(self, rows: int) -> Choice:
+        """Return the one choice for a batch that cannot change it."""
+        load = self.load(rows, rows, 1)
+        known = self.measured.under(load).leader is not None and not self.keeps_one_shape(True)
+        return self._choices[self._leader(load)] if known else self.guided(rows, rows)
+
+    def guided(self, size: int, busy: int, seeded: bool = False) -> Choice:
+        """Forced text is accepted with any drafter, so what was measured does not count.
 
         Nor does the length, so that a warm-up can list every plan that this returns.
         """
-        if self._keeps_one_shape(seeded):
-            return self.plans[-1]
-        # Of the plans that prune, only the largest has room for forced text.
-        plans = self._ends if self.plans[-1].prunes else self.plans_for(rows)
-        paid = self._paid(rows, busy)
-        return max(plans, key=lambda x: self._speed(x, paid, 1, USUAL_ACCEPTANCE))
+        load = self.load(size, busy, 1)
+        if self.keeps_one_shape(seeded):
+            return self._choices[-1]
+        return self._choices[self._first(load) if load.rows <= self._guess.free_tokens else 0]
 
     def widened(self, plan: Plan, rows: int) -> Plan:
         """Return the plan for a round in which a grammar may force text."""
         nodes = plan.shape.nodes + FORCED_SLOTS
         depth = plan.shape.depth + FORCED_SLOTS
-        free = self._costs and rows * (nodes + 1) <= self._costs.memory_bound_tokens
+        free = len(self.plans) > 1 and rows * (nodes + 1) <= self._guess.free_tokens
         if not (plan.shape.branches and (plan.prunes or free)):
             return plan
         return replace(plan, shape=Shape(nodes, depth, plan.shape.width))
 
-    def node_costs(
-        self, plan: Plan, rows: int, length: int, acceptance: float | None = None
-    ) -> tuple[float, ...] | None:
-        """Return the tokens that the time for each further node of a row's tree usually gives."""
-        if not plan.prunes:
+    def predicting(self, size: int, busy: int) -> Choice:
+        """Return the choice for a round in which some row follows a prediction."""
+        if self.plans[-1].verification != "coupled":
+            return self._choices[-1]
+        plan, price = self._choices[self._first(self.load(size, busy, 1))]
+        fitting = 2 * self._guess.free_tokens // size - 1
+        longest = PREDICTED_SLOTS if self._guess.skips_padding else min(PREDICTED_SLOTS, fitting)
+        depth = max(longest, plan.shape.depth, 3)
+        shape = replace(plan.shape, nodes=max(depth, plan.shape.nodes), depth=depth)
+        return Choice(replace(plan, shape=shape, grown=plan.shape, defers=False), price)
+
+    def plans_for(self, size: int) -> list[Plan]:
+        """Return the plans that a warm-up compiles: the smallest, and those nearest to the best."""
+        load = self.load(size, size, 1)
+        best = self.plans.index(self._choices[self._best_draft(load) or self._first(load)].plan)
+        drafts = sorted(self.plans[1:], key=lambda x: abs(self.plans.index(x) - best))
+        kept = drafts[: self._limits.draft_shapes[size]]
+        kept += self.plans[-1:] * self.keeps_one_shape(seeded=True)
+        return [x for x in self.plans if x in (self.plans[0], *kept)]
+
+    def close(self, compiled: Iterable[tuple[Plan, int]]) -> None:
+        """From now on, choose only among these programs and those that have run already."""
+        self._compiled.update(compiled)
+        self._closed = True
+
+    def _offered(self, load: Load) -> list[int]:
+        return [
+            number
+            for number, (plan, _) in enumerate(self._choices)
+            if (not self._closed or (plan, load.size) in self._compiled)
+            and (not number or load.drafted or self._copies)
+        ]
+
+    def _first(self, load: Load) -> int:
+        """Guess the largest draft that costs little, or else the smallest."""
+        guess = self._guess
+        fitting = (
+            number
+            for number, x in enumerate(self._choices)
+            if x.usual_nodes <= min(guess.free_tokens / load.rows - 1, guess.most_nodes)
+        )
+        return min(max([1, *fitting]), len(self._choices) - 1)
+
+    def _tokens(self, load: Load, number: int) -> float:
+        plan, price = self._choices[number]
+        return self.measured.acceptance[load.drafted].tokens(plan.shape.nodes, price)
+
+    def _speed(self, load: Load, number: int) -> float:
+        return self._tokens(load, number) / self.measured.under(load).of(number)
+
+    def _timed(self, load: Load) -> list[int]:
+        return [x for x in self._offered(load) if x in self.measured.under(load).samples]
+
+    def _best_draft(self, load: Load) -> int | None:
+        drafts = filter(None, self._timed(load))
+        return max(drafts, key=lambda x: self._speed(load, x), default=None)
+
+    def _leader(self, load: Load) -> int:
+        costs = self.measured.under(load)
+        offered = self._offered(load)
+        if not (timed := self._timed(load)):
+            return min(offered[1:] or offered, key=lambda x: abs(x - self._first(load)))
+        if self.measured.acceptance[load.drafted].rounds < EVIDENCE:
+            return self._best_draft(load) or timed[0]
+
+        def standing(number: int) -> float:
+            doubt = MARGIN / len(costs.samples[number]) * (number != costs.leader)
+            return self._speed(load, number) / (1 + doubt)
+
+        if (best := max(timed, key=standing)) != costs.leader:
+            logger.debug("Drafting with %s for %s.", self._choices[best], load)
+            costs.leader = best
+        return best
+
+    def _rivals(self, load: Load) -> list[int]:
+        """Return plain decoding, the best draft, and the next smaller and larger ones."""
+        offered = self._offered(load)
+        if (best := self._best_draft(load)) is None:
+            return offered[:2]
+        place = offered.index(best)
+        return list(dict.fromkeys([0, *offered[place - 1 : place + 2]]))
+
+    def _unsettled(self, load: Load) -> int | None:
+        """Return a choice that must be timed before drafts can be said not to pay."""
+        samples = self.measured.under(load).samples
+        untimed = [x for x in self._rivals(load) if x not in samples]
+        best = self._best_draft(load)
+        once = best is not None and len(samples[best]) + len(samples.get(0, ())) < 3
+        return untimed[0] if untimed else best if once else None
+
+    def _next_probe(self, load: Load) -> _Probe | None:
+        if sum(rounds for rounds, _ in self._recent) < self._probe_rounds(load, self._leader(load)):
             return None
-        speed = self._speed(
-            plan, rows, length, self._acceptance if acceptance is None else acceptance
+        leader = self._leader(load)
+        costs = self.measured.under(load)
+        rivals = [x for x in self._rivals(load) if x != leader]
+        due = [x for x in rivals if self._is_due(load, costs, leader, x, len(rivals))]
+        number = (None if leader else self._unsettled(load)) or next(iter(due), None)
+        return None if number is None else _Probe(number, self._probe_rounds(load, number))
+
+    def _is_due(self, load: Load, costs: Costs, leader: int, number: int, rivals: int) -> bool:
+        if (self._choices[number].plan, load.size) not in self._compiled and not (
+            costs.rounds >= PATIENCE or self._looks_poor(load, leader)
+        ):
+            return False
+        if number not in costs.samples:
+            return True
+        lost = self._probe_rounds(load, number) * (
+            1 - self._speed(load, number) / self._speed(load, leader)
         )
-        costs = [self._cost(plan, rows, length, nodes) for nodes in range(plan.shape.nodes + 1)]
-        return tuple(speed * (more - fewer) for fewer, more in pairwise(costs))
+        wait = lost * rivals / PROBE_LOSS * len(costs.samples[number]) / SAMPLES
+        return costs.rounds - costs.sampled_at[number] >= max(wait, LEAST_WAIT)
 
-    def calibrate(self, rows: int, length: int, seconds: Mapping[Plan, float]) -> None:
-        """Correct the costs with times of a round, for which all plans took turns.
+    def _looks_poor(self, load: Load, number: int) -> bool:
+        verifying = load.rows * (self._choices[number].usual_nodes + 1) / self._guess.free_tokens
+        cost = 1 + verifying / 2 + USUAL_LEVELS * self._guess.draft_step
+        seen = self.measured.acceptance[load.drafted].rounds >= EVIDENCE
+        return seen and self._tokens(load, number) < cost
 
-        Other timings cannot be compared: a machine's speed drifts by more than plans differ.
-        """
-        if self._cpp:  # These rounds were nearly all padding.
-            return
-        for plan in self.plans_for(rows):
-            self._calibrated[plan, rows] = seconds[plan] / self._cost(plan, rows, length)
-
-    def rounds_per_call(self, plan: Plan, rows: int, length: int, busy: int | None = None) -> int:
-        if not (recent := self._recent.get((plan, rows))):
-            return 1
-        seconds = statistics.median_low(recent) * self._cost(plan, self._paid(rows, busy), length)
-        return max(int(CALL_SECONDS / seconds), 1)
-
-    def note_time(
-        self,
-        plan: Plan,
-        rows: int,
-        length: int,
-        rounds: int,
-        seconds: float,
-        busy: int | None = None,
-    ) -> None:
-        if (plan, rows) not in self._recent:  # A program's first call is slow.
-            self._recent[plan, rows] = deque(maxlen=TIMINGS)
-        elif rounds and seconds > 0:
-            cost = self._cost(plan, self._paid(rows, busy), length)
-            self._recent[plan, rows].append(seconds / rounds / cost)
-
-    def note_acceptance(self, plan: Plan, rounds: int, accepted: float) -> None:
-        """`accepted` is the mean over the rows, of the drafts that all these rounds kept."""
-        fading = math.exp(-rounds / MEMORY)
-        self._accepted = fading * self._accepted + accepted
-        nodes = self._expected_nodes if plan.prunes else plan.shape.nodes
-        self._reached = fading * self._reached + rounds * _reach(nodes)
-
-    def _pruning_plans(self, rows: int) -> list[Plan]:
-        """Pruning saves only the verifier's time, so in a batch a smaller draft can be faster."""
-        speeds = {x: self._speed(x, rows, 1, USUAL_ACCEPTANCE) for x in self.plans}
-        tree = speeds[self.plans[-1]]
-        return [x for x in self.plans if x in self._ends or (rows > 1 and speeds[x] > tree)]
-
-    @cached_property
-    def _rows_with_smaller_draft(self) -> int | None:
-        """To limit the programs, only the size of batch that gains most has such a draft."""
-
-        def gain(rows: int) -> float:
-            speeds = [self._speed(x, rows, 1, USUAL_ACCEPTANCE) for x in self.plans]
-            return max(speeds[1:-1]) / max(speeds[0], speeds[-1])
-
-        gaining = (x for x in self._shapes if self._pruning_plans(x) != self._ends)
-        return max(gaining, key=gain, default=None)
-
-    def _keeps_one_shape(self, seeded: bool) -> bool:
-        """Except under the coupled rule, a seed's text depends on the shape of the draft."""
-        return seeded and self.plans[-1].verification != "coupled"
-
-    def _paid(self, rows: int, busy: int | None) -> int:
-        """Return the rows that take time. The CPU kernels skip those that only pad the batch."""
-        return busy if busy and self._cpp else rows
-
-    def _speed(self, plan: Plan, rows: int, length: int, acceptance: float) -> float:
-        return self._best_size(plan, rows, length, acceptance)[0]
-
-    def _best_size(
-        self, plan: Plan, rows: int, length: int, acceptance: float
-    ) -> tuple[float, int]:
-        """Return the speed of a plan, and the nodes that it verifies for that."""
-        sizes = range(1 if plan.prunes else plan.shape.nodes, plan.shape.nodes + 1)
-        return max(
-            ((1 + acceptance * _reach(n)) / self._cost(plan, rows, length, n), n) for n in sizes
-        )
-
-    def _cost(self, plan: Plan, rows: int, length: int, nodes: int | None = None) -> float:
-        return self._costs.of_round(plan, rows, length, nodes) if self._costs else 1.0
+    def _probe_rounds(self, load: Load, number: int) -> int:
+        return VARIED_PROBE_ROUNDS if number and load.rows < 4 else PROBE_ROUNDS

@@ -14,9 +14,10 @@ import numpy as np
 
 from jspec.decoding.guided import Checked, Opening
 from jspec.decoding.logits import words_for
-from jspec.drafters.tree import ROOT, Tree, nodes_that_pay
+from jspec.drafters.tree import ROOT, Tree
 from jspec.engine import packing
-from jspec.engine.runner import Call, Runner
+from jspec.engine.executables import Call
+from jspec.engine.runner import Runner
 from jspec.engine.work import Rounds, Row
 from jspec.loading.compilation import Stopwatch
 from jspec.loading.limits import Limits
@@ -57,6 +58,7 @@ class Guidance:
 
     def __init__(self, rounds: Rounds, limits: Limits):
         self._rounds = rounds
+        self._limits = limits
         self._rows = (limits.shards, rounds.size)
         self._places = list(packing.places(packing.rows_by_shard(rounds.rows, limits)))
         self._words = words_for(rounds.rows[0].job.vocab_size)
@@ -76,7 +78,7 @@ class Guidance:
                 tokens = self._forced[row] = guide.forced(())[: min(depth, room)]
                 forced[place][: len(tokens)] = tokens
                 masks[place] = guide.mask(tokens)[: self._words]
-        return Opening(forced, masks)
+        return Opening(forced, masks, packing.predicted(self._rounds, self._limits, self._forced))
 
     def checked(self, drafts: Tree | None = None, probs: Any = None) -> Checked:
         """Take the device's draft, unless the round has none."""
@@ -126,8 +128,8 @@ class Guidance:
                 shares[path[:-1]][path[-1]] = min(chance / max(before, 1e-30), 1.0)
         nodes = list[Node]()
         waiting = [(-1.0, _ROOT)]
-        # Only a row with a grammar holds the pages for a tree that was widened for it.
-        most = shape.nodes if guide else rounds.unguided_nodes or 0
+        # Only a row with a grammar or a prediction holds the pages for a tree that was widened.
+        most = shape.nodes if guide or row.job.prediction else rounds.unguided_nodes or 0
         while waiting and len(nodes) <= most:
             nodes.append(node := heapq.heappop(waiting)[1])
             if len(node.path) < shape.depth and len(nodes) <= most:
@@ -137,11 +139,7 @@ class Guidance:
                 ).items():
                     child = Node((*node.path, token), len(nodes) - 2, node.chance * share)
                     heapq.heappush(waiting, (-child.chance, child))
-        nodes = nodes[1:]
-        if rounds.node_costs is None:
-            return nodes
-        chances = np.array([node.chance for node in nodes[: len(rounds.node_costs)]])
-        return nodes[: nodes_that_pay(chances, rounds.node_costs[: len(chances)])]
+        return [node for node in nodes[1:] if node.chance >= rounds.price]
 
 
 _ROOT = Node((), ROOT, 1.0)

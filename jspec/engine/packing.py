@@ -7,9 +7,12 @@ import numpy as np
 from jaxtyping import Int
 
 from jspec.decoding.prefill import Reuse
-from jspec.decoding.programs import Batch
+from jspec.decoding.programs import Arrival, Batch
 from jspec.decoding.visual import Images, Visual, plain_text
-from jspec.engine.work import Row, Span
+from jspec.drafters.learned import NO_SCOPE
+from jspec.drafters.tree import ROOT, Tree
+from jspec.engine.scopes import NEW_ANSWER_TOKENS, Entry
+from jspec.engine.work import Rounds, Row, Span
 from jspec.loading.limits import ChunkShape, Limits
 from jspec.ops.attention import NULL_PAGE, pages_for
 from jspec.stores.base import NO_SLOT, Write
@@ -50,10 +53,45 @@ def batch(by_shard: Sequence[Sequence[Row]], size: int, limits: Limits) -> Batch
     """Pad the rows of each shard to `size`."""
     slots: Any = np.full((limits.shards, size), limits.slots, np.int32)
     tables: Any = np.full((*slots.shape, pages_for(limits.max_model_len)), NULL_PAGE, np.int32)
+    drafted: Any = np.zeros(slots.shape, bool)
     for place, row in places(by_shard):
         slots[place] = row.slot
+        drafted[place] = row.drafted
         tables[place][: len(row.pages)] = row.pages
-    return Batch(slots, tables)
+    return Batch(slots, tables, drafted)
+
+
+def predicted(
+    rounds: Rounds, limits: Limits, forced: Mapping[Row, Sequence[int]] | None = None
+) -> Tree:
+    """Return what each row's prediction holds next, after any tokens that a grammar forces."""
+    depth = rounds.plan.shape.depth
+    shape = (limits.shards, rounds.size, depth)
+    tokens: Any = np.full(shape, -1, np.int32)
+    chances: Any = np.zeros(shape, np.float32)
+    for place, row in places(rows_by_shard(rounds.rows, limits)):
+        own, likely = row.predicted(depth, (forced or {}).get(row, ()))
+        tokens[place][: len(own)] = own
+        chances[place][: len(own)] = likely
+    parents: Any = np.broadcast_to(np.arange(ROOT, depth + ROOT, dtype=np.int32), shape)
+    return Tree(tokens, parents, chances)
+
+
+def arrival(row: Row, entry: Entry, limits: Limits) -> Arrival:
+    def on_its_shard(value: Any, elsewhere: Any) -> Any:
+        values = np.array([elsewhere] * limits.shards, np.int32)
+        values[row.shard] = value
+        return values
+
+    answers = np.zeros(NEW_ANSWER_TOKENS, np.int32)
+    answers[: len(entry.answers)] = entry.answers
+    return Arrival(
+        on_its_shard(row.slot, [limits.slots]),
+        on_its_shard(entry.scope, NO_SCOPE),
+        on_its_shard(entry.scope if entry.emptied else NO_SCOPE, NO_SCOPE),
+        on_its_shard(answers, answers),
+        on_its_shard(len(entry.answers), 0),
+    )
 
 
 def prefill_inputs(

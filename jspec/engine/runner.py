@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from jspec.checkpoints.tensors import BAR
 from jspec.decoding import programs, visual
+from jspec.decoding.drafting import Hints
 from jspec.decoding.guided import Checked, Opening
 from jspec.decoding.logits import Logprobs
 from jspec.decoding.programs import Progress
@@ -25,7 +26,9 @@ from jspec.decoding.state import Models, Plan, State
 from jspec.decoding.visual import Images
 from jspec.drafters.tree import Tree
 from jspec.engine import packing
+from jspec.engine.executables import Call, Executables
 from jspec.engine.launcher import Launcher
+from jspec.engine.scopes import NO_ENTRY, Entry
 from jspec.engine.work import Decoded, Prefilled, Rounds, Row, Span
 from jspec.layers.vision import Tile
 from jspec.loading.compilation import Stopwatch, announcing_compilation
@@ -33,13 +36,6 @@ from jspec.loading.limits import ChunkShape, Limits
 from jspec.ops.meshes import broadcast, use_mesh
 
 COMPILERS = min(os.cpu_count() or 1, 8)  # threads, each of which takes a few hundred MB
-
-
-class Call(NamedTuple):
-    """The program takes the model, its weights and the state first, and returns the state first."""
-
-    program: Any
-    inputs: tuple[Any, ...]
 
 
 class _Fetched(NamedTuple):
@@ -74,6 +70,7 @@ class Runner:
         self._fetcher = ThreadPoolExecutor(1, "jspec-fetch")
         self._idle_since = 0.0
         self.use(models)
+        self._programs = Executables(self._model, self._weights)
 
     def use(self, models: Models) -> None:
         self._verifier = models.verifier
@@ -108,7 +105,7 @@ class Runner:
         def make() -> None:
             self._state = None  # Ctrl-C may have left a call running that `free` never saw.
             with self._on_device():
-                empty = programs.empty(self._model, self._weights, *sizes)
+                empty = self._programs.run(Call(programs.empty, sizes, static=3), self._weights)
                 self._state = jax.block_until_ready(empty)
 
         self._launcher.run(make)
@@ -135,7 +132,7 @@ class Runner:
         self._pending = []
         return results
 
-    def admit(self, row: Row) -> None:
+    def admit(self, row: Row, entry: Entry = NO_ENTRY) -> None:
         job = row.job
         limits = self.limits
         tokens = np.zeros((1, limits.max_model_len), np.int32)
@@ -151,12 +148,11 @@ class Runner:
         if not job.seeded:  # Each process drew entropy of its own.
             seed = broadcast(fields["settings"].seed, self._model.mesh)
             fields["settings"] = fields["settings"]._replace(seed=seed)
-        slot = np.full((limits.shards, 1), limits.slots, np.int32)
-        slot[row.shard] = row.slot
+        call = Call(programs.admit, (packing.arrival(row, entry, limits), fields), static=0)
 
         def write() -> None:
             with self._on_device():
-                self._state = programs.admit(self._model, self._weights, self._state, slot, fields)
+                self._state = self._programs.run(call, self._weights, self._state)
 
         self._launcher.submit(write)
 
@@ -187,7 +183,7 @@ class Runner:
 
     def catch_up(self, rounds: Rounds, plan: Plan) -> None:
         """Show the drafter the backlog of these rounds' rows."""
-        self._start_rounds(rounds._replace(plan=plan, most=0), None)
+        self._start_rounds(rounds._replace(plan=plan, most=0, predicts=False), None)
 
     def draft(self, rounds: Rounds, opening: Opening) -> tuple[Tree, Array | None, float]:
         """Wait for a draft. Also return its probabilities, still on the device, and its time."""
@@ -240,16 +236,21 @@ class Runner:
 
         def lower(call: Call) -> jax.stages.Lowered:
             with self._on_device():
-                return call.program.lower(*self._arguments(call))
+                return self._programs.lower(call, self._weights, self._state)
 
-        def finish(lowered: jax.stages.Lowered) -> None:
+        def find(call: Call) -> bool:
+            return bool(self._programs.find(call, self._weights, self._state))
+
+        def finish(call: Call, lowered: jax.stages.Lowered) -> None:
             with self._on_device():
-                lowered.compile()
+                self._programs.compile(call, lowered, self._weights, self._state)
 
+        self._launcher.wait()
         # The processes of one mesh must compile in the same order.
         pool = ThreadPoolExecutor(COMPILERS if jax.process_count() == 1 else 1)
         try:
-            begun = [pool.submit(finish, self._launcher.run(partial(lower, x))) for x in calls]
+            new = [x for x, kept in zip(calls, pool.map(find, calls), strict=True) if not kept]
+            begun = [pool.submit(finish, x, self._launcher.run(partial(lower, x))) for x in new]
             for future in tqdm(begun, "Compiling", **BAR):
                 future.result()
         finally:
@@ -262,11 +263,10 @@ class Runner:
     def rounds_call(self, rounds: Rounds, checked: Checked | None = None) -> Call:
         limits = self.limits
         batch = self._batch(rounds)._replace(checked=checked)
-        if rounds.plan.prunes and checked is None:  # The host has pruned a checked tree.
-            node_costs: Any = np.full(
-                (limits.shards, rounds.plan.shape.nodes), rounds.node_costs or 0.0
-            )
-            batch = batch._replace(node_costs=node_costs.astype(np.float32))
+        if checked is None:  # The host has pruned a checked tree, and added the predictions.
+            price: Any = np.full(limits.shards, rounds.price, np.float32)
+            predicted = packing.predicted(rounds, limits) if rounds.predicts else None
+            batch = batch._replace(hints=Hints(price if rounds.plan.prunes else None, predicted))
         counts = np.full(limits.shards, rounds.most, np.int32)
         return Call(programs.rounds, (batch, counts, rounds.plan))
 
@@ -280,16 +280,13 @@ class Runner:
         inputs = packing.prefill_inputs(chunk, shape, self.limits, width, images)
         return Call(programs.prefill, (*inputs, shape.size))
 
-    def _arguments(self, call: Call) -> tuple[Any, ...]:
-        return self._model, self._weights, self._state, *call.inputs
-
     def _start(self, what: str, call: Call, wanted: Callable[[Any], Any]) -> _Launched:
         return self._launcher.submit(partial(self._dispatch, what, call, wanted))
 
     def _dispatch(self, what: str, call: Call, wanted: Callable[[Any], Any]) -> Future[_Fetched]:
         """Call a program, and have the `wanted` results copied to the host once it is done."""
         with (watch := Stopwatch()).running(), self._on_device(), announcing_compilation(what):
-            self._state, results = call.program(*self._arguments(call))
+            self._state, results = self._programs.run(call, self._weights, self._state)
         arrays = wanted(results)
         started = time.perf_counter() - watch.seconds
 

@@ -8,7 +8,7 @@ its output so far.
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from jspec.decoding.round import WINDOW
 from jspec.decoding.visual import Picture
 from jspec.drafters.growth import lookahead
 from jspec.engine.draft_sizer import DraftSizer
+from jspec.engine.measurements import Load
 from jspec.engine.queue import Queue, Shares
 from jspec.engine.work import Rounds, Row, Span, Submission, Work, busiest_shard
 from jspec.loading.limits import Limits
@@ -30,8 +31,9 @@ class Scheduler:
         sizer: DraftSizer,
         prefix_caching: bool,
         block_size: int = 0,
+        follows_text: bool = True,
     ):
-        """`block_size` is the drafter's, whose whole block needs pages however short a draft is."""
+        """The last two are the drafter's. A whole block needs pages, however short a draft is."""
         self._limits = limits
         self._sizer = sizer
         self._prefix_caching = prefix_caching
@@ -39,6 +41,9 @@ class Scheduler:
         # Under a grammar, a drafter starts after the forced tokens.
         widest = (sizer.widened(plan, 1).shape for plan in sizer.plans)
         self._guided_lookahead = max(block_size, *(lookahead(x) + x.depth for x in widest))
+        self._predicting_lookahead = lookahead(sizer.predicting(1, 1).plan.shape)
+        self._follows_text = follows_text
+        self._drafting = True  # whether the drafter's weights pay in the batch that is forming
         self.waiting = Queue()
         self.running: list[Row] = []  # oldest first
         self.pools: list[PagePool] = []  # one for each data shard
@@ -81,6 +86,7 @@ class Scheduler:
         return 1 + sum(needs[-self._limits.slots :])
 
     def schedule(self) -> Work:
+        self._drafting = not self.busy or self._sizer.uses_weights(self._coming_load())
         self._make_room()
         self._even_shares()
         admitted, spans, prompts_remain = self._prefill()
@@ -110,6 +116,7 @@ class Scheduler:
         """Return the pages that a row must hold for a round after `new_tokens` more tokens."""
         length = min(len(row.tokens) + new_tokens, row.job.limit)
         ahead = self._guided_lookahead if row.job.guides else self._lookahead
+        ahead += self._predicting_lookahead * bool(row.job.prediction)
         return pages_for(min(length + ahead, self._limits.max_model_len))
 
     def _grow(self, row: Row, count: int) -> None:
@@ -221,7 +228,8 @@ class Scheduler:
         places = []
         for shard, pool in enumerate(self.pools):
             if load[shard] < self._limits.slots:
-                reused = pool.lookup(keys)
+                whole = self._follows_text and self._is_drafted(row)
+                reused = pool.lookup(pool.drafted_part(keys) if whole else keys)
                 # A page is left for each running row, or the newcomer would soon be paused.
                 if self._needed(row) - len(reused) + load[shard] <= pool.free_beside(reused):
                     places.append((shard, reused))
@@ -256,6 +264,7 @@ class Scheduler:
         row.prefilled = len(reused) * PAGE_SIZE
         row.decoding = False
         row.backlog = 0
+        row.drafted = self._is_drafted(row)
         if row.cached_tokens is None:
             row.cached_tokens = row.prefilled
         self._plan_snapshots(row)
@@ -269,33 +278,54 @@ class Scheduler:
         if self._prefix_caching:
             _extend_keys(row)
             for number in range(row.published, cached // PAGE_SIZE):
-                self.pools[row.shard].publish(row.keys[number], row.pages[number])
+                self.pools[row.shard].publish(row.keys[number], row.pages[number], row.drafted)
                 row.published = number + 1
+
+    def _coming_load(self) -> Load:
+        limits = self._limits
+        vacant = limits.max_num_seqs - len(self.running)
+        rows = [*self.running, *islice(self.waiting, vacant)]
+        busy = -(-len(rows) // limits.shards)
+        return self._sizer.load(self._size_for(busy), busy, max(len(row.tokens) for row in rows))
+
+    def _is_drafted(self, row: Row) -> bool:
+        return self._drafting or self._sizer.keeps_one_shape(row.job.seeded)
+
+    def _size_for(self, busy: int) -> int:
+        most = busy if self.shrinks else max(self._largest_batch, busy)
+        return next(size for size in self._limits.batch_sizes if size >= most)
 
     def _rounds(self, rows: list[Row]) -> Rounds:
         sizer = self._sizer
         busy = busiest_shard(rows)
         self._largest_batch = max(self._largest_batch, busy)
-        most = busy if self.shrinks else self._largest_batch
-        size = next(size for size in self._limits.batch_sizes if size >= most)
-        length = max(len(row.tokens) for row in rows)
+        size = self._size_for(busy)
+        for row in rows:  # A drafter that has missed some of a row's text cannot take it up again.
+            row.drafted = self._is_drafted(row) and (row.drafted or not self._follows_text)
         seeded = any(row.job.seeded for row in rows)
-        guided = any(row.job.guides for row in rows)
-        if guided:
-            plan = sizer.choose_guided(size, seeded, busy)
+        if any(row.job.guides for row in rows):
+            plan, price = sizer.guided(size, busy, seeded)
+            nodes = plan.shape.nodes
+            plan = sizer.widened(plan, size)
+            if not nodes and self._predicts(rows):
+                plan, price = sizer.predicting(size, busy)
+            rounds = Rounds(rows, size, plan, 1, price=price, unguided_nodes=nodes)
+        elif self._predicts(rows):
+            plan, price = sizer.predicting(size, busy)
+            rounds = Rounds(rows, size, plan, 1, price=price, predicts=True)
         else:
-            plan = sizer.choose(size, length, seeded, busy)
-        # Only the host can see a stop string, or follow a grammar.
-        watched = guided or any(row.job.streaming or row.job.has_stop_strings for row in rows)
-        count = 1 if watched else sizer.rounds_per_call(plan, size, length, busy)
-        if not self._reserve(rows, min((count - 1) * (plan.shape.depth + 1), WINDOW)):
-            count = 1
-        behind = not plan.defers and any(row.backlog for row in rows)
-        catch_up = sizer.plans[0] if behind else None
-        nodes, plan = (plan.shape.nodes, sizer.widened(plan, size)) if guided else (None, plan)
-        return Rounds(
-            rows, size, plan, count, catch_up, sizer.node_costs(plan, busy, length), nodes
-        )
+            drafted = 2 * sum(row.drafted for row in rows) > len(rows)
+            load = sizer.load(size, busy, max(len(row.tokens) for row in rows), drafted)
+            (plan, price), count = sizer.choose(load, busy, seeded)
+            tokens = min((count - 1) * (plan.shape.depth + 1), WINDOW)
+            if any(row.job.is_watched for row in rows) or not self._reserve(rows, tokens):
+                count = 1
+            rounds = Rounds(rows, size, plan, count, price=price, load=load)
+        behind = not plan.defers and any(row.backlog and row.drafted for row in rows)
+        return rounds._replace(catch_up=sizer.plans[0] if behind else None)
+
+    def _predicts(self, rows: list[Row]) -> bool:
+        return any(row.predicted(1)[0] for row in rows)
 
     def _reserve(self, rows: list[Row], new_tokens: int) -> bool:
         """Take the pages for several rounds, so that they run without the host, if all are free."""

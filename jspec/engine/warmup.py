@@ -1,8 +1,6 @@
 """Running every program that an engine can call, so that no request waits for the compiler."""
 
-from itertools import chain, product
-
-import numpy as np
+from itertools import product
 
 from jspec.decoding.visual import Images
 from jspec.engine import packing
@@ -13,12 +11,15 @@ from jspec.engine.work import Rounds, Row, Span, Submission
 from jspec.layers.vision import Tower
 from jspec.loading.compilation import announcing_compilation
 
-TURNS = 5  # that each round is timed for, after its slow first call
-
 
 @announcing_compilation("every program that requests can need")
 def warm_up(
-    runner: Runner, sizer: DraftSizer, tower: Tower | None, job: Submission, grammars: bool
+    runner: Runner,
+    sizer: DraftSizer,
+    tower: Tower | None,
+    job: Submission,
+    grammars: bool,
+    predictions: bool,
 ) -> None:
     """No request may be running, and no page may hold a prefix. `job` has a prompt of one token."""
     limits = runner.limits
@@ -29,13 +30,13 @@ def warm_up(
         runner.encode_image(tower.blank())
         images.append({row: Images((), {})})
     prefills = list(product(limits.chunks, images))
-    rounds = {
-        size: [Rounds([row], size, plan, 1) for plan in sizer.plans_for(size)]
-        for size in limits.batch_sizes
-    }
+    rounds = [Rounds([row], x, plan, 1) for x in limits.batch_sizes for plan in sizer.plans_for(x)]
+    predicting = [
+        x for size in limits.batch_sizes for x in _predicting(sizer, row, size)
+    ] * predictions
     runner.admit(row)
     guided = [x for size in limits.batch_sizes for x in _guided(sizer, row, size) if grammars]
-    calls = [runner.rounds_call(one) for one in chain(*rounds.values())]
+    calls = [runner.rounds_call(one) for one in (*rounds, *predicting)]
     calls += [call for one in guided for call in guided_calls(runner, one)]
     for shape, shown in prefills:
         calls += [
@@ -48,22 +49,20 @@ def warm_up(
         runner.admit(row)
         launch_guided(runner, one)
         runner.wait()
-
-    def timed(one: Rounds) -> float:
+    for one in (*rounds, *predicting):
         runner.admit(row)
         runner.decode(one)
-        seconds = runner.wait()[-1].seconds
-        sizer.note_time(one.plan, one.size, 1, 1, seconds, busy=1)
-        return seconds
+        runner.wait()
+    sizer.close({(x.plan, x.size) for x in rounds})
 
-    for size, each in rounds.items():
-        _first, *turns = ([timed(one) for one in each] for _ in range(1 + TURNS))
-        seconds = np.median(turns, axis=0)
-        sizer.calibrate(size, 1, {x.plan: taken for x, taken in zip(each, seconds, strict=True)})
+
+def _predicting(sizer: DraftSizer, row: Row, size: int) -> list[Rounds]:
+    plans = dict.fromkeys(sizer.predicting(size, busy).plan for busy in range(1, size + 1))
+    return [Rounds([row], size, x, 1, predicts=True) for x in plans if x.shape.nodes]
 
 
 def _guided(sizer: DraftSizer, row: Row, size: int) -> list[Rounds]:
     """Return a round for each plan that a batch with a grammar can take."""
     cases = product((False, True), range(1, size + 1))
-    plans = dict.fromkeys(sizer.choose_guided(size, seeded, busy) for seeded, busy in cases)
+    plans = dict.fromkeys(sizer.guided(size, busy, seeded).plan for seeded, busy in cases)
     return [Rounds([row], size, sizer.widened(x, size), 1, unguided_nodes=0) for x in plans]

@@ -11,6 +11,8 @@ from jspec.decoding.logits import Logprobs
 from jspec.decoding.programs import Progress
 from jspec.decoding.state import Plan
 from jspec.decoding.visual import Picture
+from jspec.engine.measurements import Load
+from jspec.engine.prediction import Follower
 from jspec.text.guide import Guide
 
 
@@ -33,11 +35,17 @@ class Submission:
     cache_salt: str | None = None
     pictures: Sequence[Picture] = ()
     guides: Callable[[], Guide] | None = None  # if a grammar constrains the output
+    prediction: Sequence[int] = ()
     streaming: bool = False  # whether it wants its tokens after every round
     has_stop_strings: bool = False
     keeps_drafter_entries: bool = False
     owner: Owner = field(default_factory=Owner)
     over: bool = False  # Any thread may set this. The next step frees its slot and its pages.
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the host must see each of its rounds."""
+        return self.streaming or self.has_stop_strings or bool(self.prediction)
 
     @property
     def generates(self) -> bool:
@@ -59,6 +67,8 @@ class Row:
     prefilled: int = 0  # tokens that were reused, or that prefill has been scheduled for
     decoding: bool = False
     backlog: int = 0  # tokens that the drafter has yet to see
+    drafted: bool = True  # whether the drafter's weights serve it
+    follower: Follower | None = None  # of its prediction
     cached_tokens: int | None = None  # of the prompt, once the row has been admitted
     # Slots of snapshots, by position: the one that it starts from, and those that it takes.
     # The latter are chosen only when their tokens are scheduled.
@@ -70,6 +80,14 @@ class Row:
     prompt_scores: list[Logprobs] = field(default_factory=list)
     prefill_seconds: float = 0.0
     guide: Guide | None = None  # A matcher is large, so it is made for the first round.
+
+    def predicted(self, count: int, after: Sequence[int] = ()) -> tuple[list[int], list[float]]:
+        """See `Follower.draft`."""
+        if not self.job.prediction:
+            return [], []
+        self.follower = self.follower or Follower(self.job.prediction)
+        self.follower.follow(self.tokens[len(self.job.prompt) :])
+        return self.follower.draft(count, after)
 
     @property
     def scores_prompt(self) -> bool:
@@ -95,11 +113,11 @@ class Rounds(NamedTuple):
     plan: Plan
     most: int  # They stop sooner if a row ends.
     catch_up: Plan | None = None  # the plain plan, if the drafter must first see its backlog
-    node_costs: tuple[float, ...] | None = (
-        None  # for a plan that prunes; by default, nodes are free
-    )
+    price: float = 0.0  # for a plan that prunes; by default, nodes are free
     # If any row has a grammar: the most drafts of a row that has none.
     unguided_nodes: int | None = None
+    predicts: bool = False  # whether the rows' predictions join the draft
+    load: Load | None = None  # if the sizer should learn from these rounds
 
     @property
     def guided(self) -> bool:

@@ -17,7 +17,7 @@ from jspec.checkpoints.hub import GENERATION_CONFIG, Source, read_json
 from jspec.checkpoints.names import MTP, drop_tied_copy, with_common_names
 from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.quantization.modelslim import read_rotation
-from jspec.checkpoints.quantization.scheme import Int8AtLoad, Scheme
+from jspec.checkpoints.quantization.scheme import AtLoad, Scheme
 from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.checkpoints.weight_files import list_adapter, list_tensors
@@ -137,7 +137,7 @@ class Checkpoint:
         with builder.building("Loading the model"):
             decoder = build_decoder(self.config, builder)
             if self.vision is not None:  # It runs once for each image, so int8 would gain little.
-                builder.scheme = Scheme() if isinstance(self.scheme, Int8AtLoad) else self.scheme
+                builder.scheme = Scheme() if isinstance(self.scheme, AtLoad) else self.scheme
                 decoder.vision = self.vision.build(builder, self.config.hidden_size)
         decoder.mesh = mesh
         decoder.rotation = builder.shards.place(rotation)

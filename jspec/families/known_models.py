@@ -54,6 +54,12 @@ def shaped_like(config: DecoderConfig) -> KnownModel | None:
     return next((known for known in KNOWN_MODELS if known[1:4] == shape), None)
 
 
+def sized_like(config: DecoderConfig) -> KnownModel | None:
+    """Like `shaped_like`, but a fine-tune may also have added tokens."""
+    size = (config.hidden_size, config.num_layers)
+    return shaped_like(config) or next((x for x in KNOWN_MODELS if x[1:3] == size), None)
+
+
 def tool_template_for(config: DecoderConfig, chat_template: str) -> Path | None:
     """A fine-tune gets it too, even with added tokens, unless it has a template of its own."""
     for known in KNOWN_MODELS:

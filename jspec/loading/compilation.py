@@ -17,7 +17,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from tqdm import tqdm
 
-from pallas_kernels.user_cache import CLOCK_MARGIN, cache_folder
+from pallas_kernels.user_cache import CLOCK_MARGIN, cache_folder, cache_root
 
 logger = logging.getLogger("jspec")
 compile_logger = logging.getLogger("jspec.compilation")
@@ -51,6 +51,13 @@ def use_persistent_cache() -> None:
     with suppress(OSError):  # A cache that is read-only still serves.
         _remove_damaged_entries(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def has_own_cache() -> bool:
+    """Return whether compiled programs go to jspec's cache, and not where the application says."""
+    settings = jax.config.values
+    ours = settings["jax_compilation_cache_dir"] == str(cache_root() / "jax")
+    return ours and settings["jax_enable_compilation_cache"]
 
 
 def _remove_damaged_entries(folder: Path) -> None:

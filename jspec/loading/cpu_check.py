@@ -50,9 +50,12 @@ def matrix(storage: Storage, *shape: int) -> Weight:
     if storage.codes == "uint8":
         codes = codes[..., ::2]
         zeros = rng.integers(6, 10, groups, np.int8)
+    scales = rng.random(groups, np.float32)
+    if zeros is not None and storage.int8_inputs:  # as `to_int4` leaves them
+        scales = scales.astype(jnp.bfloat16).astype(np.float32)
     arrays: tuple[Any, Any, Any] = (
         codes.astype(jnp.dtype(storage.codes)),
-        rng.random(groups, np.float32),
+        scales,
         zeros,
     )
     block = np.gcd(inputs, ROTATION_BLOCK).item() if storage.int8_inputs else 1
@@ -70,7 +73,14 @@ def product_case(storage: Storage, rows: int, outputs: int, inputs: int) -> Case
     def op(weight: Weight, x: Array, scale: Array, residual: Array) -> Array:
         return Linear([weight])(x, gated=True, norm=RMSNorm(scale, 1e-5), residual=residual)
 
-    return Case(f"product, {storage.codes}", op, arguments, TOLERANCES[storage.dtype])
+    # For 4-bit weights, only the kernels round the rows to int8.
+    rounds_alone = (storage.codes, storage.dtype, storage.int8_inputs) == (
+        "uint8",
+        "bfloat16",
+        True,
+    )
+    tolerance = TOLERANCES[storage.dtype] * (2 if rounds_alone else 1)
+    return Case(f"product, {storage.codes}", op, arguments, tolerance)
 
 
 def attention_case(shape: HeadShape, count: int, dtype: str, window: int | None = None) -> Case:
@@ -127,6 +137,7 @@ def checked(rows: int = 11, outputs: int = 70, inputs: int = 192) -> list[Case]:
         Storage("bfloat16"),
         Storage("int8", int8_inputs=True),
         Storage("uint8", group_size=32),
+        Storage("uint8", group_size=32, int8_inputs=True),
         Storage("float8_e4m3fn"),
     ]
     return [

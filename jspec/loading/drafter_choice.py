@@ -4,11 +4,10 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import jax
 
 from jspec.checkpoints.hub import Source, locate
 from jspec.checkpoints.quantization.choice import check_quantization
@@ -17,23 +16,23 @@ from jspec.drafters.config import HeadConfig
 from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.drafters.formats.checkpoint import DrafterCheckpoint
 from jspec.drafters.formats.keys import BLOCK_SIZE, FROM_ANCHOR
-from jspec.drafters.formats.mtp import MtpCheckpoint, has_mtp
+from jspec.drafters.formats.mtp import MtpCheckpoint
+from jspec.drafters.formats.self_copy import SelfCheckpoint
 from jspec.drafters.head import HeadDrafter
 from jspec.drafters.ngram import NgramDrafter
 from jspec.errors import JspecError, check_object
-from jspec.families import family_of
 from jspec.families.checkpoint import Checkpoint
 from jspec.families.known_models import KNOWN_MODELS, shaped_like
 from jspec.layers.config import DecoderConfig
 from jspec.layers.decoder import Decoder
+from jspec.loading.candidates import Candidate, candidates, open_without_overrides
 from jspec.loading.head_trials import best_reading
+from jspec.loading.limits import unless_out_of_memory
 from jspec.ops.meshes import in_any_process
 from jspec.text.prompts import PromptReader
 from jspec.text.tokenizer import Tokenizer
 from jspec.text.tokenizer_class import has_tokenizer
 
-# Four times SmolLM2-135M in int8. With fewer bytes, as in a quantized 360M, n-grams are faster.
-SMALLEST_SIBLING_BYTES = 540e6
 METHODS = {
     "eagle1": "EAGLE-1",
     "eagle3": "EAGLE-3",
@@ -41,15 +40,14 @@ METHODS = {
     "dspark": "DSpark",
     "mtp": "MTP",
 }
-OTHER_WEIGHTS = "-(base|instruct|thinking)"  # After a listed name, these mark another model.
-SMALLER_BY = 5  # A model a third of the size, in the same type, hardly speeds another up.
-KEYWORDS = ("auto", "bundled", "mtp", "ngram")
+KEYWORDS = ("auto", "bundled", "mtp", "ngram", "self")
 
 
 class Chosen(NamedTuple):
     drafter: Drafter
     description: str
     checkpoint: DrafterCheckpoint | None = None
+    named: bool = False  # whether the user asked for this drafter
 
 
 class DrafterChoice:
@@ -71,15 +69,17 @@ class DrafterChoice:
         if name in (None, "ngram"):
             self._refuse_options()
 
-    def check(self, model: Checkpoint, tokenizer: Tokenizer) -> None:
+    def check(self, model: Checkpoint, tokenizer: Callable[[], Tokenizer]) -> None:
         verifier = model.config
-        if self.name == "mtp":
-            self._checkpoint = self._mtp(model)
+        if self.name in ("mtp", "self"):
+            kind = MtpCheckpoint if self.name == "mtp" else SelfCheckpoint
+            options = (self._quantization, self._overrides)
+            self._checkpoint = open_without_overrides(kind, model, *options)
         elif self.name == "bundled":
             self._checkpoint = self._open(bundled_head_for(verifier), verifier)
         elif self.name is not None and self.name not in KEYWORDS:
             self._checkpoint = self._open(locate(self.name, "drafter", self._revision), verifier)
-            _check_tokenizer(self._checkpoint, tokenizer, verifier.vocab_size)
+            _check_tokenizer(self._checkpoint, tokenizer(), verifier.vocab_size)
 
     @property
     def most_drafts(self) -> int | None:
@@ -95,92 +95,60 @@ class DrafterChoice:
         if count and count > (most := self.most_drafts or count):
             raise JspecError(f"This head drafts at most {most} tokens; lower num_draft_tokens.")
 
-    def load(
-        self, model: Checkpoint, verifier: Decoder, reader: PromptReader, drafting: bool = True
-    ) -> Chosen:
-        """Unless it is `drafting`, "auto" downloads nothing, and no head is measured."""
-        name = self.name
+    def load(self, verifier: Decoder, reader: Callable[[], PromptReader], drafting: bool) -> Chosen:
+        """Load any drafter but those of "auto". Unless it is `drafting`, no head is measured."""
         checkpoint = self._checkpoint
         vocab = verifier.config.vocab_size
-        if name == "auto":
-            checkpoint = self._automatic(model, verifier, drafting)
         if checkpoint is None:
-            return no_drafter(vocab) if name is None else _ngrams(vocab)
+            return no_drafter(vocab) if self.name is None else ngrams(vocab)
         measured = ""
         if drafting and checkpoint.readings:
-            checkpoint, measured = best_reading(checkpoint, verifier, reader)
+            checkpoint, measured = best_reading(checkpoint, verifier, reader())
             self._checkpoint = checkpoint
+        own = isinstance(checkpoint, MtpCheckpoint)
+        source = "the model's own" if own else with_revision(self.name, self._revision)
+        return _loaded(checkpoint, verifier, source, measured)._replace(named=True)
+
+    def candidates(
+        self, model: Checkpoint, verifier: Decoder, tokenizer: Tokenizer, measuring: bool
+    ) -> list[Candidate]:
+        """Return what "auto" may draft with beside n-grams. With options, it tries no other."""
+        found = candidates(model, verifier, tokenizer, self._quantization, self._overrides)
+        if measuring and not self.has_options:
+            return found
+        likely = [x._replace(certain=True) for x in found if x.likely][:1]
+        if not likely:
+            self._refuse_options()
+        return likely
+
+    def load_candidate(self, candidate: Candidate, verifier: Decoder) -> Chosen | None:
+        """Return `None`, with a warning, if it cannot be fetched or does not serve."""
+        chosen = None
+        problem = "another host could not load it."
         try:
-            drafter = checkpoint.load(verifier)
+            checkpoint = candidate.open()
+            checkpoint.expects_other_weights = True
+            chosen = unless_out_of_memory(partial(_loaded, checkpoint, verifier, candidate.label))
+            problem = problem if chosen else "there is too little memory."
         except JspecError as error:
-            if name != "auto" or not isinstance(checkpoint, MtpCheckpoint) or self._quantization:
+            if self.has_options:
                 raise
-            warnings.warn(f"Drafting with n-grams, not the MTP head: {error}", stacklevel=1)
-            return _ngrams(vocab)
-        described = describe(checkpoint, self._source(checkpoint)) + measured
-        if isinstance(drafter, HeadDrafter) and drafter.rotation is not None:
-            described += ", corrected for QuaRot"
-        if name != "auto":
-            return Chosen(drafter, described, checkpoint)
-        described += ", copying where the text repeats"
-        return Chosen(CopyFirstDrafter(drafter), described, checkpoint)
-
-    def _automatic(
-        self, model: Checkpoint, verifier: Decoder, drafting: bool
-    ) -> DrafterCheckpoint | None:
-        """Return what "auto" drafts with beside n-grams."""
-        known = shaped_like(verifier.config)
-        known = known if known and known.digest == verifier.digest() else None
-        if known and known.head:
-            # A CPU reads the head at every level of a tree, and int8 halves that.
-            if jax.default_backend() == "cpu" and verifier.dtype == "bfloat16":
-                self._quantization = "int8"
-            return self._open(known.head, verifier.config)
-        if (
-            drafting
-            and known
-            and known.draft_model
-            and verifier.step_bytes >= SMALLEST_SIBLING_BYTES
-        ):
-            return self._small_sibling(known.draft_model, verifier)
-        if drafting and has_mtp(model):
-            return self._mtp(model)
-        self._refuse_options()
-        return None
-
-    def _source(self, checkpoint: DrafterCheckpoint) -> str:
-        if isinstance(checkpoint, MtpCheckpoint):
-            return "the model's own"
-        if self.name != "auto":
-            return with_revision(self.name, self._revision)
-        return "bundled" if isinstance(checkpoint.config, HeadConfig) else checkpoint.source.name
-
-    def _mtp(self, model: Checkpoint) -> MtpCheckpoint:
-        if self._overrides:
-            raise JspecError("drafter_overrides changes a head's config, and an MTP head has none.")
-        return MtpCheckpoint(model, self._quantization)
-
-    def _small_sibling(self, name: str, verifier: Decoder) -> DrafterCheckpoint | None:
-        if self._overrides:
-            raise JspecError(
-                'drafter_overrides is for a head, and "auto" drafts with a model here.'
-            )
-        checkpoint = None
-        problem = "another host could not fetch it."
-        try:
-            checkpoint = DrafterCheckpoint(name, verifier.config, "int8")
-        except JspecError as error:
             problem = str(error)
-        if in_any_process(checkpoint is None, verifier.mesh) or checkpoint is None:
-            warnings.warn(f"Drafting with n-grams, not {name}: {problem}", stacklevel=1)
+        if in_any_process(chosen is None, verifier.mesh) or chosen is None:
+            warnings.warn(f"Passing over a drafter ({candidate.label}): {problem}", stacklevel=1)
             return None
-        return checkpoint
+        described = f"{chosen.description}, copying where the text repeats"
+        return chosen._replace(drafter=CopyFirstDrafter(chosen.drafter), description=described)
+
+    @property
+    def has_options(self) -> bool:
+        return bool(self._quantization or self._overrides)
 
     def _open(self, name: Path | Source, verifier: DecoderConfig) -> DrafterCheckpoint:
         return DrafterCheckpoint(name, verifier, self._quantization, self._overrides)
 
     def _refuse_options(self) -> None:
-        if self._quantization or self._overrides:
+        if self.has_options:
             option = "drafter_quantization" if self._quantization else "drafter_overrides"
             raise JspecError(f"{option} needs a drafter with weights: a head or a draft model.")
 
@@ -193,8 +161,8 @@ def check_drafter_name(name: object, revision: str | None) -> None:
     elif isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name) and not os.path.exists(name):
         raise JspecError(
             f'Unknown drafter {name!r}: there is no such folder. It must be "auto", "bundled", '
-            '"mtp", "ngram", None (none on the command line), or the hub id or folder of a head '
-            "or a smaller model, whose kind jspec tells from its files."
+            '"mtp", "ngram", "self", None (none on the command line), or the hub id or folder of a '
+            "head or a smaller model, whose kind jspec tells from its files."
         )
 
 
@@ -226,26 +194,6 @@ def bundled_head_for(verifier: DecoderConfig) -> Path:
     return known.head
 
 
-def faster_drafter(name: str, config: DecoderConfig) -> str:
-    """Return a line on what would beat n-grams. `name` is the model's hub id or folder."""
-    family = family_of(config.family)
-    listed = family.published_heads.items()
-    heads = [head for key, head in listed if re.search(f"{key}(?!{OTHER_WEIGHTS})", name.lower())]
-    small = family.small_models.get(config.vocab_size)
-    size = config.hidden_size**2 * config.num_layers
-    other = ""
-    if (known := shaped_like(config)) and known.head:
-        other = f'drafter="bundled", if this is a fine-tune of {known.name.partition("/")[2]}, or '
-    elif heads:
-        other = f'the published head drafter="{heads[0]}", or '
-    elif small and size >= SMALLER_BY * small.hidden_size**2 * small.num_layers:
-        other = f'the smaller model drafter="{small.name}", or '
-    return (
-        "Drafting with n-grams, which help only where text repeats; for more speed, try "
-        f"{other}a head from `jspec train`."
-    )
-
-
 def with_revision(name: object, revision: str | None) -> str:
     return f"{name}@{revision}" if revision else str(name)
 
@@ -254,14 +202,26 @@ def no_drafter(vocab_size: int) -> Chosen:
     return Chosen(Drafter(vocab_size), "no drafter")
 
 
-def _ngrams(vocab_size: int) -> Chosen:
+def ngrams(vocab_size: int) -> Chosen:
     return Chosen(NgramDrafter(vocab_size), "n-gram drafter")
+
+
+def _loaded(
+    checkpoint: DrafterCheckpoint, verifier: Decoder, source: str, measured: str = ""
+) -> Chosen:
+    drafter = checkpoint.load(verifier)
+    described = describe(checkpoint, source) + measured
+    if isinstance(drafter, HeadDrafter) and drafter.rotation is not None:
+        described += ", corrected for QuaRot"
+    return Chosen(drafter, described, checkpoint)
 
 
 def describe(checkpoint: DrafterCheckpoint, name: str) -> str:
     config = checkpoint.config
     label = checkpoint.scheme.label
     details = ", ".join([name, label] if label else [name])
+    if isinstance(checkpoint, SelfCheckpoint):
+        return f"a copy of the model in {label} as its drafter"
     if not isinstance(config, HeadConfig):
         return f"draft model ({details})"
     reads = "reading the final state"

@@ -223,16 +223,23 @@ def _measure(head: DrafterCheckpoint, verifier: Decoder, reader: PromptReader) -
     return {key: x for key, x in best.checkpoint.overrides.items() if key not in head.overrides}
 
 
-def _texts(reader: PromptReader, verifier: Decoder) -> list[Text]:
-    vocab = verifier.config.vocab_size
-    longest = min(LONGEST, verifier.config.max_positions)
+def questions(reader: PromptReader, verifier: Decoder) -> list[Text]:
+    """Return the built-in questions with their answers, in ids that the model has."""
     texts = []
     for question, answer in read_json(ANSWERS).items():
         try:
             prompt = reader.from_file(FilePrompt(ANSWERS.name, user_turn(question))).ids
         except JspecError:  # A request may bring a template that works.
-            prompt = reader.text(question).ids
-        prompt = [token for token in prompt if token < vocab][-(longest // 2) :]
-        ids = [x for x in reader.tokenizer.encode(answer, special_tokens=False) if x < vocab]
-        texts.append(Text(prompt, ids[: longest - len(prompt)]))
+            prompt = reader.tokenizer.encode(question)
+        both = (prompt, reader.tokenizer.encode(answer, special_tokens=False))
+        texts.append(Text(*([x for x in ids if x < verifier.config.vocab_size] for ids in both)))
+    return texts
+
+
+def _texts(reader: PromptReader, verifier: Decoder) -> list[Text]:
+    longest = min(LONGEST, verifier.config.max_positions)
+    texts = []
+    for whole, answer in questions(reader, verifier):
+        prompt = whole[-(longest // 2) :]
+        texts.append(Text(prompt, answer[: longest - len(prompt)]))
     return [text for text in texts if len(text.answer) > DEPTH]

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jspec.decoding.state import Models, empty_state
 from jspec.errors import JspecError, check_int
@@ -64,7 +65,7 @@ class Limits:
     first_pages: int  # until requests need more, so that small calls leave the memory to others
     chunks: tuple[ChunkShape, ChunkShape]  # short and long
     shards: int = 1
-    most_rounds: int = CPU_ROUNDS  # programs, over all sizes of batch; pruning may add one
+    most_rounds: int = CPU_ROUNDS  # programs, over all sizes of batch
     paged: bool = True  # whether every store is
 
     @property
@@ -97,7 +98,9 @@ def choose_limits(
     cpu = models.verifier.kernels.platform == "cpu"
     slots = -(-max_num_seqs // shards)
     row_bytes, page_bytes = _sizes(models, length)
-    spare = float(broadcast(np.array(_spare_bytes(models), np.float32), mesh)) - slots * row_bytes
+    spare = (
+        float(broadcast(np.array(spare_bytes(models, mesh), np.float32), mesh)) - slots * row_bytes
+    )
     if spare < page_bytes * (slots + 1) and max_num_seqs > DEFAULT_SLOTS:
         fitting = int((spare + slots * row_bytes) / (row_bytes + page_bytes)) * shards
         raise JspecError(
@@ -128,12 +131,11 @@ def _sizes(models: Models, length: int) -> tuple[int, int]:
     """Return the bytes of a slot and of a page, on one device."""
     state = jax.eval_shape(lambda: empty_state(models, 1, length, pages=1))
     page = size_in_bytes([x for x in jax.tree.leaves(state, is_store) if is_store(x) and x.paged])
-    return size_in_bytes(state) - page, page
+    return size_in_bytes(state._replace(learned=None)) - page, page
 
 
-def _spare_bytes(models: Models) -> int:
-    """Return the memory of one device that is not in use."""
-    mesh = models.verifier.mesh
+def spare_bytes(models: object, mesh: Mesh | None) -> int:
+    """Return the memory of one device that is not in use, by these models or anything else."""
     devices = jax.local_devices()[:1] if mesh is None else mesh.local_devices
     if stats := devices[0].memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]

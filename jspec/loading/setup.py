@@ -1,9 +1,10 @@
 """From the arguments of `LLM` to all that an engine is made from."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import Mesh
@@ -11,25 +12,28 @@ from jax.sharding import Mesh
 from jspec.checkpoints.builder import Locations
 from jspec.checkpoints.quantization.choice import check_quantization
 from jspec.decoding.state import Models, Plan
+from jspec.drafters.formats.self_copy import SelfCheckpoint
 from jspec.errors import check_flag, check_int
 from jspec.families.checkpoint import Checkpoint
 from jspec.layers.decoder import Decoder, with_kernels
 from jspec.loading import op_paths
+from jspec.loading.candidates import Candidate, faster_drafter
 from jspec.loading.compilation import use_persistent_cache
 from jspec.loading.device import for_this_device, warn_of_unused_accelerator
-from jspec.loading.drafter_choice import (
-    Chosen,
-    DrafterChoice,
-    faster_drafter,
-    no_drafter,
-    with_revision,
-)
+from jspec.loading.drafter_choice import Chosen, DrafterChoice, no_drafter, with_revision
+from jspec.loading.drafter_trials import fastest
 from jspec.loading.kernel_choice import choose_kernels, start_kernels
 from jspec.loading.limits import DEFAULT_SLOTS, MAX_SLOTS, Limits, choose_limits
+from jspec.loading.notes import Note
 from jspec.loading.plans import check_drafting, choose_plans, describe_plans, verifies_trees
-from jspec.ops.attention import PAGE_SIZE
+from jspec.ops.attention import PAGE_SIZE, pages_for
 from jspec.ops.meshes import use_mesh
 from jspec.text.prompts import PromptReader
+from jspec.text.tokenizer_class import has_tokenizer
+
+TRIAL_CONTEXT = 1024
+
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -46,6 +50,7 @@ class Setup:
     locations: Locations  # of the verifier's tensors, for new weights
     description: str = ""
     suggestion: str | None = None  # of a faster drafter
+    note: Note | None = None  # for what the engine measures
 
 
 @dataclass(frozen=True)
@@ -89,32 +94,61 @@ class Loader:
             check_int("max_model_len", length, 2, checkpoint.config.max_positions)
         return checkpoint
 
-    def load(self, checkpoint: Checkpoint) -> Setup:
+    def load(self, checkpoint: Checkpoint, race: Callable[[Sequence[Setup]], list[float]]) -> Setup:
+        """`race` returns the speed of an engine for each setup."""
         drafter = self.drafter
         mesh = self.mesh
         count = self._draft_length
+        reading = _in_background(PromptReader, checkpoint, self.mm_processor_kwargs)
         use_persistent_cache()
         warn_of_unused_accelerator()
         checkpoint, kernels = for_this_device(checkpoint, self.dtype, self.kernels)
         if not start_kernels(kernels) or kernels == "cpu":  # Else they compile meanwhile.
             choose_kernels(kernels, mesh)
-        reader = PromptReader(checkpoint, self.mm_processor_kwargs)
-        drafter.check(checkpoint, reader.tokenizer)
+        if self.mm_processor_kwargs or not any(has_tokenizer(x.folder) for x in checkpoint.sources):
+            reading.result()  # A wrong argument or folder should not wait for the weights.
+        drafter.check(checkpoint, lambda: reading.result().tokenizer)
         drafter.check_count(count, loaded=False)
         with use_mesh(mesh):
             verifier, locations = checkpoint.load_with_locations(mesh)
-            chosen = drafter.load(checkpoint, verifier, reader, drafting=count != 0)
+            chosen = drafter.load(verifier, reading.result, drafting=count != 0)
         drafter.check_count(count, loaded=True)
         sampling, model_kernels = choose_kernels(kernels, mesh)
         verifier, loaded = with_kernels((verifier, chosen.drafter), model_kernels)
         chosen = chosen._replace(drafter=loaded)
-        chosen = no_drafter(checkpoint.config.vocab_size) if count == 0 else chosen
+        reader = reading.result()
         branching = verifies_trees(verifier)
         plans = choose_plans(count, self.verification, sampling, drafter.most_drafts, branching)
-        models = Models(verifier, chosen.drafter)
-        limits = choose_limits(
-            models, int(self._slots), self.max_model_len, self.kv_cache_memory_bytes
+        subject: tuple[object, ...] = (
+            checkpoint.config,
+            checkpoint.dtype,
+            checkpoint.scheme.label,
+            verifier.digest(),
         )
+        subject += (model_kernels, mesh and dict(mesh.shape), plans)
+
+        def setup_for(chosen: Chosen) -> Setup:
+            sizes = (int(self._slots), self.max_model_len, self.kv_cache_memory_bytes)
+            limits = choose_limits(Models(verifier, chosen.drafter), *sizes)
+            parts = (checkpoint, reader, verifier, chosen, plans, limits)
+            return Setup(*parts, self.enable_prefix_caching, locations)
+
+        def load_candidate(candidate: Candidate) -> Chosen | None:
+            with use_mesh(mesh):
+                found = drafter.load_candidate(candidate, verifier)
+            return found and found._replace(drafter=with_kernels(found.drafter, model_kernels))
+
+        def race_drafters(entrants: Sequence[Chosen]) -> list[float]:
+            return race([_for_a_trial(setup_for(x)) for x in entrants])
+
+        if drafter.name == "auto" and (count != 0 or drafter.has_options):
+            # Under the other rules a seed's text depends on the drafter, so no clock may choose.
+            measuring = plans[-1].verification == "coupled" and jax.process_count() == 1
+            found = drafter.candidates(checkpoint, verifier, reader.tokenizer, measuring)
+            chosen = fastest(chosen, found, load_candidate, race_drafters, subject)
+        chosen = no_drafter(checkpoint.config.vocab_size) if count == 0 else chosen
+        setup = setup_for(chosen)
+        limits = setup.limits
         reader.limit = limits.max_model_len
 
         weights = f" with {checkpoint.scheme.label} weights" if checkpoint.scheme.label else ""
@@ -130,10 +164,38 @@ class Loader:
         if advised := ", ".join(f"{name} {x:g}" for name, x in checkpoint.sampling.items()):
             description += f"; sampling by default with {advised}, from generation_config.json"
         suggestion = None
-        if drafter.name == "auto" and chosen.checkpoint is None and count != 0:
-            suggestion = faster_drafter(str(self.model), checkpoint.config)
-        parts = (checkpoint, reader, verifier, chosen, plans, limits)
-        return Setup(*parts, self.enable_prefix_caching, locations, description, suggestion)
+        own_copy = isinstance(chosen.checkpoint, SelfCheckpoint)
+        if drafter.name == "auto" and count != 0 and (chosen.checkpoint is None or own_copy):
+            what = "a 4-bit copy of the model" if own_copy else "n-grams"
+            suggestion = faster_drafter(str(self.model), checkpoint.config, what)
+        note = Note("rounds", subject, _identity(chosen))
+        return replace(setup, description=description, suggestion=suggestion, note=note)
+
+
+def _in_background(function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    pool = ThreadPoolExecutor(1, "jspec-load")
+    future = pool.submit(function, *arguments)
+    pool.shutdown(wait=False)
+    return future
+
+
+def _for_a_trial(setup: Setup) -> Setup:
+    """Several engines then share the memory, so on an accelerator each gets a small cache."""
+    limits = setup.limits
+    if setup.verifier.kernels.platform != "cpu":
+        pages = min(limits.pages, 1 + pages_for(TRIAL_CONTEXT))
+        length = min(limits.max_model_len, (pages - 1) * PAGE_SIZE)
+        limits = replace(limits, max_model_len=length, slots=1, pages=pages, first_pages=pages)
+    return replace(setup, limits=limits, prefix_caching=False)
+
+
+def _identity(chosen: Chosen) -> object:
+    """A head that is trained again in its folder must not inherit what was measured before."""
+    if (checkpoint := chosen.checkpoint) is None:
+        return type(chosen.drafter).__name__
+    changed = max(x.stat().st_mtime for x in checkpoint.source.folder.glob("*.json"))
+    about = (checkpoint.source.folder, changed, checkpoint.config, checkpoint.scheme.label)
+    return type(chosen.drafter).__name__, about
 
 
 def _devices(mesh: Mesh | None) -> str:

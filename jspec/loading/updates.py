@@ -19,6 +19,7 @@ from jspec.checkpoints.tensors import Given, Tensors
 from jspec.decoding.state import Models
 from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.drafters.formats.mtp import MtpCheckpoint
+from jspec.drafters.formats.self_copy import SelfCheckpoint
 from jspec.drafters.head import HeadDrafter
 from jspec.errors import JspecError
 from jspec.families import family_of
@@ -41,9 +42,15 @@ class NewWeights:
         given = _given_tensors(arrays, setup.verifier, setup.locations)
         head = setup.chosen.checkpoint
         # As in a load, an MTP head's tensors are passed over if it does not draft.
-        self._mtp_locations = head.locations if isinstance(head, MtpCheckpoint) else {}
-        names = [name for name in given if name.startswith(MTP) and self._mtp_locations]
-        self._mtp = _take_located(given, names, self._mtp_locations)
+        self._drafter_locations = (
+            head.locations if isinstance(head, MtpCheckpoint | SelfCheckpoint) else {}
+        )
+        self._of_drafter: dict[str, Any] = {}
+        if isinstance(head, MtpCheckpoint):
+            names = [name for name in given if name.startswith(MTP)]
+            self._of_drafter = _take_located(given, names, head.locations)
+        elif isinstance(head, SelfCheckpoint):
+            self._of_drafter = {x: given.peek(x) for x in given if x in head.locations}
         given.discard_under(MTP)
         # Only the loader reads a quantized format's own tensors, and it needs the whole model.
         quantized = {x.rpartition(".")[0] for x, at in setup.locations.items() if not at.arrange}
@@ -68,8 +75,9 @@ class NewWeights:
                     raise JspecError("The new arrays must be stored as the loaded ones were.")
             else:
                 new = _updated(old, setup.locations, self._tensors, old.mesh, commit)
-            if self._mtp:  # A wrapper that also copies adds no arrays, so the locations still hold.
-                drafter = _updated(drafter, self._mtp_locations, self._mtp, old.mesh, commit)
+            if self._of_drafter:  # A wrapper that also copies adds no arrays to the locations.
+                where = self._drafter_locations
+                drafter = _updated(drafter, where, self._of_drafter, old.mesh, commit)
             flat = partial(jax.tree.leaves, is_leaf=is_matrix)
             replaced = {_identity(x): after for x, after in zip(flat(old), flat(new), strict=True)}
             drafter = jax.tree.map(

@@ -1,12 +1,17 @@
 """Big per-row buffers that take small writes inside a compiled loop."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
-from jaxtyping import Int, Shaped
+from jaxtyping import Bool, Int, Shaped
 
 from jspec.ops import kernels
+
+Value = TypeVar("Value")
 
 
 def stored_type(dtype: DTypeLike) -> jnp.dtype:
@@ -38,3 +43,10 @@ def write(
     """Set `indices` of each row. Those past the end are dropped, not moved onto live ones."""
     rows = jnp.arange(len(indices))[:, None]
     return buffer.at[rows, indices].set(values, mode="drop", unique_indices=True)
+
+
+def when(needed: Bool[Array, ""], step: Callable[[Value], Value], value: Value) -> Value:
+    """Apply `step` only if it is needed. `lax.cond` would copy the caches; a loop does not."""
+    return lax.while_loop(
+        lambda loop: loop[0], lambda loop: (jnp.array(False), step(loop[1])), (needed, value)
+    )[1]

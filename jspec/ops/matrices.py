@@ -26,6 +26,8 @@ from pallas_kernels.products import (
 
 STATIC = {"static": True}
 ROTATION_BLOCK = 64
+INT4_GROUP = 32
+INT4_RANGE = 0.96  # of a group's range that its codes span. To clip a little lowers the error.
 ROWS_AT_ONCE = 1024  # while quantizing, so that no float32 copy of a whole matrix is made
 
 
@@ -88,7 +90,7 @@ class Quantized:
     inputs: int = field(metadata=STATIC)
     group_size: int = field(metadata=STATIC)
     dtype: jnp.dtype = field(metadata=STATIC)  # the model's, which unrounded products are taken in
-    int8_inputs: bool = field(default=False, metadata=STATIC)  # whether the scheme is W8A8
+    int8_inputs: bool = field(default=False, metadata=STATIC)  # whether it is W8A8 or W4A8
     block: int = field(default=1, metadata=STATIC)  # of the `rotate` that the rows went through
 
     def project(self, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
@@ -280,3 +282,27 @@ def to_int8(matrix: Dense, unit: int) -> Quantized:
     return Quantized(
         codes, scales, None, None, inputs, inputs, matrix.dtype, int8_inputs=True, block=block
     )
+
+
+@partial(jax.jit, static_argnames="unit")
+def to_int4(matrix: Dense, unit: int) -> Quantized:
+    """Rotate each row within runs of `unit`, and round each group to the nearest of 16 levels."""
+    block = math.gcd(unit, ROTATION_BLOCK)
+    inputs = matrix.weight.shape[1]
+
+    def rounded(row: Float[Array, " I"]) -> tuple[Array, Array, Array]:
+        rotated = rotate(row.astype(jnp.float32), block)
+        groups = jnp.pad(rotated, (0, -inputs % INT4_GROUP)).reshape(-1, INT4_GROUP)
+        low = groups.min(axis=1, keepdims=True, initial=0)
+        high = groups.max(axis=1, keepdims=True, initial=0)
+        step = jnp.maximum(INT4_RANGE * (high - low) / 15, 1e-30)
+        zeros = jnp.round(7.5 - (high + low) / 2 / step).clip(0, 15)
+        levels = jnp.round(groups / step).clip(-zeros, 15 - zeros)
+        # The scale that fits these codes best, in the 16 bits that the CPU kernels read
+        scales = (groups * levels).sum(axis=1) / jnp.maximum((levels * levels).sum(axis=1), 1)
+        pairs = (levels + zeros).astype(jnp.uint8).reshape(-1, 2)[: -(-inputs // 2)]
+        codes = pairs[:, 0] | pairs[:, 1] << 4
+        return codes, lax.reduce_precision(scales, 8, 7), zeros[:, 0].astype(jnp.int8)
+
+    arrays: tuple[Array, Array, Array] = lax.map(rounded, matrix.weight, batch_size=ROWS_AT_ONCE)
+    return Quantized(*arrays, None, inputs, INT4_GROUP, matrix.dtype, int8_inputs=True, block=block)

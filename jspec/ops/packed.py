@@ -39,6 +39,13 @@ class Packed:
     def dtype(self) -> jnp.dtype:
         return jnp.dtype(self.kind) if isinstance(self.stored, Dense) else self.stored.dtype
 
+    @property
+    def is_w4a8(self) -> bool:
+        """Whether `to_int4` made it. Its scales are then stored as the bits of bfloat16."""
+        return (
+            self.kind == "uint8" and isinstance(self.stored, Quantized) and self.stored.int8_inputs
+        )
+
     def project(
         self,
         x: Float[Array, "*batch X"],
@@ -59,6 +66,7 @@ class Packed:
             row_type = "int8"
         elif (self.kind, row_type) == ("uint8", "bfloat16"):
             row_type = "int16" if stored.group_size <= LONGEST_INT16_GROUP else row_type
+            row_type = "int8" if self.is_w4a8 else row_type
         arrays = (stored.codes, stored.scales, stored.zeros)
         matrix = calls.Panels(*arrays, self.kind, self.outputs, stored.group_size)
         return calls.product(x, how._replace(block=stored.block), matrix, row_type, residual, sizes)
@@ -75,9 +83,10 @@ class Packed:
             rows = lax.bitcast_convert_type(selected.weight, self.kind).astype(jnp.float32)
         else:
             codes = lax.bitcast_convert_type(selected.codes, self.kind)
-            rows = Weights(codes, selected.scales, selected.zeros, selected.group_size).expand(
-                self.inputs
-            )
+            scales = selected.scales
+            if self.is_w4a8:
+                scales = lax.bitcast_convert_type(scales, jnp.bfloat16).astype(jnp.float32)
+            rows = Weights(codes, scales, selected.zeros, selected.group_size).expand(self.inputs)
             rows = (
                 calls.transform(rows, Transform(block=selected.block))
                 if selected.block > 1
@@ -93,8 +102,16 @@ class Packed:
         def restore(array: np.ndarray, step: int, columns: int, kind: Any = None) -> np.ndarray:
             return panels.unpacked(array, step, self.outputs, columns).view(kind or array.dtype)
 
-        restore_codes = partial(restore, kind=jnp.dtype(self.kind))
-        return _converted(self.stored, self, _on_each_shard(restore), _on_each_shard(restore_codes))
+        def restore_scales(*panel: Any) -> np.ndarray:
+            scales = restore(*panel)
+            return scales.view(jnp.bfloat16).astype(np.float32) if self.is_w4a8 else scales
+
+        ways: tuple[Convert, ...] = (
+            restore,
+            partial(restore, kind=jnp.dtype(self.kind)),
+            restore_scales,
+        )
+        return _converted(self.stored, self, *map(_on_each_shard, ways))
 
 
 def is_matrix(node: object) -> bool:
@@ -141,8 +158,14 @@ def pack(matrix: Weight) -> Packed | Weight:
     def arrange_codes(array: np.ndarray, step: int, _: int) -> np.ndarray:
         return panels.packed(array.view(f"u{array.itemsize}"), step)
 
+    def arrange_scales(array: np.ndarray, step: int, _: int) -> np.ndarray:
+        halved = array.astype(jnp.bfloat16).view(np.uint16) if form.is_w4a8 else array
+        return panels.packed(halved, step)
+
     form = Packed(matrix, codes.dtype.name, outputs, inputs)
-    stored = _converted(matrix, form, *map(_on_each_shard, (arrange, arrange_codes)))
+    stored = _converted(
+        matrix, form, *map(_on_each_shard, (arrange, arrange_codes, arrange_scales))
+    )
     return replace(form, stored=stored)
 
 
@@ -164,7 +187,11 @@ Convert = Callable[[Any, int, int], Any]
 
 
 def _converted(
-    matrix: Weight, form: Packed, convert: Convert, convert_codes: Convert | None = None
+    matrix: Weight,
+    form: Packed,
+    convert: Convert,
+    convert_codes: Convert | None = None,
+    convert_scales: Convert | None = None,
 ) -> Weight:
     each = 2 if form.kind == "uint8" else 1  # codes in an element
     sizes = (calls.CODES[form.kind] // each, -(-form.inputs // each))
@@ -172,7 +199,8 @@ def _converted(
     if isinstance(matrix, Dense):
         return Dense(codes)
     groups = -(-form.inputs // matrix.group_size)
-    scales, zeros = jax.tree.map(lambda x: convert(x, 1, groups), (matrix.scales, matrix.zeros))
+    scales = (convert_scales or convert)(matrix.scales, 1, groups)
+    zeros = None if matrix.zeros is None else convert(matrix.zeros, 1, groups)
     return replace(matrix, codes=codes, scales=scales, zeros=zeros)
 
 

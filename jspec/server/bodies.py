@@ -77,13 +77,28 @@ class ResponseFormat(Strict):
         return {"json_object": True} if self.type == "json_object" else None
 
 
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Strict):
+    type: Literal["content"]
+    content: Annotated[list[TextPart], Field(fail_fast=True)] | str
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
 class Body(Strict):
     """Sampling fields are named as in `SamplingParams`, which checks their ranges."""
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    # Requests share cached prefixes only if these three are equal.
+    # Requests share cached prefixes and learned drafts only if these three are equal.
     user: Label | None = None
     safety_identifier: Label | None = None
     cache_salt: Label | None = None
@@ -111,6 +126,7 @@ class Body(Strict):
     skip_special_tokens: bool | None = None
     structured_outputs: dict[str, Any] | None = None
     response_format: ResponseFormat | None = None
+    prediction: Prediction | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -145,6 +161,7 @@ class Body(Strict):
         names = {field.name for field in fields(SamplingParams)} & self.model_fields_set
         given = {name: getattr(self, name) for name in names} | self._own_params(defaults)
         given["cache_salt"] = salt
+        given["prediction"] = self.prediction and self.prediction.text
         if formatted := self.response_format and self.response_format.structured_outputs():
             if self.structured_outputs is not None:
                 message = "Give response_format or structured_outputs, not both."
@@ -181,11 +198,6 @@ def _refusal(error: ValidationError) -> Refusal:
         advice = "; start the server with --chat-template" if path == "chat_template" else ""
         return Refusal(400, f"{path} is not supported{advice}.", path, "unsupported_parameter")
     return Refusal(400, f"{path}: {first['msg']:.200}.", path)
-
-
-class TextPart(Strict):
-    type: Literal["text"]
-    text: str
 
 
 class ImageUrl(Strict):

@@ -19,6 +19,7 @@ FIELDS = (
     "tools",
     "tool_choice",
     "structured_outputs",
+    "prediction",
     "min_tokens",
     "ignore_eos",
 )

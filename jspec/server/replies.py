@@ -92,14 +92,19 @@ class Reply:
         firsts = range(0, len(self.requests), self.requests[0].params.n)  # A prompt counts once.
         prompt = sum(len(self.requests[index].prompt) for index in firsts)
         cached = sum(self._stats[index].num_cached_tokens for index in firsts)
+        accepted = stats.num_accepted_tokens
+        rejected = stats.num_draft_tokens - accepted
+        if self.requests[0].params.prediction is not None:
+            accepted = stats.num_accepted_prediction_tokens
+            rejected = stats.num_rejected_prediction_tokens
         return {
             "prompt_tokens": prompt,
             "completion_tokens": stats.num_output_tokens,
             "total_tokens": prompt + stats.num_output_tokens,
             "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {
-                "accepted_prediction_tokens": stats.num_accepted_tokens,
-                "rejected_prediction_tokens": stats.num_draft_tokens - stats.num_accepted_tokens,
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": rejected,
             },
         }
 

@@ -26,7 +26,7 @@ class Worker:
     """Owns the engine thread. Everything here but `_work` runs on the event loop."""
 
     def __init__(self, engine: LLMEngine, max_queue: int):
-        engine.warmup(grammars=True)
+        engine.warmup(serving=True)
         self.engine = engine
         self.room = engine.setup.limits.max_num_seqs + max_queue
         self.orders: set[Order] = set()

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from jspec.ops.attention import NULL_PAGE, PAGE_SIZE
 from jspec.stores.base import NO_SLOT, snapshot_slots
@@ -18,6 +19,7 @@ class PagePool:
         self.free = OrderedDict.fromkeys(page for page in range(size) if page != NULL_PAGE)
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
+        self._undrafted: set[bytes] = set()  # the keys of pages that lack the drafter's entries
 
     def lookup(self, keys: Sequence[bytes]) -> list[int]:
         """Return the pages of the longest prefix that is cached."""
@@ -27,6 +29,10 @@ class PagePool:
                 break
             found.append(self._pages[key])
         return found
+
+    def drafted_part(self, keys: Sequence[bytes]) -> list[bytes]:
+        """Cut the keys at the first page that was written while the drafter was off."""
+        return list(takewhile(lambda key: key not in self._undrafted, keys))
 
     def plan_snapshots(
         self, keys: Sequence[bytes], start: int, length: int, segment: int
@@ -51,15 +57,23 @@ class PagePool:
         pages = [self.free.popitem(last=False)[0] for _ in range(count)]
         for page in pages:
             if page in self._keys:
-                del self._pages[self._keys.pop(page)]
+                self._withdraw(self._keys[page])
         self.hold(pages)
         return pages
 
-    def publish(self, key: bytes, page: int) -> None:
-        """Offer a full page for reuse, unless another already has its contents."""
+    def publish(self, key: bytes, page: int, drafted: bool = True) -> None:
+        """Offer a full page for reuse, unless another already has all its contents."""
+        if drafted and key in self._undrafted:
+            self._withdraw(key)
         if key not in self._pages:
             self._pages[key] = page
             self._keys[page] = key
+            if not drafted:
+                self._undrafted.add(key)
+
+    def _withdraw(self, key: bytes) -> None:
+        del self._keys[self._pages.pop(key)]
+        self._undrafted.discard(key)
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # A prefix is evicted from its end.

@@ -84,6 +84,8 @@ def read_record(record: Any) -> Record:
     messages = check_conversation(_with_system(_with_images(messages, fields), fields))
     options = _tools(fields) | _settings(fields, OPTIONS)
     settings = _settings(fields, SETTINGS)
+    if isinstance(predicted := fields.get("prediction"), str) and predicted.strip():
+        settings["prediction"] = predicted  # It stays a column too, since many data sets have one.
     given = record.items() if isinstance(record, dict) else ()
     return Record(messages, options, settings, {k: x for k, x in given if k.lower() in fields})
 

@@ -21,12 +21,22 @@ AS_WRITTEN = "TokenizersBackend"  # the class that takes `tokenizer.json` as it 
 @contextmanager
 def no_warnings() -> Iterator[None]:
     """Hide transformers' notices about torch and class names, which do not apply here."""
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.WARNING
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(is_error)  # for those of the import, which makes the handler
+    handlers: list[logging.Handler] = []
     try:
+        import transformers  # noqa: F401
+
+        for handler in (handlers := list(logger.handlers)):
+            handler.addFilter(is_error)
         yield
     finally:
-        logging.disable(before)
+        for filtered in (logger, *handlers):
+            filtered.removeFilter(is_error)
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -59,6 +59,8 @@ def warm_up(engine: LLMEngine, requests: Sequence[Request]) -> None:
     """Run the shortest and the longest prompt, since a program's first call is slow."""
     for choose in (min, max):
         request = choose(requests, key=lambda x: len(x.prompt))
+        # Under a salt of its own, it teaches the drafter nothing about the prompts that are timed.
+        request = request._replace(params=replace(request.params, cache_salt="warm-up"))
         next(engine.run([engine.job(request, streaming=True)]))
         while engine.busy:
             engine.step()

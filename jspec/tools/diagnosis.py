@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
-from jspec.api.collapse import LOW_ACCEPTANCE
+from jspec.api.collapse import LOW_ACCEPTANCE, UNUSED
 from jspec.api.llm_engine import LLMEngine
 from jspec.api.outputs import Completion
 from jspec.api.params import SamplingParams
@@ -30,6 +31,7 @@ def answer(engine: LLMEngine, checkpoint: DrafterCheckpoint | None = None) -> li
     chosen = engine.setup.chosen
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", LOW_ACCEPTANCE)  # The diagnosis reports this in detail.
+        warnings.filterwarnings("ignore", UNUSED)
         if checkpoint is not None:
             warnings.simplefilter("ignore", UserWarning)  # The first load already showed these.
             drafter = checkpoint.load(engine.models.verifier)
@@ -37,7 +39,9 @@ def answer(engine: LLMEngine, checkpoint: DrafterCheckpoint | None = None) -> li
         elif isinstance(chosen.drafter, CopyFirstDrafter):
             chosen = chosen._replace(drafter=chosen.drafter.other)
         prompts = requests_for(engine, BUILT_IN_PROMPTS, PARAMS)
-        ended = dict(engine.variant(chosen=chosen).complete(prompts))
+        # With one plan, even a head that does not pay goes on drafting.
+        plan = replace(engine.plan, prunes=False)
+        ended = dict(engine.variant(chosen=chosen, plans=[plan]).complete(prompts))
     answers = [ended[index] for index in range(len(prompts))]
     if error := next((result.error for result in answers if result.error), None):
         raise JspecError(error)

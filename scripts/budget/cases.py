@@ -1,5 +1,6 @@
 """The programs that an engine with default settings would compile on each card."""
 
+from jspec.engine.draft_sizer import FirstGuess
 from jspec.loading.plans import choose_plans
 
 import chips  # isort: skip
@@ -18,7 +19,6 @@ from model_shapes import LLAMA_3_1_8B, QWEN3_30B_A3B
 from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.copy_first import CopyFirstDrafter
-from jspec.engine import costs
 from jspec.engine.draft_sizer import DraftSizer
 from jspec.loading import device, kernel_choice, limits
 from jspec.ops.attention import pages_for
@@ -36,7 +36,6 @@ CONTEXT = 2048  # tokens in each row
 LAYERS = 4  # that are compiled. Their pool has as many bytes as that of the whole model.
 JAX_SHARE = 0.75  # of a card's memory, which JAX takes by default
 WEIGHTS_SHARE = 0.75  # of that. A model that would take more is cut to fewer layers.
-MEMORY_BOUND_TOKENS = 128.0  # in the place of the figure that a load measures
 
 
 class Case(NamedTuple):
@@ -66,7 +65,7 @@ def lower(chip: chips.Chip, case: Case, kernels: str) -> Lowered:
     whole = _models(chip, case.weights, kernels, _depth(chip, case.weights, kernels))
     slots = max(limits.DEFAULT_SLOTS, 0 if case.program == "prefill" else case.batch)
     spare = _memory(chip) - size_in_bytes(whole.verifier) - whole.drafter.step_bytes
-    with mock.patch.object(limits, "_spare_bytes", lambda _: spare):
+    with mock.patch.object(limits, "spare_bytes", lambda *_: spare):
         sizes = limits.choose_limits(whole, slots, None, None)
     depth = len(whole.verifier.layers)
 
@@ -75,7 +74,7 @@ def lower(chip: chips.Chip, case: Case, kernels: str) -> Lowered:
     pages = sizes.pages * depth // LAYERS
     state = programs.empty.eval_shape(model, weights, slots, sizes.max_model_len, pages)
     tables: Any = np.zeros((1, case.batch, pages_for(sizes.max_model_len)), np.int32)
-    inputs = (weights, state, programs.Batch(tables[..., 0], tables))
+    inputs = (weights, state, programs.Batch(tables[..., 0], tables, tables[..., 0] > 0))
     if case.program == "prefill":
         (chunk,) = (x for x in sizes.chunks if x.segments == case.batch)
         plan = None
@@ -116,7 +115,5 @@ def _plan(chip: chips.Chip, case: Case, kernels: str, whole: Models, sizes: limi
         plans = choose_plans(None, "auto", kernel_choice.choose_kernels(kernels)[0])
     if case.program == "plain":
         return plans[0]
-    with mock.patch.object(costs, "_memory_bound_tokens", lambda _: MEMORY_BOUND_TOKENS):
-        sizer = DraftSizer(plans, costs.Costs.of(whole), sizes.draft_shapes)
-    usual = sizer.usual(case.batch, CONTEXT)
-    return usual if usual.shape.nodes else sizer.plans_for(case.batch)[1]
+    sizer = DraftSizer(plans, sizes, FirstGuess.of(whole))
+    return sizer.usual(case.batch).plan

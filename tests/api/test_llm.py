@@ -323,7 +323,7 @@ def test_falling_back_to_n_grams_says_what_would_be_faster(model, caplog):
 )
 def test_the_suggestion_suits_the_model(name, shape, drafter):
     from jspec.families import decoder_config
-    from jspec.loading.drafter_choice import faster_drafter
+    from jspec.loading.candidates import faster_drafter
     from tests import tiny
 
     keys = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")

@@ -27,6 +27,8 @@ STORAGES = {
     "w8a16 in groups": Storage("int8", group_size=32),
     "w4a16 in groups": Storage("uint8", group_size=32),
     "w4a16 by row": Storage("uint8"),
+    "w4a8": Storage("uint8", group_size=32, int8_inputs=True),
+    "w4a8 in float32": Storage("uint8", "float32", group_size=32, int8_inputs=True),
     "w4 in float32": Storage("uint8", "float32", group_size=16),
     "e4m3 in groups": Storage("float8_e4m3fn", group_size=48),
     "e4m3 in float32": Storage("float8_e4m3fn", "float32"),
@@ -96,10 +98,14 @@ CASES = {
     **{f"product, {k}": product_case(x, 13, 107, 328) for k, x in STORAGES.items()},
     **{f"{n} row(s)": product_case(STORAGES["bfloat16"], n, 33, 7) for n in range(1, 9)},
     **{f"{n} int8 row(s)": product_case(STORAGES["w8a8"], n, 1, 130) for n in (1, 2, 3, 8)},
+    **{f"{n} w4a8 row(s)": product_case(STORAGES["w4a8"], n, 40, 77) for n in (1, 4, 8)},
     "odd 4-bit inputs": product_case(STORAGES["w4a16 by row"], 2, 5, 77),
     "experts": experts_case(STORAGES["bfloat16"], shuffled=False),
     "experts in activation order": experts_case(STORAGES["w4a16 in groups"], shuffled=True),
-    **{f"lookup, {k}": lookup_case(STORAGES[k]) for k in ("bfloat16", "w8a8", "w4a16 in groups")},
+    **{
+        f"lookup, {k}": lookup_case(STORAGES[k])
+        for k in ("bfloat16", "w8a8", "w4a16 in groups", "w4a8")
+    },
     "tree": attention_case(HeadShape(7, 1, 40), 37, "bfloat16"),
     "tree in a window": attention_case(HeadShape(2, 2, 8), 19, "float32", window=3),
     "decoding": decoding_case(HeadShape(6, 2, 64), "bfloat16", None),

@@ -8,8 +8,8 @@ import pytest
 
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
-from jspec.engine.costs import Costs
 from jspec.engine.draft_sizer import DraftSizer
+from jspec.engine.measurements import Costs
 from jspec.loading.plans import CPU_TREES, choose_plans
 
 PLANS = [Plan(shape, "xla", "coupled") for shape in (Shape.chain(0), *CPU_TREES)]

@@ -279,7 +279,7 @@ def test_prices_cut_the_tree_and_leave_the_text(model, trained_head, monkeypatch
 @pytest.mark.parametrize("drafts", tiered(["auto", 3], slow=["auto", 3]))
 def test_after_a_servers_warm_up_a_grammar_compiles_nothing(model, trained_head, drafts):
     llm = LLM(model, drafter=trained_head, num_draft_tokens=drafts, max_num_seqs=4)
-    engine_of(llm).warmup(grammars=True)
+    engine_of(llm).warmup(serving=True)
     with compilations() as events:
         for n, seed in ((1, None), (2, 0), (4, None)):
             llm.generate(

@@ -8,7 +8,7 @@ from jspec.checkpoints.quantization.compressed_tensors import CompressedTensors
 from jspec.checkpoints.quantization.fp8 import Fp8
 from jspec.checkpoints.quantization.gptq import Awq, Gptq
 from jspec.checkpoints.quantization.modelslim import DESCRIPTION, ModelSlim
-from jspec.checkpoints.quantization.scheme import Int8AtLoad, Scheme, Spellings
+from jspec.checkpoints.quantization.scheme import AT_LOAD, AtLoad, Scheme, Spellings
 from jspec.errors import JspecError, check_choice, check_object, located
 
 METHODS = ("compressed-tensors", "fp8", "gptq", "awq", "modelopt")
@@ -22,12 +22,12 @@ OWN_FILES = {
 
 
 def check_quantization(name: str, value: object) -> str | None:
-    if value not in (None, "int8"):
+    if value not in (None, *AT_LOAD):
         raise JspecError(
-            f'{name} must be "int8" or None, not {value!r}. A checkpoint that is already quantized '
-            "needs neither."
+            f'{name} must be "int8", "int4" or None, not {value!r}. A checkpoint that is already '
+            "quantized needs none."
         )
-    return None if value is None else "int8"
+    return None if value is None else str(value)
 
 
 def choose_scheme(
@@ -40,7 +40,8 @@ def choose_scheme(
     ],
 ) -> Scheme:
     if not (found := _description(source)):
-        return Int8AtLoad() if at_load else Scheme()
+        # A model loses most by a 4-bit LM head. A drafter's only changes what is accepted.
+        return AtLoad(at_load, "int8" if source.role == "model" else None) if at_load else Scheme()
     where, written = found
     with located(where):
         written = check_object("It", written)

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.errors import JspecError
 from jspec.ops.float16 import cast_weight
-from jspec.ops.matrices import Dense, Weight, to_int8
+from jspec.ops.matrices import Dense, Weight, to_int4, to_int8
 
 # Static scales for activations and the KV cache, which jspec never uses.
 UNUSED_SCALE = re.compile(r".*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)")
+
+AT_LOAD = {"int8": to_int8, "int4": to_int4}
 
 Spellings = Callable[[str], Sequence[str]]  # a module's name -> its possible names in a config
 
@@ -32,6 +34,10 @@ class Scheme:
     """
 
     label = ""
+
+    @property
+    def for_tables(self) -> "Scheme":
+        return self
 
     def read(
         self, tensors: Tensors, name: str, outputs: int, inputs: int, dtype: jnp.dtype
@@ -67,8 +73,16 @@ class Scheme:
             tensors.discard(*filter(UNUSED_SCALE.fullmatch, tensors))
 
 
-class Int8AtLoad(Scheme):
-    label = "int8"
+class AtLoad(Scheme):
+    """Quantizes a plain checkpoint. `tables` is the kind for the LM head, if it is another."""
+
+    def __init__(self, label: str, tables: str | None = None):
+        self.label = label
+        self._tables = tables or label
+
+    @property
+    def for_tables(self) -> Scheme:
+        return AtLoad(self._tables)
 
     def quantize(self, matrix: Any, unit: int) -> Any:
-        return to_int8(matrix, unit) if isinstance(matrix, Dense) else matrix
+        return AT_LOAD[self.label](matrix, unit) if isinstance(matrix, Dense) else matrix

@@ -11,14 +11,14 @@ struct Method {
     Group (*round)(float *, Size);
     void (*interleave)(const float *, Size, float *);
     void (*multiply)(Tile &, Size);
-    bool integers = false;
+    bool grouped, integers = false;
     int offset = 0; // that the instructions add to each weight
     float gain = 1; // that they divide it by
 };
 
 template <class Format, int SHIFT = 0> Method method(Group (*round)(float *, Size)) {
     constexpr int INPUTS = Format::INPUTS, BYTES = Format::BYTES, PARTS = Format::PARTS;
-    return {INPUTS, BYTES, PARTS, round, interleave<Format, SHIFT>, multiply<Format>};
+    return {INPUTS, BYTES, PARTS, round, interleave<Format, SHIFT>, multiply<Format>, Format::GROUPED};
 }
 
 // The values are those of `CODES` and `ROW_TYPES` in `ops.py`.
@@ -26,11 +26,12 @@ enum class Codes : Byte { FLOAT32, BFLOAT16, INT8, UINT4, E4M3, E5M2 };
 enum class RowType : Byte { FLOAT32, BFLOAT16, INT8, INT16 };
 
 inline Method choose_method(Codes codes, RowType rows) {
-    if (rows == RowType::INT8 || rows == RowType::INT16) {
-        Method chosen = rows == RowType::INT8 ? method<Int8ByInts>(round_to_integers<127>)
-                                              : method<Uint4ByShorts>(round_to_integers<32767>);
+    if (rows == RowType::INT16) return method<Uint4ByShorts>(round_to_integers<32767>);
+    if (rows == RowType::INT8) {
+        if (codes == Codes::UINT4) return method<Uint4ByBytes>(round_to_integers<127>);
+        Method chosen = method<Int8ByInts>(round_to_integers<127>);
         chosen.integers = true;
-        chosen.offset = rows == RowType::INT8 ? Int8ByInts::OFFSET : 0;
+        chosen.offset = Int8ByInts::OFFSET;
         return chosen;
     }
     const auto round = rows == RowType::BFLOAT16 ? round_to_bfloat16 : as_they_are;
@@ -52,8 +53,7 @@ class Product {
     explicit Product(const Call &call)
         : transform_(call),
           method_(choose_method(Codes(call.integer("codes")), RowType(call.integer("rows")))),
-          codes_(call.inputs[2].as<Byte>()), scales_(call.inputs[3].as<float>()),
-          zeros_(call.inputs[4].as<std::int8_t>()), residual_(call.inputs[5].as<float>()),
+          codes_(call.inputs[2].as<Byte>()), residual_(call.inputs[5].as<float>()),
           sizes_(call.inputs[6].as<std::int32_t>()), out_(call.outputs[0].as<float>()),
           experts_(sizes_ ? call.inputs[6].size() : 1), outputs_(call.outputs[0].dim(-1)),
           count_(call.outputs[0].size() / outputs_), panels_(call.inputs[2].dim(-2)),
@@ -61,7 +61,9 @@ class Product {
           group_steps_(ceil_div(call.integer("group_size"), method_.inputs)),
           groups_(ceil_div(steps_, group_steps_)),
           // An odd number of cache lines keeps a tile's rows in different sets of the cache.
-          stride_(round_up(steps_ * method_.parts, 32) + 16) {}
+          stride_(round_up(steps_ * method_.parts, 32) + 16),
+          scaling_{call.inputs[3].as<Byte>(), call.inputs[4].as<std::int8_t>(),
+                   call.integer("halves") != 0, groups_, group_steps_} {}
 
     void run(Pool &pool) {
         static thread_local Scratch<float> words;
@@ -120,7 +122,8 @@ class Product {
         const Size count = run.end - run.first, passes = ceil_div(count, TILE_ROWS);
         const Byte *const first = codes_ + panel * steps_ * step_bytes;
         alignas(64) float sums[TILE_ROWS][TILE_COLUMNS], totals[TILE_ROWS][TILE_COLUMNS];
-        Tile tile{{}, nullptr, stride_, 0, sums[0], TILE_COLUMNS, false, first, 0};
+        Tile tile{{}, nullptr, stride_, 0, sums[0], TILE_COLUMNS, false, first, 0, &scaling_, panel};
+        const bool scaled = scaling_.scales && !method_.grouped;
         if (2 * index + 2 < panels_) {
             tile.ahead = first + 2 * steps_ * step_bytes;
             tile.pace = step_bytes / passes;
@@ -128,17 +131,18 @@ class Product {
         for (Size pass = 0; pass < passes; ++pass) {
             const Size top = run.first + tile_start(count, pass);
             const Size rows = run.first + tile_start(count, pass + 1) - top;
-            for (Size group = 0; group < groups_; ++group) {
+            tile.groups = row_groups_ + top * groups_;
+            for (Size group = 0; group < (method_.grouped ? 1 : groups_); ++group) {
                 const Size step = group * group_steps_;
                 tile.panels[0] = first + step * step_bytes;
                 tile.panels[1] = tile.panels[0] + steps_ * step_bytes;
                 tile.rows = words_ + top * stride_ + step * method_.parts;
-                tile.steps = std::min(group_steps_, steps_ - step);
+                tile.steps = method_.grouped ? steps_ : std::min(group_steps_, steps_ - step);
                 method_.multiply(tile, rows);
-                if (scales_) add_group(panel, group, top, rows, sums, totals);
+                if (scaled) add_group(panel, group, top, rows, sums, totals);
             }
             for (Size row = 0; row < rows; ++row)
-                write(live_[top + row], index * TILE_COLUMNS, scales_ ? totals[row] : sums[row]);
+                write(live_[top + row], index * TILE_COLUMNS, scaled ? totals[row] : sums[row]);
         }
     }
 
@@ -146,24 +150,16 @@ class Product {
                    float totals[][TILE_COLUMNS]) const {
         for (Size column = 0; column < TILE_COLUMNS; column += LANES) {
             const Size at = ((panel + column / PANEL) * groups_ + group) * PANEL + column % PANEL;
-            const Floats scales = load<Floats>(scales_ + at) * method_.gain;
-            Floats zeros{};
-            if (zeros_) zeros = Floats(as_floats(signed_bytes(zeros_ + at)));
+            const Floats scales = scaling_.scales_at(at) * method_.gain, zeros = scaling_.zeros_at(at);
             for (Size row = 0; row < rows; ++row) {
                 const Group own = row_groups_[(top + row) * groups_ + group];
                 auto sum = load<Floats>(sums[row] + column);
                 if (method_.integers)
                     sum = Floats(as_floats(Ints(sum) - method_.offset * std::int32_t(own.sum)));
-                if (zeros_) sum = fma(zeros, splat(-own.sum), sum);
                 const Floats before = group ? load<Floats>(totals[row] + column) : Floats{};
-                store(totals[row] + column, fma(sum * own.scale, scales, before));
+                store(totals[row] + column, with_group(before, sum, zeros, scales, own));
             }
         }
-    }
-
-    static Ints signed_bytes(const std::int8_t *from) {
-        const Halves halves = widened(reinterpret_cast<const Byte *>(from));
-        return Ints(__builtin_convertvector(halves, Words) << 16) >> 16;
     }
 
     void write(Size row, Size first, const float *values) const {
@@ -177,12 +173,11 @@ class Product {
     const Transform transform_;
     const Method method_;
     const Byte *codes_;
-    const float *scales_;
-    const std::int8_t *zeros_;
     const float *residual_;
     const std::int32_t *sizes_;
     float *out_;
     const Size experts_, outputs_, count_, panels_, steps_, group_steps_, groups_, stride_;
+    const Scaling scaling_;
     Size *live_ = nullptr;
     float *words_ = nullptr;
     Group *row_groups_ = nullptr;

@@ -89,11 +89,6 @@ inline void transform(const Call &call, Pool &pool) {
              [&](Size row) { std::copy_n(rows.apply(row, width), width, out + row * width); });
 }
 
-// A group of inputs stands for `scale` times its codes, which add up to `sum`.
-struct Group {
-    float scale = 1, sum = 0;
-};
-
 inline Group as_they_are(float *x, Size count) {
     Floats sums{};
     for (Size i = 0; i < count; i += LANES) sums += load_some(x + i, count - i, 0);

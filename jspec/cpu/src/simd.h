@@ -55,6 +55,8 @@ template <class To, class From> To bits(From value) {
 //   widened(bytes)            LANES signed bytes, each extended to 16 bits
 //   from_float16(halves)
 //   add_shorts(a, b, sum)     adds the products of a lane's two int16
+//   add_nibbles(w, x, sum)    adds the products of a lane's four 4-bit codes and four int8, up to 8
+//                             times, to a sum in a form that nibble_total(sum) makes an int32 of
 // and, where it has the instruction:
 //   add_bytes(w, x, sum)      adds the products of a lane's four int8, with BYTE_OFFSET added to w
 //   add_bfloat16(a, b, sum)   adds the products of a lane's two bfloat16
@@ -75,10 +77,18 @@ inline Ints add_shorts(Words a, Words b, Ints sum) {
 inline Ints add_bytes(Words w, Words x, Ints sum) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w ^ 0x80808080U), __m512i(x)));
 }
+inline Ints add_nibbles(Words w, Words x, Ints sum) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+}
+inline Ints nibble_total(Ints sum) { return sum; }
 #else
 inline Ints add_shorts(Words a, Words b, Ints sum) {
     return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }
+inline Ints add_nibbles(Words w, Words x, Ints sum) {
+    return Ints(Shorts(sum) + Shorts(_mm512_maddubs_epi16(__m512i(w), __m512i(x))));
+}
+inline Ints nibble_total(Ints sum) { return add_shorts(Words(sum), Words{} + 0x10001U, Ints{}); }
 #endif
 #if defined(__AVX512BF16__)
 #define JSPEC_ADDS_BFLOAT16
@@ -97,6 +107,10 @@ inline Floats from_float16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
 inline Ints add_shorts(Words a, Words b, Ints sum) {
     return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
+inline Ints add_nibbles(Words w, Words x, Ints sum) {
+    return Ints(Shorts(sum) + Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x))));
+}
+inline Ints nibble_total(Ints sum) { return add_shorts(Words(sum), Words{} + 0x10001U, Ints{}); }
 
 #else
 
@@ -116,7 +130,15 @@ constexpr int BYTE_OFFSET = 0;
 inline Ints add_bytes(Words w, Words x, Ints sum) {
     return vdotq_s32(sum, int8x16_t(w), int8x16_t(x));
 }
+inline Ints add_nibbles(Words w, Words x, Ints sum) { return add_bytes(w, x, sum); }
+#else
+inline Ints add_nibbles(Words w, Words x, Ints sum) {
+    const auto left = int8x16_t(w), right = int8x16_t(x);
+    const int16x8_t low = vmull_s8(vget_low_s8(left), vget_low_s8(right));
+    return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(left, right)));
+}
 #endif
+inline Ints nibble_total(Ints sum) { return sum; }
 
 #endif
 

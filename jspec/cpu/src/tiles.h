@@ -5,6 +5,7 @@
 // whatever the number of rows beside it.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "maths.h"
@@ -17,6 +18,7 @@ constexpr Size PANEL = 16, TILE_COLUMNS = 2 * PANEL, CACHE_LINE = 64;
 // vectors. Each part meets one 32-bit word of a row, which holds INPUTS / PARTS of its inputs.
 template <int STEP_INPUTS, int STEP_BYTES, int STEP_PARTS = STEP_INPUTS> struct Step {
     static constexpr int INPUTS = STEP_INPUTS, BYTES = STEP_BYTES, PARTS = STEP_PARTS;
+    static constexpr bool GROUPED = false; // whether a tile scales its groups itself
     static Words add(Words w, Words x, Words sum) {
         return Words(fma(Floats(w), Floats(x), Floats(sum)));
     }
@@ -66,9 +68,21 @@ template <int INPUTS> struct ByShorts : Step<INPUTS, 4, INPUTS / 2> {
 };
 
 struct Uint4ByShorts : ByShorts<8> {
+    static constexpr bool GROUPED = true;
+    static Ints total(Ints sum) { return sum; }
     static Words part(const Byte *from, int part) {
         return (load<Words>(from) >> (4 * part)) & 0x000f000fU;
     }
+};
+
+// Against int8 rows, in groups of up to 32.
+struct Uint4ByBytes : Step<8, 4, 2> {
+    static constexpr bool GROUPED = true;
+    static Ints total(Ints sum) { return nibble_total(sum); }
+    static Words part(const Byte *from, int part) {
+        return (load<Words>(from) >> (4 * part)) & 0x0f0f0f0fU;
+    }
+    static Words add(Words w, Words x, Words sum) { return Words(add_nibbles(w, x, Ints(sum))); }
 };
 
 #if defined(JSPEC_ADDS_BYTES)
@@ -95,71 +109,152 @@ struct Bfloat16ByBfloat16 : Step<2, 4, 1> {
 using Bfloat16ByBfloat16 = Bfloat16;
 #endif
 
+// A group of inputs stands for `scale` times its codes, which add up to `sum`.
+struct Group {
+    float scale = 1, sum = 0;
+};
+
+// The scales and zeros of a matrix. A panel has those of its columns for each group in turn.
+struct Scaling {
+    const Byte *scales;
+    const std::int8_t *zeros;
+    bool halves; // whether the scales are bfloat16
+    Size groups, group_steps;
+
+    Floats scales_at(Size at) const {
+        if (!halves) return load<Floats>(scales + 4 * at);
+        return Floats(__builtin_convertvector(load<Halves>(scales + 2 * at), Words) << 16);
+    }
+
+    Floats zeros_at(Size at) const {
+        if (!zeros) return Floats{};
+        const Halves wide = widened(reinterpret_cast<const Byte *>(zeros + at));
+        return Floats(as_floats(Ints(__builtin_convertvector(wide, Words) << 16) >> 16));
+    }
+};
+
+// Returns a column's total with one more group's sum.
+inline Floats with_group(Floats total, Floats sum, Floats zeros, Floats scales, Group row) {
+    return fma(fma(zeros, splat(-row.sum), sum) * row.scale, scales, total);
+}
+
 // A few rows times two panels. Strides count 32-bit words.
 struct Tile {
     const Byte *panels[2];
     const float *rows;
     Size row_stride, steps;
-    float *sums; // TILE_COLUMNS for each row; integers, if the format multiplies integers
+    float *sums; // TILE_COLUMNS for each row; integers, if an ungrouped format multiplies those
     Size sum_stride;
     bool adds; // to what `sums` holds
     // What to prefetch, and by how many bytes that moves on for each step of a panel.
     const Byte *ahead;
     Size pace;
+    // For a grouped format: the first panel's number, and each row's groups.
+    const Scaling *scaling = nullptr;
+    Size panel = 0;
+    const Group *groups = nullptr;
 };
 
-// Takes PANELS of the tile's panels at once.
-template <class Format, int ROWS, int PANELS> void multiply_panels(Tile &tile, int first) {
-    constexpr int EACH = PANEL / LANES, VECTORS = PANELS * EACH;
-    float *const out = tile.sums + first * PANEL;
-    const Byte *ahead = tile.ahead;
-    const Size pace = tile.pace, end = tile.steps * Format::PARTS;
+// PANELS of a tile's panels, from the `first`, as their steps are taken.
+template <class Format, int ROWS, int PANELS> struct Pass {
+    static constexpr int EACH = PANEL / LANES, VECTORS = PANELS * EACH;
     Words sums[ROWS][VECTORS];
-#pragma GCC unroll 64
-    for (int i = 0; i < ROWS * VECTORS; ++i) {
-        const int row = i / VECTORS, v = i % VECTORS;
-        sums[row][v] = tile.adds ? load<Words>(out + row * tile.sum_stride + v * LANES) : Words{};
-    }
     const float *rows[ROWS];
+    const Byte *panels[2], *ahead;
+    Size pace, word; // The words count up to 0.
+
+    __attribute__((always_inline)) Pass(const Tile &tile, int first)
+        : panels{tile.panels[first], tile.panels[1]}, ahead(tile.ahead), pace(tile.pace),
+          word(-tile.steps * Format::PARTS) {
 #pragma GCC unroll 8
-    for (int row = 0; row < ROWS; ++row)
-        rows[row] = opaque(tile.rows + row * tile.row_stride + end);
-    const Byte *panels[] = {tile.panels[first], tile.panels[1]};
-    for (Size word = -end; word < 0; word += Format::PARTS) {
+        for (int row = 0; row < ROWS; ++row)
+            rows[row] = opaque(tile.rows + row * tile.row_stride - word);
+    }
+
+    __attribute__((always_inline)) void add_until(Size end) {
+        for (; word < end; word += Format::PARTS) {
 #pragma GCC unroll 4
-        for (int part = 0; part < Format::PARTS; ++part) {
-            Words weights[VECTORS];
-#pragma GCC unroll 8
-            for (int v = 0; v < VECTORS; ++v)
-                weights[v] =
-                    Format::part(panels[v / EACH] + v % EACH * LANES * Format::BYTES, part);
-#pragma GCC unroll 8
-            for (int row = 0; row < ROWS; ++row) {
-                const Words x = Words{} + load<std::uint32_t>(rows[row] + word + part);
+            for (int part = 0; part < Format::PARTS; ++part) {
+                Words weights[VECTORS];
 #pragma GCC unroll 8
                 for (int v = 0; v < VECTORS; ++v)
-                    sums[row][v] = in_order(Format::add(weights[v], x, sums[row][v]));
+                    weights[v] =
+                        Format::part(panels[v / EACH] + v % EACH * LANES * Format::BYTES, part);
+#pragma GCC unroll 8
+                for (int row = 0; row < ROWS; ++row) {
+                    const Words x = Words{} + load<std::uint32_t>(rows[row] + word + part);
+#pragma GCC unroll 8
+                    for (int v = 0; v < VECTORS; ++v)
+                        sums[row][v] = in_order(Format::add(weights[v], x, sums[row][v]));
+                }
+            }
+#pragma GCC unroll 2
+            for (int i = 0; i < PANELS; ++i, ahead += pace) {
+                __builtin_prefetch(ahead);
+                panels[i] = opaque(panels[i] + PANEL * Format::BYTES);
             }
         }
-#pragma GCC unroll 2
-        for (int i = 0; i < PANELS; ++i, ahead += pace) {
-            __builtin_prefetch(ahead);
-            panels[i] = opaque(panels[i] + PANEL * Format::BYTES);
-        }
     }
+};
+
+template <class Format, int ROWS, int PANELS> void multiply_panels(Tile &tile, int first) {
+    Pass<Format, ROWS, PANELS> pass(tile, first);
+    constexpr int VECTORS = decltype(pass)::VECTORS;
+    float *const out = tile.sums + first * PANEL;
 #pragma GCC unroll 64
     for (int i = 0; i < ROWS * VECTORS; ++i) {
         const int row = i / VECTORS, v = i % VECTORS;
-        store(out + row * tile.sum_stride + v * LANES, sums[row][v]);
+        const float *const before = out + row * tile.sum_stride + v * LANES;
+        pass.sums[row][v] = tile.adds ? load<Words>(before) : Words{};
     }
-    tile.ahead = ahead;
+    pass.add_until(0);
+#pragma GCC unroll 64
+    for (int i = 0; i < ROWS * VECTORS; ++i) {
+        const int row = i / VECTORS, v = i % VECTORS;
+        store(out + row * tile.sum_stride + v * LANES, pass.sums[row][v]);
+    }
+    tile.ahead = pass.ahead;
+}
+
+// A 4-bit group is only a few steps, so its sums are scaled without leaving the registers.
+template <class Format, int ROWS, int PANELS> void multiply_groups(Tile &tile, int first) {
+    Pass<Format, ROWS, PANELS> pass(tile, first);
+    constexpr int EACH = decltype(pass)::EACH, VECTORS = decltype(pass)::VECTORS;
+    const Scaling scaling = *tile.scaling;
+    const Group *groups = tile.groups;
+    const Size each_panel = scaling.groups * PANEL;
+    float *const out = tile.sums + first * PANEL;
+    for (int row = 0; row < ROWS; ++row) std::fill_n(out + row * TILE_COLUMNS, PANELS * PANEL, 0.0F);
+    for (Size at = (tile.panel + first) * each_panel; pass.word < 0; at += PANEL, ++groups) {
+#pragma GCC unroll 64
+        for (int i = 0; i < ROWS * VECTORS; ++i) pass.sums[i / VECTORS][i % VECTORS] = Words{};
+        pass.add_until(std::min<Size>(pass.word + scaling.group_steps * Format::PARTS, 0));
+#pragma GCC unroll 8
+        for (int v = 0; v < VECTORS; ++v) {
+            const Size own = at + v / EACH * each_panel + v % EACH * LANES;
+            const Floats scales = scaling.scales_at(own), zeros = scaling.zeros_at(own);
+            const Size next = own + 2 * each_panel; // A prefetch past the end does no harm.
+            __builtin_prefetch(scaling.scales + (scaling.halves ? 2 : 4) * next);
+            if (scaling.zeros) __builtin_prefetch(scaling.zeros + next);
+#pragma GCC unroll 8
+            for (int row = 0; row < ROWS; ++row) {
+                float *const total = out + row * TILE_COLUMNS + v * LANES;
+                const auto sum = Floats(as_floats(Format::total(Ints(pass.sums[row][v]))));
+                const Group group = groups[row * scaling.groups];
+                store(total, with_group(load<Floats>(total), sum, zeros, scales, group));
+            }
+        }
+    }
+    tile.ahead = pass.ahead;
 }
 
 template <class Format, int ROWS> void multiply_tile(Tile &tile) {
     constexpr int PANELS = ROWS * TILE_COLUMNS / LANES <= SUM_REGISTERS ? 2 : 1;
 #pragma GCC unroll 1
-    for (int first = 0; first < 2; first += PANELS)
-        multiply_panels<Format, ROWS, PANELS>(tile, first);
+    for (int first = 0; first < 2; first += PANELS) {
+        if constexpr (Format::GROUPED) multiply_groups<Format, ROWS, PANELS>(tile, first);
+        else multiply_panels<Format, ROWS, PANELS>(tile, first);
+    }
 }
 
 template <class Format, int... COUNTS>

@@ -37,6 +37,7 @@ class DrafterCheckpoint:
     """A head or a draft model, checked against the verifier's config before any weight is read."""
 
     readings: Sequence[Readings] = ()  # of each setting that the head's config leaves open
+    expects_other_weights = False  # whether it is known to be a relative's, and so needs no warning
 
     def __init__(
         self,
@@ -124,7 +125,7 @@ class DrafterCheckpoint:
         """Return whether QuaRot must be undone for this head. Warn if it is for other weights."""
         if self.made_for == verifier_digest:
             return False
-        if self.made_for and not rotated:  # A fine-tune may still gain from it.
+        if self.made_for and not rotated and not self.expects_other_weights:
             warnings.warn(
                 f"The head in {self.source.folder} was trained for another model of this shape; "
                 "expect lower acceptance.",

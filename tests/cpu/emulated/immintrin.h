@@ -62,6 +62,14 @@ inline __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
     return emulated::dot<std::uint8_t, std::int8_t>(sum, a, b);
 }
 
+// The kernels' products never reach the real instruction's saturation.
+__attribute__((noinline)) inline __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
+    __m512bh sums{};
+    for (int i = 0; i < 64; ++i)
+        sums[i / 2] += emulated::element<std::uint8_t>(a, i) * emulated::element<std::int8_t>(b, i);
+    return __m512i(sums);
+}
+
 // A lane takes its odd product first.
 __attribute__((noinline)) inline __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
     using emulated::from_bfloat16;

@@ -36,19 +36,40 @@ def made_once(name, make):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_timed_product():
-    """On tiny weights that timing is noise, which would decide what the tests compile."""
+def simulated_clock():
+    """On tiny weights a round's time is noise, which would decide what the tests draft."""
+    from jspec.engine.core import EngineCore
+
+    measure = EngineCore._measure
+
+    def simulated(core, result):
+        nodes = result.rounds.plan.shape.nodes
+        each = 1 + 0.1 * (nodes > 0) + nodes * len(result.rounds.rows) / 64
+        measure(core, result._replace(seconds=1e-3 * each * result.ran))
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jspec.engine.costs._memory_bound_tokens", lambda _: 32.0)
+        patch.setattr(EngineCore, "_measure", simulated)
         yield
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_readings_in_the_users_cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("head-readings")
+def nothing_measured_in_the_users_cache(tmp_path_factory):
+    """Each use of the notes gets an empty folder, so that no test depends on an earlier one."""
+    readings, heads = map(tmp_path_factory.mktemp, ("head-readings", "heads"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jspec.drafters.formats.remembered.folder", lambda: folder)
+        patch.setattr("jspec.drafters.formats.remembered.folder", lambda: readings)
+        patch.setattr("jspec.loading.own_heads.root", lambda: heads)
+        patch.setattr("jspec.loading.notes.folder", lambda: tmp_path_factory.mktemp("notes"))
         yield
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """Keep notes and trained heads for the length of one test."""
+    for name, owner in (("notes", "notes.folder"), ("heads", "own_heads.root")):
+        (folder := tmp_path / "cache" / name).mkdir(parents=True)
+        monkeypatch.setattr(f"jspec.loading.{owner}", lambda folder=folder: folder)
+    return tmp_path / "cache"
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -15,6 +15,7 @@ from jspec.api.llm import engine_of
 from jspec.decoding.prefill import prefill_chunk
 from jspec.decoding.programs import Batch
 from jspec.decoding.state import empty_state
+from jspec.engine.draft_sizer import Choice, DraftSizer
 from jspec.engine.work import Rounds, Row, Span, Work
 from jspec.ops.attention import PAGE_SIZE, consecutive_pages
 from jspec.stores.base import Placement
@@ -141,3 +142,11 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
+
+
+def steer(monkeypatch, plan, rounds=lambda: 1, price=0.0):
+    """Let `plan(sizer)` and `rounds()` choose for every sizer, whose drafter stays on."""
+    monkeypatch.setattr(DraftSizer, "uses_weights", lambda *_: True)
+    monkeypatch.setattr(
+        DraftSizer, "choose", lambda self, *_: (Choice(plan(self), price), rounds())
+    )

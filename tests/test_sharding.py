@@ -31,6 +31,13 @@ def test_eight_devices_share_two_key_heads(model, trained_head, kernels):
     assert report["weights"] == report["cache"] == 1 / 8
 
 
+@pytest.mark.parametrize(
+    "options", tiered([{"drafter": "self"}, {"quantization": "int4"}], slow=[{"drafter": "self"}])
+)
+def test_four_bits_at_load_over_a_mesh(model, options):
+    compare({"mesh": {"model": 2, "data": 2}}, model=model, **{"drafter": "ngram"} | options)
+
+
 @pytest.mark.sweep
 def test_a_quarot_build_is_corrected_over_a_mesh(model_copy, tmp_path):
     tiny.edit_tensors(model_copy, lambda tensors: tensors.pop("lm_head.weight"))

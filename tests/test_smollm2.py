@@ -171,13 +171,15 @@ def test_doctor_recovers_a_spoiled_copy_of_the_bundled_head(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_bundled_head_serves_a_fine_tune_with_a_warning(in_float32, tmp_path):
+def test_the_bundled_head_serves_a_fine_tune_with_a_warning(in_float32, tmp_path, monkeypatch):
     tuned = shutil.copytree(
         engine_of(in_float32(None)).setup.checkpoint.source.folder, tmp_path / "tuned"
     )
     tiny.edit_tensors(tuned, lambda tensors: tensors["model.norm.weight"].__imul__(2))
     with pytest.warns(UserWarning, match="trained for another model"):
         assert "EAGLE-3 head (bundled)" in repr(LLM(tuned, drafter="bundled"))
+    monkeypatch.setattr("jspec.api.llm.race", lambda setups: [1, 2, 1][: len(setups)])
+    assert "EAGLE-3 head (bundled, a relative's, int8)" in repr(LLM(tuned))
 
 
 def test_the_bundled_head_is_small_and_has_a_card():
@@ -227,7 +229,7 @@ def test_auto_drafts_for_the_360m_with_the_135m_or_else_with_ngrams(monkeypatch)
     assert "n-gram drafter" in repr(LLM(larger, quantization="int8", num_draft_tokens=3))
     known = [x._replace(draft_model="./absent") for x in KNOWN_MODELS]
     monkeypatch.setattr("jspec.families.known_models.KNOWN_MODELS", known)
-    with pytest.warns(UserWarning, match="Drafting with n-grams, not ./absent: .* does not exist"):
+    with pytest.warns(UserWarning, match=r"Passing over a drafter \(./absent\): .* does not exist"):
         llm = LLM(larger, num_draft_tokens=3)
     assert "n-gram drafter" in repr(llm)
     assert llm.chat(CHATS[0], params)[0].token_ids == drafted.token_ids

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
@@ -16,6 +17,9 @@ from jspec.stores.base import Cache, Placement
 
 
 class ModelDrafter(StepwiseDrafter):
+    # The verifier agrees with a good model's first choice more often than its probability says.
+    sharpness = 1.0
+
     def __init__(self, model: Decoder, vocab_size: int):
         """`vocab_size` is the verifier's. Models of one family may pad theirs differently."""
         super().__init__(vocab_size)
@@ -48,7 +52,7 @@ class ModelDrafter(StepwiseDrafter):
         self, state: StepState, context: Context, shape: Shape, rank: Rank
     ) -> tuple[Tree, StepState]:
         if not _cascades(context, shape):
-            return super().grow(state, context, shape, rank)
+            return super().grow(state, context, shape, self._sharpened(rank))
         first = self._candidates(skip_padding(state.output, context.live[:, None]))
         tree, state = self._cascade(state, context, shape, rank, first)
         return tree, state.noting(first[0][:, 0])
@@ -67,8 +71,11 @@ class ModelDrafter(StepwiseDrafter):
             new = self.step(state._replace(cache=cache), tokens, at)
             return self._candidates(new.output), new.cache
 
-        tree, cache = cascade.grow(shape, context, first, state.cache, run, rank)
+        tree, cache = cascade.grow(shape, context, first, state.cache, run, self._sharpened(rank))
         return tree, state._replace(cache=cache)
+
+    def _sharpened(self, rank: Rank) -> Rank:
+        return lambda *given: jax.nn.softmax(self.sharpness * jnp.log(rank(*given)))
 
     def step(self, state: StepState, tokens: Int[Array, "B T"], at: Placement) -> StepState:
         output = self.model(self.model.embed(tokens), at, state.cache, ())
@@ -85,6 +92,8 @@ class SelfDrafter(ModelDrafter):
 
     It writes only from the text's last token on, which the verifier then writes again.
     """
+
+    sharpness = 3.0
 
     @property
     def follows_text(self) -> bool:

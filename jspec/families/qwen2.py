@@ -29,6 +29,7 @@ FAMILY = Family(
     DEFAULTS,
     tokenizer=TOKENIZER,
     overrules_tokenizer=("qwen2",),
+    # as the EAGLE repository lists them
     published_heads={f"qwen2-{n}b-instruct": f"yuhuili/EAGLE-Qwen2-{n}B-Instruct" for n in (7, 72)},
     small_models=dict.fromkeys((151936, 152064), SmallModel("Qwen/Qwen2.5-0.5B-Instruct", 896, 24)),
 )

@@ -14,6 +14,7 @@ FAMILY = Family(
     read,
     defaults=qwen2.DEFAULTS | {"head_dim": 128},
     tokenizer=qwen2.TOKENIZER,
+    # as AngelSlim's README lists them
     published_heads={f"qwen3-{n}b": f"AngelSlim/Qwen3-{n}B_eagle3" for n in (1.7, 4, 8, 14, 32)},
     small_models={151936: SmallModel("Qwen/Qwen3-0.6B", 1024, 28)},
 )

@@ -36,8 +36,8 @@ FAMILY = Family(
     },
     tokenizer=qwen2.TOKENIZER,
     published_heads={
-        "qwen3-30b-a3b": "AngelSlim/Qwen3-a3B_eagle3",
-        "qwen3-235b-a22b": "lmsys/Qwen3-235B-A22B-EAGLE3",
+        "qwen3-30b-a3b": "AngelSlim/Qwen3-a3B_eagle3",  # in AngelSlim's README
+        "qwen3-235b-a22b": "lmsys/Qwen3-235B-A22B-EAGLE3",  # by the SGLang team
     },
     small_models=qwen3.FAMILY.small_models,
 )

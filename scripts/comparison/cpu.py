@@ -55,19 +55,37 @@ def large_model(inputs: Inputs) -> Json:
         return summary(llm, race(modes, alone(inputs.prompts(llm)[:: inputs.every])), pairs)
 
 
+def four_bits(inputs: Inputs) -> Json:
+    """The 1.7B. llama.cpp runs plainly, with n-grams, and with drafts from the 135M."""
+    modes = _both(llm := load(LARGE_MODEL, quantization="int4"), "int4")
+    with ExitStack() as stack:
+        if program := inputs.llama_program:
+            drafter = ["--spec-draft-model", peers.gguf_file(SMALL_MODEL, "Q8_0")]
+            settings: dict[str, list[object]] = {"": [], ", n-grams": peers.LLAMA_NGRAMS}
+            settings[", drafts"] = [*drafter, *peers.LLAMA_DRAFTING]
+            model = peers.q4_0_file(LARGE_MODEL, program)
+            for suffix, options in settings.items():
+                server = peers.llama_cpp(program, model, TOKENS, *options)
+                modes[f"llama.cpp Q4_0{suffix}"] = stack.enter_context(server)
+        runs = race(modes, alone(inputs.prompts(llm)[:: inputs.every]))
+    return summary(llm, runs, [("int4", name) for name in list(modes)[1:]])
+
+
 def formats(inputs: Inputs) -> Json:
     """The 360M, and copies that compressed-tensors quantizes. Its tied table stays in bfloat16."""
     sys.path.append(str(Path(__file__).parents[2]))
     from tests import quantizers
 
     modes = _both(llm := load(MEDIUM_MODEL), "bfloat16")
+    modes |= _both(load(MEDIUM_MODEL, quantization="int4"), "int4")
     with TemporaryDirectory() as folder:
         for name, scheme in FORMATS.items():
             source = Checkpoint.open(MEDIUM_MODEL).source.folder
             modes |= _both(load(quantizers.quantize(source, Path(folder, name), scheme)[0]), name)
     runs = race(modes, alone(inputs.prompts(llm, count=SIDE_PROMPTS // 2)))
-    pairs = [(f"{name}{x}", f"bfloat16{x}") for name in FORMATS for x in ("", " plain")]
-    return summary(llm, runs, [*pairs, ("bfloat16", "bfloat16 plain")])
+    names = (*FORMATS, "int4")
+    pairs = [(f"{name}{x}", f"bfloat16{x}") for name in names for x in ("", " plain")]
+    return summary(llm, runs, pairs + [(name, f"{name} plain") for name in ("bfloat16", *names)])
 
 
 def bandwidth(inputs: Inputs) -> Json:

@@ -1,6 +1,5 @@
 """The sections on the engine: reused prefixes, what compiles, and how long that takes."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from tempfile import TemporaryDirectory
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,7 +29,7 @@ from jspec.tools.bench import in_turns
 
 DOCUMENT_TOKENS = 1500
 TURNS = 5
-SERVER_FLAGS = ["--port", "0", "--max-num-seqs", "16", "--max-model-len", "1024"]
+SERVE = ["serve", "--port", "0"]
 
 
 def _seconds(call: Callable[[], Any]) -> float:
@@ -153,27 +152,22 @@ def depth(_: Inputs) -> Json:
         compilation_cache.reset_cache()
 
 
-def server_start(inputs: Inputs) -> Json:
-    """The time until a server answers, when nothing is in the compilation cache."""
-
-    def seconds(checkout: object) -> float:
-        command = [sys.executable, "-m", "jspec", "serve", *SERVER_FLAGS]
-        with TemporaryDirectory() as cache:
-            variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
-            started = time.perf_counter()
-            options: Any = {"cwd": checkout, "env": variables, "text": True}
-            with subprocess.Popen(command, stderr=subprocess.PIPE, **options) as server:
-                ready = any("Serving on" in line for line in server.stderr or ())
-                elapsed = time.perf_counter() - started
-                server.kill()
-        if not ready:
-            raise SystemExit("The server ended before it was ready.")
-        return elapsed
-
-    ours = seconds(None)
-    if inputs.baseline is None:
-        return {"seconds": ours}
-    return _ratio({"this checkout": [ours], "baseline": [seconds(inputs.baseline)]})
+def seconds_to_start(
+    arguments: list[str], checkout: Path | None, variables: dict[str, str]
+) -> float:
+    """Time a command until its first output, or a server until it answers."""
+    command = [sys.executable, "-m", "jspec", *arguments]
+    serves = arguments == SERVE
+    options: Any = {"stderr" if serves else "stdout": subprocess.PIPE}
+    started = time.perf_counter()
+    with subprocess.Popen(command, cwd=checkout, env=variables, **options) as child:
+        output: Any = child.stderr or child.stdout
+        ready = any(b"Serving on" in line for line in output) if serves else output.read(1)
+        elapsed = time.perf_counter() - started
+        child.kill()
+    if not ready:
+        raise SystemExit(f"jspec {arguments[0]} ended before it was ready.")
+    return elapsed
 
 
 def baseline(inputs: Inputs) -> Json:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 import transformers
@@ -108,6 +109,30 @@ def gguf_file(name: str, kind: str) -> Path:
         _write_gguf(Checkpoint.open(name), kind, unfinished := path.with_suffix(".part"))
         unfinished.replace(path)
     return path
+
+
+def q4_0_file(name: str, server: str) -> Path:
+    """Quantize with the `llama-quantize` beside the server, which keeps the LM head in more bits."""
+    source = gguf_file(name, "F16")
+    if not (path := source.with_name(source.name.replace("F16", "Q4_0"))).exists():
+        unfinished = path.with_suffix(".part")
+        command = [Path(server).with_name("llama-quantize"), source, unfinished, "Q4_0"]
+        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+        unfinished.replace(path)
+    return path
+
+
+def rounded_as_q4_0(name: str) -> dict[str, np.ndarray]:
+    """Return a SmolLM2 model's matrices as Q4_0 holds them, with its table in Q8_0."""
+    import gguf
+
+    tensors = Tensors.of(Checkpoint.open(name).source)
+    rounded = {}
+    for key in [x for x in tensors if len(tensors.shape(x)) == 2]:
+        kind = gguf.GGMLQuantizationType["Q8_0" if "embed" in key else "Q4_0"]
+        array = tensors.read(key, *tensors.shape(key)).astype(np.float32)
+        rounded[key] = gguf.dequantize(gguf.quantize(array, kind), kind).astype(jnp.bfloat16)
+    return rounded
 
 
 def _write_gguf(checkpoint: Checkpoint, kind: str, path: Path) -> None:

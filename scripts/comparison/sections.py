@@ -2,9 +2,6 @@
 
 import math
 import os
-import subprocess
-import sys
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,7 +15,7 @@ import numpy as np
 from huggingface_hub.constants import HF_HOME
 from scipy import stats
 
-from comparison import cpu, engine, peers
+from comparison import any_model, cpu, engine, peers
 from comparison.inputs import GREEDY, SAMPLED, SIDE_PROMPTS, SMALL_MODEL, TOKENS, Inputs, load
 from comparison.structured import structured
 from comparison.timing import (
@@ -176,47 +173,40 @@ def useless_drafter(inputs: Inputs) -> Json:
 
 
 def perplexity(inputs: Inputs) -> Json:
-    """That of the prompts' own text."""
+    """That of the prompts' own text. jspec also runs the weights that llama.cpp's Q4_0 holds."""
     texts = inputs.texts("mt_bench")
     report = {}
-    for option in (None, "int8"):
-        llm = load(SMALL_MODEL, drafter=None, quantization=option)
-        results = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    for name, kind in product((SMALL_MODEL, LARGE_MODEL), ("bfloat16", "int8", "int4", "Q4_0")):
+        llm = load(name, drafter=None, quantization=kind if "int" in kind else None, max_num_seqs=8)
+        if kind == "Q4_0":
+            llm.update_weights(peers.rounded_as_q4_0(name))
+        results = llm.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=0))
         values = [x.logprob for result in results for x in result.prompt_logprobs or () if x]
-        report[option or "bfloat16"] = math.exp(-sum(values) / len(values))
+        report[f"{name}, {kind}"] = math.exp(-sum(values) / len(values))
     return report
 
 
-def start_up(_: Inputs) -> Json:
-    """The default and XLA take turns, with empty caches and then with filled ones."""
-    command = [sys.executable, "-m", "jspec", "generate", "Why is the sky blue?"]
-    runs: dict[str, list[tuple[float, int]]] = {}
-    for _turn in range(3):
-        with TemporaryDirectory() as caches:
-            for state, name in product(("empty cache", "filled cache"), ("auto", "xla")):
-                variables = os.environ | {"XDG_CACHE_HOME": f"{caches}/{name}", "HF_HOME": HF_HOME}
-                own = [*command, "--kernels", name]
-                started = time.perf_counter()
-                with subprocess.Popen(own, stdout=subprocess.PIPE, env=variables) as child:
-                    assert child.stdout and child.stdout.read(1)
-                    seconds = time.perf_counter() - started
-                    child.kill()
-                    peak = os.wait4(child.pid, 0)[2].ru_maxrss
-                peak *= 1 if sys.platform == "darwin" else 1024
-                runs.setdefault(f"{name}, {state}", []).append((seconds, peak))
-    return {
-        name: dict(zip(("first_token_seconds", "peak_bytes"), np.median(own, axis=0), strict=True))
-        for name, own in runs.items()
-    }
+def start_up(inputs: Inputs) -> Json:
+    """The first token of `generate`, and the server's `Serving on`, beside any --baseline.
+
+    Each checkout starts with empty caches, and then three times with filled ones.
+    """
+    commands = {"first token": ["generate", "Why is the sky blue?"], "server": engine.SERVE}
+    checkouts = {"ours": None} | ({"baseline": inputs.baseline} if inputs.baseline else {})
+    runs: dict[str, list[float]] = {}
+    with TemporaryDirectory() as caches:
+        for what, turn, name in product(commands, range(4), checkouts):
+            variables = os.environ | {"XDG_CACHE_HOME": f"{caches}/{name}", "HF_HOME": HF_HOME}
+            seconds = engine.seconds_to_start(commands[what], checkouts[name], variables)
+            runs.setdefault(f"{what}, {name}, {'warm' if turn else 'cold'}", []).append(seconds)
+    return {name: float(np.median(own)) for name, own in runs.items()}
 
 
-# The start-up sections come first. Their children need the device, and would inherit the peak
-# memory of this process.
+# The start-up section comes first, since its children need the device.
 SECTIONS: dict[str, Callable[[Inputs], Json]] = {
     x.__name__: x
     for x in (
         start_up,
-        engine.server_start,
         headline,
         acceptance,
         rules,
@@ -226,6 +216,12 @@ SECTIONS: dict[str, Callable[[Inputs], Json]] = {
         transformers,
         structured,
         cpu.large_model,
+        cpu.four_bits,
+        any_model.fine_tune,
+        any_model.no_relative,
+        any_model.no_weights,
+        any_model.own_head,
+        any_model.predictions,
         cpu.formats,
         cpu.bandwidth,
         cpu.prefill,

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,10 +31,16 @@ Mode = Callable[[Prompts], Answers]
 
 
 def ours(llm: LLM, params: SamplingParams) -> Mode:
-    """Each prompt has a seed of its own, which is the same in every mode."""
+    """Each prompt has a seed of its own, which is the same in every mode.
+
+    A prompt that comes again gets another salt, so that the drafter has not learned its answer.
+    """
+    seen = Counter[tuple[int, ...]]()
 
     def answer(prompts: Prompts) -> Answers:
-        results = llm.generate(prompts, [replace(params, seed=sum(ids)) for ids in prompts])
+        seen.update(map(tuple, prompts))
+        each = [replace(params, seed=sum(x), cache_salt=str(seen[tuple(x)])) for x in prompts]
+        results = llm.generate(prompts, each)
         return Answers([x.token_ids for x in results], [x.stats for x in results])
 
     llm.warmup()
@@ -55,7 +62,7 @@ def race(modes: Mapping[str, Mode], groups: Sequence[Prompts]) -> dict[str, list
         return mode(prompts)._replace(seconds=time.perf_counter() - started)
 
     for mode in modes.values():
-        mode([groups[0][0][-32:]])
+        mode([list(range(100, 132))])  # It is no text, so it teaches a drafter nothing of use.
     return in_turns({name: partial(timed, mode) for name, mode in modes.items()}, groups)
 
 

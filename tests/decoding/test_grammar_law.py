@@ -1,4 +1,4 @@
-"""Sampled outputs under a grammar, from the whole engine, against transformers and `regex`."""
+"""Sampled outputs under a grammar or with a prediction, from the engine, against transformers."""
 
 import itertools
 from collections import Counter
@@ -35,13 +35,20 @@ def p_value(tmp_path_factory):
     models = JointLaw(tmp_path_factory.mktemp("letters"))
     for folder in (models.model, models.drafters["model"]):
         tiny.write_letters(folder, LETTERS)
-    law = exact_law(transformers_model(models.model), PROMPT, GUIDED, allowed)
+    reference = transformers_model(models.model)
+    laws = {
+        GUIDED: exact_law(reference, PROMPT, GUIDED, allowed),
+        PARAMS: exact_law(reference, PROMPT, PARAMS),
+    }
 
-    def measure(drafter, rule):
+    def measure(drafter, rule, params=GUIDED, prediction=None):
         llm = models.load(drafter, rule, max_num_seqs=128, max_model_len=48)
-        results = llm.generate(PROMPT, replace(GUIDED, n=ROWS, seed=0))
-        assert sum(x.stats.num_accepted_tokens for x in results) > ROWS or drafter is None
-        return chi_square_p(Counter(tuple(x.token_ids) for x in results), law)
+        results = llm.generate(PROMPT, replace(params, n=ROWS, seed=0, prediction=prediction))
+        assert (
+            sum(x.stats.num_accepted_tokens for x in results) > ROWS / (1 + bool(prediction))
+            or drafter is None
+        )
+        return chi_square_p(Counter(tuple(x.token_ids) for x in results), laws[params])
 
     return measure
 
@@ -63,8 +70,18 @@ def test_the_joint_law_is_that_of_plain_decoding_under_the_masks(p_value, drafte
     assert p_value(drafter, rule) > PASSES
 
 
+PREDICTED = list(itertools.product(["self", "eagle3"], ["block", "tree"], [False, True]))
+
+
+@pytest.mark.parametrize(
+    ("drafter", "rule", "guided"), tiered(PREDICTED, slow=PREDICTED[:1] + PREDICTED[3:4])
+)
+def test_a_prediction_leaves_the_joint_law(p_value, drafter, rule, guided):
+    assert p_value(drafter, rule, GUIDED if guided else PARAMS, "cacbd") > PASSES
+
+
 @pytest.mark.slow
-def test_that_test_fails_when_a_forbidden_draft_is_cut(p_value, monkeypatch):
+def test_the_law_breaks_when_a_forbidden_draft_is_cut(p_value, monkeypatch):
     sampled = Guidance._sampled
 
     def cut(self, row, chain):

@@ -30,12 +30,12 @@ def p_value(tmp_path_factory):
         [
             *itertools.product([None], ["auto", "coupled"]),
             *itertools.product(
-                ["ngram", "eagle1", "eagle3", "dspark", "copy first", "model"],
+                ["ngram", "eagle1", "eagle3", "dspark", "copy first", "model", "self"],
                 ["block", "token", "coupled", "tree"],
             ),
         ],
         quick=[("eagle3", "block")],
-        slow=[("copy first", "tree"), ("ngram", "token"), ("dspark", "block")],
+        slow=[("copy first", "tree"), ("ngram", "token"), ("dspark", "block"), ("ngram", "tree")],
     ),
 )
 def test_the_joint_law_is_the_verifiers(p_value, drafter, rule):

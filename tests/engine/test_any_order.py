@@ -24,7 +24,7 @@ from jspec.engine.scheduler import Scheduler
 from jspec.engine.work import Owner
 from jspec.ops.attention import PAGE_SIZE
 from tests import tiny
-from tests.helpers import assert_no_page_is_held, small_pool, tiered, variant
+from tests.helpers import assert_no_page_is_held, small_pool, steer, tiered, variant
 
 TEXTS = np.random.default_rng(0).integers(256, size=(2, 150)).tolist()
 REQUESTS = st.tuples(
@@ -56,9 +56,9 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
         Scheduler.pause,
     )
     alone[1].update_weights(weights[1])
-    choice = {"plan": 0, "rounds": 1}
-    monkeypatch.setattr(DraftSizer, "choose", lambda *_, **__: plans[choice["plan"]])
-    monkeypatch.setattr(DraftSizer, "rounds_per_call", lambda *_: choice["rounds"])
+    choice = {"plan": 0, "rounds": 1}  # Plan 2 is the tree, with the head switched off.
+    steer(monkeypatch, lambda _: plans[min(choice["plan"], 1)], lambda: choice["rounds"])
+    monkeypatch.setattr(DraftSizer, "uses_weights", lambda *_: choice["plan"] < 2)
 
     def counted(scheduler, row):
         seen["paused"] += 1
@@ -86,7 +86,7 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
                 self.runs.append((job, chunks, self.version, request))
                 self.engine.submit([job])
 
-        @rule(steps=st.integers(1, 12), plan=st.integers(0, 1), rounds=st.sampled_from([1, 3, 40]))
+        @rule(steps=st.integers(1, 12), plan=st.integers(0, 2), rounds=st.sampled_from([1, 3, 40]))
         def step(self, steps, plan, rounds):
             choice.update(plan=plan, rounds=rounds)
             for _ in range(steps):

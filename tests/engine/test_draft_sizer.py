@@ -1,139 +1,139 @@
-"""The choice of a draft's size, against simulated devices and drafters. No clock is read."""
+"""The choice of a draft, against simulated devices, drafters and time. No clock is read."""
 
+import json
+import math
 from collections import Counter
-from types import SimpleNamespace
+from dataclasses import dataclass, replace
 
-import jax
+import numpy as np
 import pytest
 
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
-from jspec.engine.draft_sizer import DraftSizer
-from jspec.engine.measurements import Costs
-from jspec.loading.plans import CPU_TREES, choose_plans
+from jspec.engine.draft_sizer import REST, Choice, DraftSizer, FirstGuess
+from jspec.engine.measurements import PRICES, Measurements
+from jspec.loading.limits import CPU_CHUNKS, Limits
+from jspec.loading.plans import ACCELERATOR_TREES
 
-PLANS = [Plan(shape, "xla", "coupled") for shape in (Shape.chain(0), *CPU_TREES)]
-EXPECTED = Costs(memory_bound_tokens=32, draft_step=0.05, cached_token=2e-4, group=3)
-
-
-def simulate(sizer, acceptance, device=EXPECTED, rows=1, length=200, rounds=2000):
-    """Return the speed over plain decoding, and the commonest size."""
-    tokens, seconds, sizes = 0.0, 0.0, Counter()
-    for _ in range(rounds):
-        plan = sizer.choose(rows, length)
-        accepted, cost = (
-            acceptance * plan.shape.nodes / (plan.shape.nodes + 3),
-            device.of_round(plan, rows, length),
-        )
-        sizer.note_time(plan, rows, length, 1, cost)
-        sizer.note_acceptance(plan, 1, accepted)
-        tokens, seconds = tokens + 1 + accepted, seconds + cost
-        sizes[plan.shape.nodes] += 1
-    return tokens / seconds * device.of_round(PLANS[0], rows, length), sizes.most_common(1)[0][0]
+PLAIN = Plan(Shape.chain(0), "xla", "coupled", defers=True)
+TREES = [PLAIN, *(Plan(shape, "xla", "coupled") for shape in ACCELERATOR_TREES)]
+PRUNED = [PLAIN, Plan(Shape(7, 7, 2), "cpu", "coupled", prunes=True)]
+LIMITS = Limits(1024, 32, 100, 100, CPU_CHUNKS, most_rounds=7)
 
 
-@pytest.mark.parametrize(("length", "smallest"), [(100, 0), (200, 1)])
-def test_a_larger_batch_gets_a_smaller_draft(length, smallest):
-    """A longer context costs more to read, and one draft shares that cost, so it still pays."""
-    batches = (1, 4, 16, 256)
-    sizes = [simulate(DraftSizer(PLANS, EXPECTED), 2.0, rows=x, length=length)[1] for x in batches]
-    assert sizes == sorted(sizes, reverse=True)
-    assert (sizes[0] > 2, sizes[-1]) == (True, smallest)
+@dataclass
+class World:
+    """A pass costs the longer of a read and its arithmetic, on a machine whose speed drifts."""
+
+    free_tokens: float = 16
+    drafting: float = 0.15
+    skill: float = 1.0  # how often a node is accepted, beside its stated chance
+    drift: float = 0.25
+
+    def chances(self, choice):
+        chances = 0.7 / (1 + np.arange(choice.plan.shape.nodes)) ** 1.1
+        return chances[chances >= choice.price]
+
+    def cost(self, choice, rows):
+        tokens = rows * (1 + len(self.chances(choice)))
+        return max(1, tokens / self.free_tokens) + self.drafting * (choice.plan != PLAIN)
+
+    def speed(self, choice, rows):
+        return (1 + self.skill * self.chances(choice).sum()) / self.cost(choice, rows)
 
 
+def sizer_for(plans, **options):
+    pruning = plans[-1].prunes
+    guess = FirstGuess(16, 0.05, True, 7) if pruning else FirstGuess(draft_step=0.05)
+    return DraftSizer(plans, LIMITS, guess, **{"copies": False} | options)
+
+
+def simulate(sizer, world, rows=1, rounds=3000, seed=0):
+    """Return the speed beside the best choice's, and the rounds of each choice."""
+    rng, done, worth, spent, counts = np.random.default_rng(seed), 0, 0.0, 0.0, Counter()
+    while done < rounds:
+        load = sizer.load(rows, rows, 200)
+        load = load._replace(drafted=sizer.uses_weights(load))
+        choice, count = sizer.choose(load, rows)
+        pace = 0.01 * (1 + world.drift * math.sin(done / 150)) * rng.lognormal(0, 0.04)
+        pace *= 3 if rng.random() < 0.01 else 1  # Something else ran.
+        sizer.note_time(load, rows, choice, count, count * world.cost(choice, rows) * pace)
+        chances = world.chances(choice)
+        _, ranks = np.nonzero(rng.random((count * rows, len(chances))) < world.skill * chances)
+        if choice.plan != PLAIN:
+            sizer.note_acceptance(choice, load.drafted, count, rows, ranks, chances[ranks])
+        spent += count * world.cost(choice, rows)
+        worth += count * world.cost(choice, rows) * world.speed(choice, rows)
+        done += count
+        counts[choice if load.drafted else "off"] += count
+    every = [Choice(x, y) for x in sizer.plans for y in (PRICES if x.prunes else [0])]
+    return worth / spent / max(world.speed(x, rows) for x in every), counts
+
+
+@pytest.mark.parametrize("plans", [TREES, PRUNED])
 @pytest.mark.parametrize("rows", [1, 8, 32])
-@pytest.mark.parametrize("length", [200, 4096])
-def test_a_useless_drafter_costs_little(rows, length):
-    speed, size = simulate(DraftSizer(PLANS, EXPECTED), 0.0, rows=rows, length=length)
-    assert (speed > 0.95, size) == (True, 0)
+@pytest.mark.parametrize("free_tokens", [3, 16, 300])
+def test_it_comes_near_the_best_choice_on_a_device_unlike_its_guess(plans, rows, free_tokens):
+    shares = [simulate(sizer_for(plans), World(free_tokens), rows, seed=x)[0] for x in range(3)]
+    assert np.mean(shares) > 0.95
+
+
+@pytest.mark.parametrize("plans", [TREES, PRUNED])
+@pytest.mark.parametrize(
+    ("world", "rows"), [(World(skill=0), 1), (World(drafting=2.5), 1), (World(), 32)]
+)
+def test_a_drafter_that_does_not_pay_is_switched_off_and_costs_little(plans, world, rows):
+    share, counts = simulate(sizer := sizer_for(plans), world, rows, rounds=3 * REST)
+    assert share > 0.98
+    assert counts["off"] > 0.95 * counts.total()
+    assert (sizer.verdict.rows, sizer.verdict.tokens < 1.1 * sizer.verdict.cost) == (rows, True)
 
 
 def test_drafting_stops_when_acceptance_falls_and_returns_with_it():
-    sizer = DraftSizer(PLANS, EXPECTED)
-    before, during, after = (simulate(sizer, acceptance)[1] for acceptance in (2.0, 0.0, 2.0))
-    assert (during, after) == (0, before)
+    sizer = sizer_for(PRUNED)
+    runs = [simulate(sizer, World(skill=x), rounds=3 * REST)[1] for x in (1, 0, 1)]
+    assert [x.most_common(1)[0][0] == "off" for x in runs] == [False, True, False]
 
 
-def test_timings_overrule_a_wrong_expectation():
-    sizer, slow = (
-        DraftSizer(PLANS, EXPECTED),
-        EXPECTED._replace(memory_bound_tokens=2, draft_step=0.5),
-    )
-    sizer.calibrate(1, 1, {plan: slow.of_round(plan, 1, 1) for plan in PLANS})
-    assert simulate(sizer, 2.0, slow, rounds=500)[1] == 0
+def test_a_drafter_that_is_off_in_a_full_batch_still_serves_one_request():
+    sizer = sizer_for(PRUNED)
+    assert simulate(sizer, World(), 32)[1].most_common(1)[0][0] == "off"
+    share, counts = simulate(sizer, World(), 1)
+    assert (share > 0.97, counts["off"]) == (True, 0)
 
 
-def test_a_machine_that_slows_down_keeps_its_draft():
-    sizer = DraftSizer(PLANS, EXPECTED)
-    sizer.calibrate(1, 1, {plan: EXPECTED.of_round(plan, 1, 1) for plan in PLANS})
-    before = sizer.choose(1, 200)
-    for _ in range(10):
-        sizer.note_time(before, 1, 200, 1, 2 * EXPECTED.of_round(before, 1, 200))
-    assert sizer.choose(1, 200) == before
+def test_a_later_run_starts_from_what_was_measured():
+    simulate(first := sizer_for(PRUNED), World(), 32, rounds=300)
+    kept = Measurements.from_json(json.loads(json.dumps(first.measured.as_json())))
+    assert simulate(sizer_for(PRUNED, measured=kept), World(), 32, 300)[1].keys() == {"off"}
+    assert simulate(sizer_for(PRUNED), World(), 32, 300)[1].keys() != {"off"}
 
 
-def test_a_seeded_chain_keeps_its_length():
-    sizer = DraftSizer([Plan(Shape.chain(length), "xla", "block") for length in (0, 2)], EXPECTED)
-    simulate(sizer, 0.0)
-    assert [sizer.choose(256, 200, seeded).shape.nodes for seeded in (False, True)] == [0, 2]
+def test_a_short_run_with_a_good_drafter_needs_one_program():
+    _, counts = simulate(sizer_for(PRUNED), World(), rounds=100)
+    assert {choice.plan for choice in counts} == {PRUNED[1]}
 
 
-@pytest.mark.parametrize("rule", ["block", "token", "coupled"])
-@pytest.mark.parametrize("rows", [1, 8, 256])
-def test_a_seeded_request_takes_a_plan_that_warm_up_compiles(monkeypatch, rule, rows):
-    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(platform="gpu")])
-    sizer = DraftSizer(choose_plans(None, rule, "gpu", most_drafts=15), EXPECTED, {rows: 1})
-    assert sizer.choose(rows, 200, seeded=True) in sizer.plans_for(rows)
+def test_after_a_warm_up_only_its_programs_are_chosen():
+    sizer = sizer_for(TREES)
+    compiled = sizer.plans_for(32)
+    sizer.close((plan, 32) for plan in compiled)
+    counts = simulate(sizer, World(free_tokens=3000), 32)[1]
+    assert ({choice.plan for choice in counts}, len(compiled)) == (set(compiled), 2)
 
 
-PRUNING = [
-    Plan(Shape.chain(0), "cpu", "coupled"),
-    Plan(Shape(7, 7, 2), "cpu", "coupled", prunes=True),
-]
-CPP_COSTS = Costs(memory_bound_tokens=6, draft_step=0.05, cached_token=1e-4, group=3, tile_rows=5)
+@pytest.mark.parametrize("rows", [1, 8, 32])
+def test_a_seeded_chain_keeps_its_length_and_is_warmed_up(rows):
+    plans = [replace(PLAIN, shape=Shape.chain(x), verification="block") for x in (0, 3, 15)]
+    sizer = sizer_for(plans)
+    sizer.measured.under(load := sizer.load(rows, rows, 200)).add(0, 1.0)
+    assert [sizer.choose(load, rows, x)[0].plan for x in (False, True)] == [plans[0], plans[2]]
+    assert plans[2] in sizer.plans_for(rows)
 
 
-def test_a_node_is_cheap_while_its_arithmetic_hides_behind_the_read():
-    sizer = DraftSizer(PRUNING, CPP_COSTS)
-    alone, batched = (sizer.node_costs(PRUNING[1], rows, 200) for rows in (1, 8))
-    assert 0 < max(alone[:4]) < 0.1 < 0.2 < alone[4] < batched[0]
-    assert sizer.node_costs(PRUNING[0], 1, 200) is None
-
-
-def test_on_the_cpu_kernels_padding_costs_nothing():
-    sizer = DraftSizer(PRUNING, CPP_COSTS)
-    assert [sizer.choose(32, 200, busy=busy).shape.nodes for busy in (1, 32)] == [7, 0]
-    for _ in range(2):
-        sizer.note_time(PRUNING[0], 32, 1, 1, 0.0099, busy=1)
-    assert [sizer.rounds_per_call(PRUNING[0], 32, 1, busy) for busy in (1, 32)] == [10, 1]
-
-
-def avx512_sizer(monkeypatch, memory_bound_tokens=19, sizes=(1, 8, 32)):
-    """The default costs are those that a Zen 5 gave for SmolLM2-135M."""
-    monkeypatch.setattr("jspec.loading.plans.library", SimpleNamespace(tile_rows=8))
-    costs = Costs(memory_bound_tokens, draft_step=0.058, cached_token=8.6e-5, group=3, tile_rows=8)
-    return DraftSizer(choose_plans(None, "auto", "cpu"), costs, dict.fromkeys(sizes, 1))
-
-
-def test_a_full_batch_drafts_one_token_where_a_tree_costs_too_much(monkeypatch):
-    sizer = avx512_sizer(monkeypatch)
-    assert [sizer.choose(8, 150, busy=busy).shape.nodes for busy in (2, 8)] == [7, 1]
-    assert sizer.choose_guided(8, False, 8).shape.nodes == 7
-
-
-def test_the_single_draft_adds_one_program(monkeypatch):
-    sizer = avx512_sizer(monkeypatch)
-    sizes = [[x.shape.nodes for x in sizer.plans_for(rows)] for rows in (1, 8, 32)]
-    assert sizes == [[0, 7], [0, 1, 7], [0, 7]]
-
-
-@pytest.mark.parametrize(("memory_bound_tokens", "rows"), [(8, 4), (14, 8), (19, 8)])
-def test_the_single_draft_goes_to_the_size_that_gains_most(monkeypatch, memory_bound_tokens, rows):
-    """With 14 free tokens, a batch of 4 would gain about 1% from it, and one of 8 over 10%."""
-    sizer = avx512_sizer(monkeypatch, memory_bound_tokens, sizes=(1, 4, 8))
-    assert [x for x in (1, 4, 8) if len(sizer.plans_for(x)) == 3] == [rows]
-
-
-def test_the_functional_api_gets_the_single_draft_at_any_size_that_it_suits(monkeypatch):
-    sizer = avx512_sizer(monkeypatch)
-    assert [sizer.usual(rows, 1).shape.nodes for rows in (1, 7, 8)] == [7, 1, 1]
+def test_the_device_runs_alone_for_a_tenth_of_a_second():
+    sizer = sizer_for(PRUNED[1:])
+    choice, first = sizer.choose(load := sizer.load(1, 1, 1), 1)
+    for seconds in (9.0, 0.0099):  # The first call is slow.
+        sizer.note_time(load, 1, choice, 1, seconds)
+    assert (first, sizer.choose(load, 1)[1]) == (1, 10)

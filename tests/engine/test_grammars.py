@@ -110,6 +110,7 @@ def test_forced_text_becomes_drafts(llm_with, drafter, run):
 
 
 def test_a_tree_holds_no_forbidden_token_and_grows_for_forced_text(model, monkeypatch):
+    from jspec.engine.draft_sizer import Choice
     from jspec.engine.guidance import Guidance
 
     paths, likeliest = [], Guidance._likeliest
@@ -122,7 +123,7 @@ def test_a_tree_holds_no_forbidden_token_and_grows_for_forced_text(model, monkey
     monkeypatch.setattr(Guidance, "_likeliest", noted)
     llm, pattern = LLM(model, drafter=model, max_num_seqs=1), "[a-z]{9} is now forced"
     monkeypatch.setattr(
-        sizer := engine_of(llm).core.sizer, "choose_guided", lambda *_: sizer.plans[-1]
+        sizer := engine_of(llm).core.sizer, "guided", lambda *_: Choice(sizer.plans[-1])
     )
     (result,) = llm.generate(PROMPT, guided("regex", pattern, temperature=0))
     assert re.fullmatch(pattern, result.text) and len(result.stats.num_accepted_by_position) > 7

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from jspec.decoding.state import Plan
 from jspec.drafters.growth import lookahead
 from jspec.drafters.tree import Shape
+from jspec.engine.draft_sizer import Choice
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.work import Owner, Submission
 from jspec.loading.limits import CPU_CHUNKS, Limits
@@ -52,16 +53,16 @@ def run_rounds(device, rounds, rng):
         old, shape = len(row.tokens), rounds.plan.shape
         seen = old - 1 - row.backlog
         device.check(VERIFIER, row, old - 1)
-        device.check(DRAFTER, row, seen)
-        assert rounds.plan.defers or rounds.catch_up or not row.backlog
+        device.check(DRAFTER, row, seen * row.drafted)
+        assert rounds.plan.defers or rounds.catch_up or not (row.backlog and row.drafted)
         count = min(rng.randint(1, min(rounds.most * (shape.depth + 1), 64)), row.job.limit - old)
         new = [rng.randrange(2) for _ in range(count)]
         after = SimpleNamespace(shard=row.shard, pages=row.pages, tokens=row.tokens + new)
         end, scratch = old + count - 1, max(lookahead(shape) - shape.depth - 1, 0)
         device.write(VERIFIER, after, old - 1, end, scratch)
-        if not rounds.plan.defers:
+        if row.drafted and not rounds.plan.defers:
             device.write(DRAFTER, after, seen, end, scratch)
-        yield row, new, end - seen if rounds.plan.defers else 0
+        yield row, new, end - seen if rounds.plan.defers and row.drafted else 0
 
 
 def test_every_row_reads_only_entries_of_its_own_text():
@@ -73,10 +74,12 @@ def test_every_row_reads_only_entries_of_its_own_text():
         rng, device, texts = random.Random(seed), Device(), [[0] * 300]
         sizer = SimpleNamespace(
             plans=PLANS,
-            choose=lambda *_: rng.choices(PLANS, [3, 1])[0],
+            load=lambda *_: None,
+            choose=lambda *_: (Choice(rng.choices(PLANS, [3, 1])[0]), rng.choice([1, 1, 30])),
             widened=lambda plan, _: plan,
-            node_costs=lambda *_: None,
-            rounds_per_call=lambda *_: rng.choice([1, 1, 30]),
+            predicting=lambda *_: Choice(PLANS[1]),
+            keeps_one_shape=lambda _: False,
+            uses_weights=lambda _: step % 20 < 15,
         )
         scheduler = Scheduler(Limits(LENGTH, 3, pages, pages, CPU_CHUNKS, shards), sizer, True)
         for step in range(10_000):
@@ -96,7 +99,8 @@ def test_every_row_reads_only_entries_of_its_own_text():
             seen["paused"] += len(before - set(scheduler.running))
             texts += [row.tokens for row in work.admitted]
             for row, start, end in work.spans:
-                for model in (VERIFIER, DRAFTER):
+                seen["drafted", row.drafted] += 1
+                for model in (VERIFIER, DRAFTER)[: 1 + row.drafted]:
                     device.check(model, row, start)
                     device.write(model, row, start, end)
                 seen["reused", row.shard] += bool(row.cached_tokens)
@@ -110,3 +114,4 @@ def test_every_row_reads_only_entries_of_its_own_text():
 
     simulate()
     assert min(seen[x] for x in ("paused", ("reused", 0), ("reused", 1))) > 10, seen
+    assert min(seen["drafted", x] for x in (False, True)) > 10, seen

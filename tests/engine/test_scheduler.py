@@ -4,6 +4,7 @@ import gc
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 
 import jax
 import numpy as np
@@ -12,10 +13,9 @@ from tqdm import tqdm
 
 from jspec import LLM, SamplingParams
 from jspec.api.llm import engine_of
-from jspec.engine.draft_sizer import DraftSizer
 from jspec.engine.runner import Runner
 from tests import tiny
-from tests.helpers import assert_no_page_is_held, compilations, tiered, variant
+from tests.helpers import assert_no_page_is_held, compilations, steer, tiered, variant
 
 
 def seeded(seed=1, **changes):
@@ -73,8 +73,7 @@ def test_a_seed_gives_plain_decodings_text_whatever_shapes_the_rounds_take(
 ):
     prompts, params = mixed(12)
     expected, rng = ids(llm_with(None).generate(prompts, params)), np.random.default_rng(0)
-    monkeypatch.setattr(DraftSizer, "choose", lambda self, *_: self.plans[rng.integers(2)])
-    monkeypatch.setattr(DraftSizer, "rounds_per_call", lambda *_: int(rng.integers(1, 4)))
+    steer(monkeypatch, lambda x: x.plans[rng.integers(2)], lambda: int(rng.integers(1, 4)))
     results = warm.generate(prompts, params)
     assert ids(results) == expected
     assert {size for x in results for size in x.stats.num_rounds_by_draft_size} == {
@@ -87,7 +86,7 @@ def test_the_drafter_misses_nothing_while_it_rests(warm, monkeypatch):
     def origins(resting):
         """The rounds after the first `resting`, which add one token each."""
         plans = iter([engine_of(warm).core.sizer.plans[0]] * resting)
-        monkeypatch.setattr(DraftSizer, "choose", lambda self, *_: next(plans, self.plans[1]))
+        steer(monkeypatch, lambda sizer: next(plans, sizer.plans[1]))
         return [
             chunk.origins
             for chunk in warm.stream(prompt, seeded(temperature=0, max_tokens=resting + 40))
@@ -103,7 +102,7 @@ def test_the_drafter_misses_nothing_while_it_rests(warm, monkeypatch):
 def test_after_warm_up_nothing_compiles(warm, monkeypatch):
     key, rng = jax.random.key(1), np.random.default_rng(0)
     prompts = [rng.integers(256, size=size).tolist() for size in rng.geometric(0.01, 200)]
-    monkeypatch.setattr(DraftSizer, "choose", lambda self, *_: self.plans[rng.integers(2)])
+    steer(monkeypatch, lambda sizer: sizer.plans[rng.integers(2)])
     every = {"logprobs": 20, "prompt_logprobs": 2, "logprobs_mode": "processed", "stop": "abc"}
     with compilations() as events:
         for group in np.split(np.arange(200), [1, 3, 6, 15]):
@@ -226,7 +225,7 @@ def test_progress_is_shown(warm, monkeypatch, capsys):
 @pytest.mark.slow
 def test_under_the_block_rule_only_unseeded_requests_go_without_drafts(model, tmp_path):
     llm = LLM(model, drafter=tiny.write_eagle1(tmp_path), verification="block", max_model_len=256)
-    with pytest.warns(UserWarning, match="accepted in only"):
+    with pytest.warns(UserWarning, match="accepted in only|seldom accepted"):
         fixed, free = (llm.generate("a", seeded(x, max_tokens=250))[0].stats for x in (1, None))
     assert (list(fixed.num_rounds_by_draft_size), min(free.num_rounds_by_draft_size)) == ([2], 0)
 
@@ -248,41 +247,27 @@ def test_before_warm_up_a_lone_request_does_not_inherit_the_last_batch(llm_with,
     assert calls[-1] == (1, 1)
 
 
-def test_the_cpu_kernels_three_shapes_can_take_turns(model, trained_head, llm_with, monkeypatch):
-    llm, (prompts, params) = LLM(model, drafter=trained_head, max_num_seqs=4), mixed(4)
-    expected, rng = ids(llm_with(None).generate(prompts, params)), np.random.default_rng(0)
-    monkeypatch.setattr(DraftSizer, "choose", lambda self, *_: self.plans[rng.integers(3)])
-    monkeypatch.setattr(DraftSizer, "rounds_per_call", lambda *_: 1)
-    results = llm.generate(prompts, params)
-    assert ids(results) == expected
-    sizes = {size for x in results for size in x.stats.num_rounds_by_draft_size}
-    assert sizes == {0, 1, engine_of(llm).plan.shape.nodes}
-
-
 def test_prices_cut_the_tree_and_leave_the_text(model, trained_head, monkeypatch):
     llm = LLM(model, drafter=trained_head, max_num_seqs=4)
-    monkeypatch.setattr(DraftSizer, "choose", lambda self, *_: self.plans[-1])
     plan = engine_of(llm).plan
-    nodes = plan.shape.nodes  # It depends on the processor, and a tree may end before it is full.
     results = variant(llm, plans=[replace(plan, prunes=False)]).generate([5, 6, 7], seeded())
-    for free in (0, 2, nodes):
-        node_costs = (-0.01,) * free + (2.0,) * (nodes - free)
-        monkeypatch.setattr(DraftSizer, "node_costs", lambda *_, node_costs=node_costs: node_costs)
+    for price in (1.1, 0.35, 0.0):
+        steer(monkeypatch, lambda _: plan, price=price)
         results += llm.generate([5, 6, 7], seeded())
     uncut, none, few, all_ = (x.stats for x in results)
     assert ids(results) == ids(results[:1]) * 4
-    assert (none.num_draft_tokens, few.num_draft_tokens) == (0, 2 * few.num_drafts)
     assert (all_.num_drafts, all_.num_draft_tokens) == (uncut.num_drafts, uncut.num_draft_tokens)
-    assert all_.num_draft_tokens > 2 * all_.num_drafts and few.num_accepted_tokens > 0
+    assert none.num_draft_tokens == 0 < few.num_accepted_tokens
+    assert few.num_draft_tokens / few.num_drafts < all_.num_draft_tokens / all_.num_drafts - 1
 
 
 @pytest.mark.parametrize("drafts", tiered(["auto", 3], slow=["auto", 3]))
-def test_after_a_servers_warm_up_a_grammar_compiles_nothing(model, trained_head, drafts):
+def test_after_a_servers_warm_up_no_grammar_or_prediction_compiles(model, trained_head, drafts):
     llm = LLM(model, drafter=trained_head, num_draft_tokens=drafts, max_num_seqs=4)
     engine_of(llm).warmup(serving=True)
     with compilations() as events:
         for n, seed in ((1, None), (2, 0), (4, None)):
-            llm.generate(
-                "a", SamplingParams(n=n, seed=seed, structured_outputs={"regex": "[ab]{9}c"})
-            )
+            for grammar, text in product((None, {"regex": "[ab]{9}c"}), (None, "abba")):
+                own = {"structured_outputs": grammar, "prediction": text, "max_tokens": 12}
+                llm.generate("a", SamplingParams(n=n, seed=seed, **own))
     assert events == []

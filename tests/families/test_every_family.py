@@ -1,5 +1,7 @@
 """The checks that every family passes, on tiny random weights that transformers writes."""
 
+from itertools import product
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +24,7 @@ from tests.sharded import compare
 
 # The first config of each family
 FIRSTS = {FAMILIES[x.get("model_type", "llama")]: name for name, x in reversed(CONFIGS.items())}
+ERRORS = {"int8": 0.01, "int4": 0.1}
 
 
 def test_every_family_has_a_tiny_config():
@@ -89,12 +92,18 @@ def test_drafts_and_a_reused_prefix_leave_transformers_greedy_ids(tmp_path, fami
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", tiered(CONFIGS, slow=list(FIRSTS.values())))
-def test_int8_gives_transformers_logits_for_the_rounded_weights(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    tiered(
+        product(CONFIGS, ERRORS),
+        slow=[*product(FIRSTS.values(), ["int8"]), *product(list(FIRSTS.values())[:2], ["int4"])],
+    ),
+)
+def test_quantizing_gives_transformers_logits_for_the_rounded_weights(tmp_path, family, kind):
     import torch
 
     save_with_transformers(tmp_path, family, max_shard_size="1GB")
-    checkpoint = Checkpoint.open(tmp_path, quantization="int8")
+    checkpoint = Checkpoint.open(tmp_path, quantization=kind)
     decoder, locations = checkpoint.load_with_locations()
     named, rounded = checkpoint.tensors(), {}
     for name, location in locations.items():
@@ -103,7 +112,7 @@ def test_int8_gives_transformers_logits_for_the_rounded_weights(tmp_path, family
             rounded[named.name_in_file(name)] = rows = np.asarray(
                 matrix.rows(np.arange(len(weight)))
             )
-            assert 0 < np.linalg.norm(rows - weight) < 0.01 * np.linalg.norm(weight)
+            assert 0 < np.linalg.norm(rows - weight) < ERRORS[kind] * np.linalg.norm(weight)
     assert len(rounded) >= 7 * tiny.LAYERS
     tiny.edit_tensors(tmp_path, lambda tensors: tensors.update(rounded))
     ids = np.random.default_rng(0).integers(256, size=(2, 24))

@@ -6,7 +6,8 @@ from scipy.linalg import hadamard
 
 from jspec import LLM, JspecError
 from jspec.api.llm import engine_of
-from jspec.ops.matrices import Dense, Quantized, rotate, to_int8
+from jspec.ops.matrices import Dense, Quantized, rotate, to_int4, to_int8
+from jspec.ops.packed import pack
 from tests import tiny
 from tests.helpers import model_logits, scratch_bytes
 
@@ -32,8 +33,23 @@ def test_int8_survives_a_channel_that_dwarfs_the_others(dtype, rows):
     np.testing.assert_allclose(matrix.rows(jnp.array([1099])), weight[-1:], atol=0.04)
 
 
-def test_rounding_to_int8_hides_no_nan():
-    matrix = to_int8(Dense(jnp.ones((2, 64), jnp.bfloat16).at[0, 3].set(jnp.nan)), 64)
+@pytest.mark.parametrize("inputs", [128, 77])
+def test_int4_loses_less_than_the_rounding_of_q4_0(inputs):
+    weight = RANDOM.standard_t(5, size=(1100, inputs))
+    weight[0] = 0
+    matrix = to_int4(Dense(jnp.asarray(weight, jnp.float32)), inputs)
+    groups = weight[1:, :64].reshape(-1, 32)
+    step = np.take_along_axis(groups, abs(groups).argmax(1, keepdims=True), 1) / -8
+    q4_0 = np.round(groups / step).clip(-8, 7) * step
+    rows = matrix.rows(jnp.arange(1100))
+    assert np.std(rows - weight) < 0.97 * np.std(q4_0 - groups)
+    assert (matrix.codes.shape, rows[0].any()) == ((1100, -(-inputs // 2)), False)
+    assert jax.tree.all(jax.tree.map(np.array_equal, pack(matrix).unpacked(), matrix))
+
+
+@pytest.mark.parametrize("quantize", [to_int8, to_int4])
+def test_rounding_hides_no_nan(quantize):
+    matrix = quantize(Dense(jnp.ones((2, 64), jnp.bfloat16).at[0, 3].set(jnp.nan)), 64)
     x = jnp.ones((3, 64)).at[0, 9].set(jnp.nan).at[1].set(0)
     assert np.isnan(matrix.project(x)).tolist() == [[True, True], [True, False], [True, False]]
 

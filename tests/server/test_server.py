@@ -83,6 +83,19 @@ def test_a_chat_is_the_librarys_and_its_stream_has_every_logprob(server, llm_wit
     )
 
 
+def test_with_a_prediction_the_usage_counts_its_tokens(server):
+    options = {"logit_bias": dict.fromkeys(map(str, range(64, 90)), 30), "max_tokens": 20}
+    text = chat(server, **options).choices[0].message.content
+    parts = [{"type": "text", "text": x} for x in (text[:12], "123")]
+    for content, counts in ((text, (20, 0)), (parts, (12, 3)), ("", (0, 0))):
+        reply = chat(server, prediction={"type": "content", "content": content}, **options)
+        details = reply.usage.completion_tokens_details
+        assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == counts
+        assert reply.choices[0].message.content == text
+    refused = server.post("chat/completions", json={"messages": HELLO, "prediction": text})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "prediction")
+
+
 def test_stop_strings_and_the_flags_defaults_hold(server):
     whole = chat(server)  # The checkpoint advises greedy decoding.
     text = whole.choices[0].message.content

@@ -1,9 +1,11 @@
+import itertools
 import json
 import re
 import shutil
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -98,6 +100,25 @@ def test_a_run_can_start_from_an_earlier_head(model, prompts_file, trained_head,
     assert "init digest" in capsys.readouterr().err
     assert run([*brief, "--init", str(tiny.write_head(tmp_path / "other", range(9)))]) == 1
     assert "that jspec train made" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_one_command_leaves_a_head_that_auto_finds(model, own_cache, monkeypatch, capsys):
+    """The clock gains a tenth of a second at each reading, however long the work takes."""
+    ticks = itertools.count(step=0.1)
+    monkeypatch.setattr("jspec.training.clock.time", SimpleNamespace(monotonic=ticks.__next__))
+    command = ["train", "--model", str(model), "--minutes", "0.5", "--max-length", "96"]
+    command += ["--max-num-seqs", "16", "--batch-size", "2"]
+    assert run(command) == 0
+    first = capsys.readouterr()
+    prompts = int(re.search(r"tokens from (\d+) prompts", first.err)[1])
+    assert 50 < prompts < 135 and next(ticks) < 31  # Answering may take 13.5 of the 30 seconds.
+    (head,) = (own_cache / "heads").glob("*/*")
+    assert sorted(x.name for x in head.iterdir()) == ["config.json", "model.safetensors"]
+    assert f"Saved the head in {head};" in first.out
+    assert "EAGLE-3 head (from jspec train)" in repr(LLM(model, num_draft_tokens=2))
+    assert run(command) == 0
+    assert f"Starting from the head in {head}" in capsys.readouterr().err
 
 
 def test_packing_keeps_every_answer_once():

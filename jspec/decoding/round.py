@@ -14,6 +14,7 @@ from jspec.decoding.logits import Logprobs
 from jspec.decoding.rules import rule_for
 from jspec.decoding.state import BACKLOG, FAILED, STOPPED, Models, Plan, State
 from jspec.drafters.base import Verified
+from jspec.drafters.learned import ENDING
 from jspec.drafters.tree import Tree, lineage
 from jspec.ops import buffers
 from jspec.ops.attention import PageTables
@@ -95,9 +96,8 @@ def _round(
     elif drafter.follows_text:
         state = state._replace(backlog=state.backlog.added(features, seen))
     if state.recall is not None and plan.shape.nodes and plan.verification == "coupled":
-        before = jnp.concatenate([state.context.ending(2)[:, :1], block], axis=1)
-        pairs = jnp.stack([buffers.read(before, draft.with_root().parents + 1), block], axis=2)
-        state = state._replace(learned=state.recall.noting(pairs, logits, live))
+        endings = draft.endings(state.context.ending(ENDING))
+        state = state._replace(learned=state.recall.noting(endings, logits, live))
     new = jnp.arange(tokens.shape[1]) < count[:, None]
     return state._replace(
         tokens=buffers.write(state.tokens, buffers.span(state.length, tokens.shape[1]), tokens),

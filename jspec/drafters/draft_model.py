@@ -18,7 +18,7 @@ from jspec.stores.base import Cache, Placement
 
 class ModelDrafter(StepwiseDrafter):
     # The verifier agrees with a good model's first choice more often than its probability says.
-    sharpness = 1.0
+    sharpness = 1.5
 
     def __init__(self, model: Decoder, vocab_size: int):
         """`vocab_size` is the verifier's. Models of one family may pad theirs differently."""
@@ -93,7 +93,7 @@ class SelfDrafter(ModelDrafter):
     It writes only from the text's last token on, which the verifier then writes again.
     """
 
-    sharpness = 3.0
+    sharpness = 2.5
 
     @property
     def follows_text(self) -> bool:

@@ -2,7 +2,7 @@
 
 Each scope has a part of its own, of a fixed size, and a row reads and writes only its scope's.
 Zeros mean that nothing is known. The successors are Token Recycling (arXiv 2408.08696), with an
-average in the place of the last ranking, and with pairs of tokens as keys too.
+average in the place of the last ranking, and with keys of several lengths.
 """
 
 from typing import NamedTuple
@@ -22,17 +22,19 @@ ENTRIES = 2**15  # of each hash table
 MATCHES = (4, 2)  # the lengths of the endings by which earlier answers are indexed
 KEPT = 7  # successors in an entry, after its key
 RANKED = 4  # that one pass adds
-# For keys of one token and of two: the weight of a new ranking, and of the entry in a guess
-RATES = (0.3, 0.5)
-TRUST = (0.45, 0.75)
-STEPS = 256  # A successor is `token * STEPS + chance * (STEPS - 1)`.
+# For each table: the tokens in a key, and the weight of a new ranking in an entry
+ORDERS = (0, 1, 2)
+RATES = (0.02, 0.25, 0.5)
+SHARPNESS = 1.5  # The best token is taken more often than its probability says.
+ENDING = max(ORDERS)
+STEPS = 2048  # A successor is `token * STEPS + chance * (STEPS - 1)`.
 
 
 class Learned(NamedTuple):
     answers: Int[Array, "S A"]  # a ring of token ids plus 1, with a 0 between two answers
     ends: Int[Array, " S"]  # where the next answer goes
     places: Int[Array, "S M*E"]  # in the ring, of what last followed an ending
-    successors: Int[Array, "S 2*E 1+K"] | None
+    successors: Int[Array, "S M*E 1+K"] | None
 
     @classmethod
     def empty(cls, scopes: int, successors: bool) -> "Learned":
@@ -84,25 +86,24 @@ class Recall(NamedTuple):
         end = jnp.where(following < 0, np.arange(count), count).min(axis=1) * (longest > 0)
         return jnp.where(np.arange(count) < end[:, None], following, -1), longest
 
-    def successors(self, pairs: Int[Array, "B N 2"]) -> tuple[Int[Array, "B N C"], Array]:
-        """Return the tokens that may follow each pair, and their chances, which sum to under 1."""
-        ids, chances = self._entries(_keys(pairs, (1, 2)))
-        weighted = chances * np.array(TRUST, np.float32)[:, None]
-        ids, chances = _summed(lax.collapse(ids, 2), lax.collapse(weighted, 2))
+    def successors(self, endings: Int[Array, "B N L"]) -> tuple[Int[Array, "B N C"], Array]:
+        """Return the tokens that may follow each ending, with chances that sum to at most 1."""
+        ids, chances = self._entries(_keys(endings, ORDERS))
+        ids, chances = _summed(lax.collapse(ids, 2), lax.collapse(chances, 2))
         return ids, chances / jnp.maximum(chances.sum(axis=2, keepdims=True), 1)
 
     def noting(
-        self, pairs: Int[Array, "B N 2"], logits: Float[Array, "B N V"], live: Bool[Array, "B N"]
+        self, endings: Int[Array, "B N L"], logits: Float[Array, "B N V"], live: Bool[Array, "B N"]
     ) -> Learned:
         """Add the verifier's ranking after each node. Of a row's equal keys, the first wins."""
         table = self.learned.successors
         if table is None:
             return self.learned
-        keys = _keys(pairs, (1, 2))
+        keys = _keys(endings, ORDERS)
         old_ids, old = self._entries(keys)
-        best, new_ids = (jnp.stack([x, x], axis=2) for x in best_of(logits, RANKED))
+        best, new_ids = (jnp.stack([x] * len(ORDERS), axis=2) for x in best_of(logits, RANKED))
         rates = np.array(RATES, np.float32)[:, None]
-        new = rates * jnp.nan_to_num(jax.nn.softmax(best))
+        new = rates * jnp.nan_to_num(jax.nn.softmax(SHARPNESS * best))
         ids, chances = _summed(
             jnp.concatenate([new_ids, old_ids], axis=3),
             jnp.concatenate([new, (1 - rates) * old], axis=3),
@@ -117,7 +118,7 @@ class Recall(NamedTuple):
         entries = jnp.concatenate([keys[..., None], packed.astype(jnp.int32)], axis=3)
         return self.learned._replace(successors=table.at[owners, slots].set(entries, mode="drop"))
 
-    def _entries(self, keys: Int[Array, "B N 2"]) -> tuple[Int[Array, "B N 2 K"], Array]:
+    def _entries(self, keys: Int[Array, "B N M"]) -> tuple[Int[Array, "B N M K"], Array]:
         assert self.learned.successors is not None
         entries = _read(self.learned.successors, self.scopes[:, None, None], _slots(keys))
         ids, codes = jnp.divmod((entries[..., :1] == keys[..., None]) * entries[..., 1:], STEPS)

@@ -12,14 +12,14 @@ from jaxtyping import Int
 
 from jspec.drafters import growth
 from jspec.drafters.base import Context, Draft, Drafter, Rank, Sample
-from jspec.drafters.learned import Learned
+from jspec.drafters.learned import ENDING, Learned
 from jspec.drafters.tree import Shape, Tree
 from jspec.ops import buffers
 
 LONGEST_MATCH = 8
-EVEN_MATCH = 3.0  # After a match of this length, the next token is as likely to match as not.
+EVEN_MATCH = 2.5  # After a match of this length, the next token is as likely to match as not.
 SUCCESSOR_LEVELS = 4
-LEAST_SUCCESSOR_CHANCE = 0.15
+LEAST_SUCCESSOR_CHANCE = 0.1
 
 
 class NgramDrafter(Drafter):
@@ -80,33 +80,33 @@ def copied(context: Context, count: int) -> Tree:
 def likeliest_chain(context: Context, count: int) -> Tree:
     """Return the copy, or the chain of each token's best successor if that promises more."""
     assert context.recall is not None
-    pair = context.ending(2)
+    ending = context.ending(ENDING)
     tokens = []
     shares = []
     for _ in range(count):
-        ids, chances = (x[:, 0] for x in context.recall.successors(pair[:, None]))
+        ids, chances = (x[:, 0] for x in context.recall.successors(ending[:, None]))
         tokens.append(buffers.read(ids, chances.argmax(axis=1, keepdims=True)))
         shares.append(chances.max(axis=1, keepdims=True))
-        pair = jnp.concatenate([pair[:, 1:], tokens[-1]], axis=1)
+        ending = jnp.concatenate([ending[:, 1:], tokens[-1]], axis=1)
     chain = Tree.chain(jnp.hstack(tokens), jnp.cumprod(jnp.hstack(shares), axis=1))
     return chain.joined(copied(context, count), Shape.chain(count))
 
 
 def _successors(context: Context, shape: Shape, rank: Rank) -> Tree:
-    """A node's output is its token and the one before it."""
+    """A node's output is the ending of the text up to it."""
     recall = context.recall
     if recall is None:
         return Tree.empty(len(context.tokens), shape.nodes)
 
-    def guess(pairs: Int[Array, "B W 2"], level: Array) -> growth.Guesses:
-        ids, chances = recall.successors(pairs)
+    def guess(endings: Int[Array, "B W L"], level: Array) -> growth.Guesses:
+        ids, chances = recall.successors(endings)
         logits = jnp.log(chances)
         shares = chances.sum(axis=2, keepdims=True) * rank(logits, ids, level)
         return growth.Guesses(jnp.where(chances > 0, ids, -1), logits, shares)
 
-    def expand(cache: None, pairs: Array, ids: Array, *_: Array) -> tuple[Array, None]:
-        return jnp.stack([pairs[..., 1], ids], axis=2), cache
+    def expand(cache: None, endings: Array, ids: Array, *_: Array) -> tuple[Array, None]:
+        return jnp.concatenate([endings[..., 1:], ids[..., None]], axis=2), cache
 
-    root = context.ending(2)[:, None]
+    root = context.ending(ENDING)[:, None]
     limits = growth.Limits(context.price, None, SUCCESSOR_LEVELS, LEAST_SUCCESSOR_CHANCE)
     return growth.grow(shape, root, guess(root, jnp.int32(0)), None, guess, expand, limits)[0]

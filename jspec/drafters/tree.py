@@ -64,6 +64,16 @@ class Tree(NamedTuple):
         rest = self._replace(parents=self.parents + 1)
         return jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), first, rest)
 
+    def endings(self, text: Int[Array, "B L"]) -> Int[Array, "B N+1 L"]:
+        """Return the last L tokens at the root and at each node, given those of the text."""
+        size = text.shape[1]
+        tokens = jnp.concatenate([text, self.tokens], axis=1)
+        parents = jnp.concatenate([Tree.chain(text).parents, self.parents + size], axis=1)
+        places = [buffers.span(jnp.full(len(text), size - 1), self.tokens.shape[1] + 1)]
+        while len(places) < size:
+            places.insert(0, buffers.read(parents, places[0]))
+        return jnp.stack([buffers.read(tokens, x) for x in places], axis=2)
+
     def best(self, count: int) -> "Tree":
         """Keep the `count` likeliest nodes, in that order."""
         chances = jnp.where(self.tokens < 0, -1, self.chances)

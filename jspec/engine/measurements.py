@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from jspec.decoding.round import WINDOW
 
 # The least chance of a node that a pruned tree verifies, from the smallest trees to the largest
-PRICES = (0.6, 0.35, 0.15, 0.04)
+PRICES = (0.6, 0.3, 0.1, 0.02)
 MEMORY = 256  # rounds
 SAMPLES = 5  # that are kept of each cost
 

@@ -112,7 +112,7 @@ def gguf_file(name: str, kind: str) -> Path:
 
 
 def q4_0_file(name: str, server: str) -> Path:
-    """Quantize with the `llama-quantize` beside the server, which keeps the LM head in more bits."""
+    """Quantize with the `llama-quantize` beside the server, which gives the LM head more bits."""
     source = gguf_file(name, "F16")
     if not (path := source.with_name(source.name.replace("F16", "Q4_0"))).exists():
         unfinished = path.with_suffix(".part")

@@ -16,7 +16,16 @@ from huggingface_hub.constants import HF_HOME
 from scipy import stats
 
 from comparison import any_model, cpu, engine, peers
-from comparison.inputs import GREEDY, SAMPLED, SIDE_PROMPTS, SMALL_MODEL, TOKENS, Inputs, load
+from comparison.inputs import (
+    GREEDY,
+    LARGE_MODEL,
+    SAMPLED,
+    SIDE_PROMPTS,
+    SMALL_MODEL,
+    TOKENS,
+    Inputs,
+    load,
+)
 from comparison.structured import structured
 from comparison.timing import (
     Json,

@@ -37,7 +37,8 @@ def test_every_live_node_teaches_its_successors_and_a_pair_outweighs_its_last_to
         asked = jnp.array([[[1, 2], [3, 2], [0, 2], [4, 5]]])
         ids, chances = jax.jit(Recall.successors)(Recall(learned, jnp.array([scope])), asked)
         return [
-            int(x[y.argmax()]) if y.any() else None for x, y in zip(*ids, *chances, strict=True)
+            int(x[y.argmax()]) if y.max() > 0.1 else None
+            for x, y in zip(*ids, *chances, strict=True)
         ]
 
     assert (best(1), best(0)) == ([6, 7, 6, None], [None] * 4)

@@ -18,7 +18,8 @@ struct Method {
 
 template <class Format, int SHIFT = 0> Method method(Group (*round)(float *, Size)) {
     constexpr int INPUTS = Format::INPUTS, BYTES = Format::BYTES, PARTS = Format::PARTS;
-    return {INPUTS, BYTES, PARTS, round, interleave<Format, SHIFT>, multiply<Format>, Format::GROUPED};
+    return {INPUTS,           BYTES,          PARTS, round, interleave<Format, SHIFT>,
+            multiply<Format>, Format::GROUPED};
 }
 
 // The values are those of `CODES` and `ROW_TYPES` in `ops.py`.
@@ -61,9 +62,11 @@ class Product {
           group_steps_(ceil_div(call.integer("group_size"), method_.inputs)),
           groups_(ceil_div(steps_, group_steps_)),
           // An odd number of cache lines keeps a tile's rows in different sets of the cache.
-          stride_(round_up(steps_ * method_.parts, 32) + 16),
-          scaling_{call.inputs[3].as<Byte>(), call.inputs[4].as<std::int8_t>(),
-                   call.integer("halves") != 0, groups_, group_steps_} {}
+          stride_(round_up(steps_ * method_.parts, 32) + 16), scaling_{
+                                                                  call.inputs[3].as<Byte>(),
+                                                                  call.inputs[4].as<std::int8_t>(),
+                                                                  call.integer("halves") != 0,
+                                                                  groups_, group_steps_} {}
 
     void run(Pool &pool) {
         static thread_local Scratch<float> words;
@@ -73,6 +76,7 @@ class Product {
         live_ = live.reserve(count_);
         Run *const own = runs.reserve(experts_);
         const Size busy = find_runs(own), rows = busy ? own[busy - 1].end : 0, tiles = panels_ / 2;
+        live_count_ = rows;
         words_ = words.reserve(rows * stride_);
         row_groups_ = groups.reserve(rows * groups_);
         pool.run(rows, 2 * rows * transform_.width(), [&](Size row) { prepare(row); });
@@ -111,7 +115,7 @@ class Product {
         float *x = transform_.apply(live_[row], width);
         for (Size group = 0; group < groups_; ++group) {
             const Size count = std::min(size, width - group * size);
-            row_groups_[row * groups_ + group] = method_.round(x + group * size, count);
+            row_groups_[group * live_count_ + row] = method_.round(x + group * size, count);
         }
         method_.interleave(x, steps_, words_ + row * stride_);
     }
@@ -122,7 +126,8 @@ class Product {
         const Size count = run.end - run.first, passes = ceil_div(count, TILE_ROWS);
         const Byte *const first = codes_ + panel * steps_ * step_bytes;
         alignas(64) float sums[TILE_ROWS][TILE_COLUMNS], totals[TILE_ROWS][TILE_COLUMNS];
-        Tile tile{{}, nullptr, stride_, 0, sums[0], TILE_COLUMNS, false, first, 0, &scaling_, panel};
+        Tile tile{{},    nullptr, stride_, 0,         sums[0], TILE_COLUMNS,
+                  false, first,   0,       &scaling_, panel};
         const bool scaled = scaling_.scales && !method_.grouped;
         if (2 * index + 2 < panels_) {
             tile.ahead = first + 2 * steps_ * step_bytes;
@@ -131,7 +136,8 @@ class Product {
         for (Size pass = 0; pass < passes; ++pass) {
             const Size top = run.first + tile_start(count, pass);
             const Size rows = run.first + tile_start(count, pass + 1) - top;
-            tile.groups = row_groups_ + top * groups_;
+            tile.groups = row_groups_ + top;
+            tile.group_stride = live_count_;
             for (Size group = 0; group < (method_.grouped ? 1 : groups_); ++group) {
                 const Size step = group * group_steps_;
                 tile.panels[0] = first + step * step_bytes;
@@ -150,14 +156,15 @@ class Product {
                    float totals[][TILE_COLUMNS]) const {
         for (Size column = 0; column < TILE_COLUMNS; column += LANES) {
             const Size at = ((panel + column / PANEL) * groups_ + group) * PANEL + column % PANEL;
-            const Floats scales = scaling_.scales_at(at) * method_.gain, zeros = scaling_.zeros_at(at);
+            const Floats scales = scaling_.scales_at(at) * method_.gain,
+                         offsets = scaling_.offsets_at(at);
             for (Size row = 0; row < rows; ++row) {
-                const Group own = row_groups_[(top + row) * groups_ + group];
+                const Group own = row_groups_[group * live_count_ + top + row];
                 auto sum = load<Floats>(sums[row] + column);
                 if (method_.integers)
                     sum = Floats(as_floats(Ints(sum) - method_.offset * std::int32_t(own.sum)));
                 const Floats before = group ? load<Floats>(totals[row] + column) : Floats{};
-                store(totals[row] + column, with_group(before, sum, zeros, scales, own));
+                store(totals[row] + column, with_group(before, sum, offsets, scales, own));
             }
         }
     }
@@ -178,7 +185,7 @@ class Product {
     float *out_;
     const Size experts_, outputs_, count_, panels_, steps_, group_steps_, groups_, stride_;
     const Scaling scaling_;
-    Size *live_ = nullptr;
+    Size *live_ = nullptr, live_count_ = 0;
     float *words_ = nullptr;
     Group *row_groups_ = nullptr;
 };

@@ -53,6 +53,8 @@ template <class To, class From> To bits(From value) {
 // Each instruction set supplies:
 //   fma(a, b, sum)            sum + a * b, rounded once
 //   widened(bytes)            LANES signed bytes, each extended to 16 bits
+//   whole_bytes(bytes)        the same, to 32 bits
+//   whole_halves(halves)      each extended with zeros
 //   from_float16(halves)
 //   add_shorts(a, b, sum)     adds the products of a lane's two int16
 //   add_nibbles(w, x, sum)    adds the products of a lane's four 4-bit codes and four int8, up to 8
@@ -66,6 +68,12 @@ template <class To, class From> To bits(From value) {
 inline Floats fma(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 inline Halves widened(const Byte *from) {
     return Halves(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+}
+inline Ints whole_bytes(const void *from) {
+    return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)));
+}
+inline Words whole_halves(Halves x) {
+    return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x)));
 }
 inline Floats from_float16(Halves x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
 #if defined(__AVX512VNNI__)
@@ -103,6 +111,10 @@ inline Floats fma(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b,
 inline Halves widened(const Byte *from) {
     return Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<std::int64_t>(from))));
 }
+inline Ints whole_bytes(const void *from) {
+    return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<std::int64_t>(from))));
+}
+inline Words whole_halves(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 inline Floats from_float16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
 inline Ints add_shorts(Words a, Words b, Ints sum) {
     return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
@@ -118,6 +130,10 @@ inline Floats fma(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b);
 inline Halves widened(const Byte *from) {
     return Halves(vget_low_s16(vmovl_s8(vcreate_s8(load<std::uint32_t>(from)))));
 }
+inline Ints whole_bytes(const void *from) {
+    return vmovl_s16(int16x4_t(widened(static_cast<const Byte *>(from))));
+}
+inline Words whole_halves(Halves x) { return vmovl_u16(x); }
 inline Floats from_float16(Halves x) { return vcvt_f32_f16(float16x4_t(x)); }
 inline Ints add_shorts(Words a, Words b, Ints sum) {
     const auto left = int16x8_t(a), right = int16x8_t(b);

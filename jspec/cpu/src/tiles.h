@@ -123,19 +123,18 @@ struct Scaling {
 
     Floats scales_at(Size at) const {
         if (!halves) return load<Floats>(scales + 4 * at);
-        return Floats(__builtin_convertvector(load<Halves>(scales + 2 * at), Words) << 16);
+        return Floats(whole_halves(load<Halves>(scales + 2 * at)) << 16);
     }
 
-    Floats zeros_at(Size at) const {
-        if (!zeros) return Floats{};
-        const Halves wide = widened(reinterpret_cast<const Byte *>(zeros + at));
-        return Floats(as_floats(Ints(__builtin_convertvector(wide, Words) << 16) >> 16));
+    // What is added to each code
+    Floats offsets_at(Size at) const {
+        return zeros ? Floats(as_floats(-whole_bytes(zeros + at))) : Floats{};
     }
 };
 
 // Returns a column's total with one more group's sum.
-inline Floats with_group(Floats total, Floats sum, Floats zeros, Floats scales, Group row) {
-    return fma(fma(zeros, splat(-row.sum), sum) * row.scale, scales, total);
+inline Floats with_group(Floats total, Floats sum, Floats offsets, Floats scales, Group row) {
+    return fma(fma(offsets, splat(row.sum), sum) * row.scale, scales, total);
 }
 
 // A few rows times two panels. Strides count 32-bit words.
@@ -149,10 +148,11 @@ struct Tile {
     // What to prefetch, and by how many bytes that moves on for each step of a panel.
     const Byte *ahead;
     Size pace;
-    // For a grouped format: the first panel's number, and each row's groups.
+    // For a grouped format: the first panel's number, and the rows' groups side by side.
     const Scaling *scaling = nullptr;
     Size panel = 0;
     const Group *groups = nullptr;
+    Size group_stride = 0;
 };
 
 // PANELS of a tile's panels, from the `first`, as their steps are taken.
@@ -224,15 +224,16 @@ template <class Format, int ROWS, int PANELS> void multiply_groups(Tile &tile, i
     const Group *groups = tile.groups;
     const Size each_panel = scaling.groups * PANEL;
     float *const out = tile.sums + first * PANEL;
-    for (int row = 0; row < ROWS; ++row) std::fill_n(out + row * TILE_COLUMNS, PANELS * PANEL, 0.0F);
-    for (Size at = (tile.panel + first) * each_panel; pass.word < 0; at += PANEL, ++groups) {
+    for (int row = 0; row < ROWS; ++row)
+        std::fill_n(out + row * TILE_COLUMNS, PANELS * PANEL, 0.0F);
+    for (Size at = (tile.panel + first) * each_panel; pass.word < 0; at += PANEL) {
 #pragma GCC unroll 64
         for (int i = 0; i < ROWS * VECTORS; ++i) pass.sums[i / VECTORS][i % VECTORS] = Words{};
         pass.add_until(std::min<Size>(pass.word + scaling.group_steps * Format::PARTS, 0));
 #pragma GCC unroll 8
         for (int v = 0; v < VECTORS; ++v) {
             const Size own = at + v / EACH * each_panel + v % EACH * LANES;
-            const Floats scales = scaling.scales_at(own), zeros = scaling.zeros_at(own);
+            const Floats scales = scaling.scales_at(own), offsets = scaling.offsets_at(own);
             const Size next = own + 2 * each_panel; // A prefetch past the end does no harm.
             __builtin_prefetch(scaling.scales + (scaling.halves ? 2 : 4) * next);
             if (scaling.zeros) __builtin_prefetch(scaling.zeros + next);
@@ -240,10 +241,11 @@ template <class Format, int ROWS, int PANELS> void multiply_groups(Tile &tile, i
             for (int row = 0; row < ROWS; ++row) {
                 float *const total = out + row * TILE_COLUMNS + v * LANES;
                 const auto sum = Floats(as_floats(Format::total(Ints(pass.sums[row][v]))));
-                const Group group = groups[row * scaling.groups];
-                store(total, with_group(load<Floats>(total), sum, zeros, scales, group));
+                const Group group = groups[row];
+                store(total, with_group(load<Floats>(total), sum, offsets, scales, group));
             }
         }
+        groups += tile.group_stride;
     }
     tile.ahead = pass.ahead;
 }

@@ -28,6 +28,14 @@ __attribute__((noinline)) __m512i dot(__m512i sum, __m512i a, __m512i b) {
     return __m512i(lanes);
 }
 
+template <class T, class Vector>
+__attribute__((noinline)) __m512i extended(std::uint16_t mask, Vector narrow) {
+    using Lanes = std::int32_t __attribute__((vector_size(64)));
+    Lanes lanes{};
+    for (int i = 0; i < 16; ++i) lanes[i] = mask >> i & 1 ? element<T>(narrow, i) : 0;
+    return __m512i(lanes);
+}
+
 inline float from_bfloat16(std::uint32_t bits) { return element<float>(bits << 16, 0); }
 
 } // namespace emulated
@@ -35,6 +43,14 @@ inline float from_bfloat16(std::uint32_t bits) { return element<float>(bits << 1
 __attribute__((noinline)) inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 sum) {
     for (int i = 0; i < 16; ++i) sum[i] = std::fma(a[i], b[i], sum[i]);
     return sum;
+}
+
+inline __m512i _mm512_maskz_cvtepi8_epi32(std::uint16_t mask, __m128i bytes) {
+    return emulated::extended<std::int8_t>(mask, bytes);
+}
+
+inline __m512i _mm512_maskz_cvtepu16_epi32(std::uint16_t mask, __m256i halves) {
+    return emulated::extended<std::uint16_t>(mask, halves);
 }
 
 inline __m256i _mm256_cvtepi8_epi16(__m128i bytes) {

@@ -75,7 +75,11 @@ class ModelDrafter(StepwiseDrafter):
         return tree, state._replace(cache=cache)
 
     def _sharpened(self, rank: Rank) -> Rank:
-        return lambda *given: jax.nn.softmax(self.sharpness * jnp.log(rank(*given)))
+        def sharpened(*given: Array) -> Float[Array, "B W C"]:
+            chances = rank(*given)
+            return chances.sum(2, keepdims=True) * jax.nn.softmax(self.sharpness * jnp.log(chances))
+
+        return sharpened
 
     def step(self, state: StepState, tokens: Int[Array, "B T"], at: Placement) -> StepState:
         output = self.model(self.model.embed(tokens), at, state.cache, ())

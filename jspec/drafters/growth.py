@@ -81,7 +81,8 @@ def grow(
         A node with a negative chance gets none.
         """
         ids = guesses.ids
-        shares = jnp.nan_to_num(guesses.chances) * chances[..., None]
+        # If rounding lifted a child above its parent, the tree would be sorted out of order.
+        shares = jnp.minimum(jnp.nan_to_num(guesses.chances), 1) * chances[..., None]
         shares = jnp.where((chances[..., None] < 0) | (ids < 0), -1, shares)
         # Pad, in case there are fewer than `fan` candidates.
         shares = jnp.pad(shares, ((0, 0), (0, 0), (0, fan)), constant_values=-1)

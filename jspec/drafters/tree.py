@@ -80,7 +80,8 @@ class Tree(NamedTuple):
         kept = jnp.argsort(-chances, axis=1, stable=True)[:, :count]
         tokens, parents, chances = (buffers.read(x, kept) for x in self)
         found = parents[:, :, None] == kept[:, None]
-        parents = jnp.where(found.any(axis=2), found.argmax(axis=2).astype(jnp.int32), ROOT)
+        placed = found.any(axis=2) & (tokens >= 0)
+        parents = jnp.where(placed, found.argmax(axis=2).astype(jnp.int32), ROOT)
         return Tree(tokens, parents, chances)
 
     def pruned(self, price: Float[Array, ""]) -> "Tree":

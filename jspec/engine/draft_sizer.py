@@ -6,9 +6,10 @@ a few, the more seldom the slower it was. If no draft pays, the drafter is switc
 
 import logging
 import math
+import statistics
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +27,9 @@ logger = logging.getLogger("jspec")
 PROBE_LOSS = 0.005  # the share of the time that probes may cost
 PROBE_ROUNDS = 4
 VARIED_PROBE_ROUNDS = 12  # for the drafts of a few rows, whose time varies with the text
+HOPELESS = 3  # times the leader's cost, at which a probe ends early
 LEAST_WAIT = 32  # rounds between two probes of a choice
-PATIENCE = 128  # rounds before a probe is worth compiling, unless the drafts look poor
+PATIENCE = 128  # rounds of one row, before a probe is worth compiling for good drafts
 MARGIN = 0.1  # by which one sample must beat the leader. More samples need less.
 EVIDENCE = 32  # rounds of one row, before acceptance is trusted
 REST = 4096  # rounds, after which a drafter that was switched off is measured afresh
@@ -76,8 +78,13 @@ class Verdict(NamedTuple):
 class _Probe:
     choice: int
     left: int  # rounds
-    rounds: int = 0  # that were timed
-    seconds: float = 0.0
+    seconds: list[float] = field(default_factory=list)  # of each round so far
+
+    @property
+    def mean(self) -> float:
+        """A call that took twice the usual time was disturbed."""
+        usual = statistics.median_low(self.seconds)
+        return statistics.mean(x for x in self.seconds if x <= 2 * usual)
 
 
 class DraftSizer:
@@ -133,7 +140,9 @@ class DraftSizer:
         choice = self._choices[number]
         seconds = self._seconds.get((choice.plan, load.size, busy), CALL_SECONDS)
         count = max(int(CALL_SECONDS / seconds), 1)
-        return choice, min(count, self._probe.left if self._probe else count)
+        if self._probe:  # Several calls make a probe, so that one that is disturbed stands out.
+            count = min(count, self._probe.left, self._probe_rounds(load, number) // 3)
+        return choice, count
 
     def uses_weights(self, load: Load) -> bool:
         """Return whether the drafter's weights should serve the rows of such a batch."""
@@ -142,8 +151,7 @@ class DraftSizer:
         costs = self.measured.under(load)
         if costs.rested >= REST:
             del self.measured.costs[load]
-            acceptance = self.measured.acceptance[True]
-            acceptance.fade(min(EVIDENCE / 4 / max(acceptance.rounds, 1), 1))
+            self.measured.acceptance[True].limit(EVIDENCE / 4)
             return True
         best = self._best_draft(load)
         if best is None or self._leader(load) or self._unsettled(load):
@@ -167,15 +175,17 @@ class DraftSizer:
         if self._stretch != (load, busy) or choice not in self._choices:
             return
         number = self._choices.index(choice)
-        if not costs.samples:
+        if not self._timed(load):
+            costs.samples = {}  # Any are of programs that a warm-up has left out.
             costs.add(number, 1.0)
         if (probe := self._probe) and probe.choice == number:
             probe.left -= rounds
-            probe.rounds += rounds
-            probe.seconds += seconds
-            if probe.left <= 0:
-                before, units = np.sum(self._recent, axis=0)
-                costs.add(number, float(probe.seconds / probe.rounds / (units / before)))
+            probe.seconds += [seconds / rounds] * rounds
+            before, units = np.sum(self._recent, axis=0)
+            cost = float(probe.mean / (units / before))
+            hopeless = len(probe.seconds) > 2 and cost > HOPELESS * costs.of(self._leader(load))
+            if probe.left <= 0 or hopeless:
+                costs.add(number, cost)
                 self._probe = None
         elif number in costs.samples:
             self._recent.append((rounds, seconds / costs.of(number)))
@@ -293,12 +303,16 @@ class DraftSizer:
         return best
 
     def _rivals(self, load: Load) -> list[int]:
-        """Return plain decoding, the best draft, and the next smaller and larger ones."""
+        """Return plain decoding and the drafts around the best; if that loses, the smallest."""
         offered = self._offered(load)
         if (best := self._best_draft(load)) is None:
             return offered[:2]
         place = offered.index(best)
-        return list(dict.fromkeys([0, *offered[place - 1 : place + 2]]))
+        plain = self._speed(load, 0) if 0 in self._timed(load) else 0
+        speed = self._speed(load, best)
+        smallest = offered[1:2] if speed < plain else []
+        larger = offered[place + 1 : place + 2] if speed > (1 - MARGIN) * plain else []
+        return list(dict.fromkeys([0, offered[place - 1], best, *smallest, *larger]))
 
     def _unsettled(self, load: Load) -> int | None:
         """Return a choice that must be timed before drafts can be said not to pay."""
@@ -316,18 +330,23 @@ class DraftSizer:
         rivals = [x for x in self._rivals(load) if x != leader]
         due = [x for x in rivals if self._is_due(load, costs, leader, x, len(rivals))]
         number = (None if leader else self._unsettled(load)) or next(iter(due), None)
-        return None if number is None else _Probe(number, self._probe_rounds(load, number))
+        if number is None:
+            return None
+        if not leader:  # No draft has been seen for long, so the text may have changed.
+            self.measured.acceptance[load.drafted].limit(
+                max(2 * EVIDENCE, PROBE_ROUNDS * load.rows)
+            )
+        return _Probe(number, self._probe_rounds(load, number))
 
     def _is_due(self, load: Load, costs: Costs, leader: int, number: int, rivals: int) -> bool:
         if (self._choices[number].plan, load.size) not in self._compiled and not (
-            costs.rounds >= PATIENCE or self._looks_poor(load, leader)
+            costs.rounds * load.rows >= PATIENCE or self._looks_poor(load, leader)
         ):
             return False
         if number not in costs.samples:
             return True
-        lost = self._probe_rounds(load, number) * (
-            1 - self._speed(load, number) / self._speed(load, leader)
-        )
+        spent = self._probe_rounds(load, number) * costs.of(number) / costs.of(leader)
+        lost = spent * (1 - self._speed(load, number) / self._speed(load, leader))
         wait = lost * rivals / PROBE_LOSS * len(costs.samples[number]) / SAMPLES
         return costs.rounds - costs.sampled_at[number] >= max(wait, LEAST_WAIT)
 

@@ -3,14 +3,16 @@
 JAX's own cache spares the compiler, but finds a program only after it has been traced and lowered.
 """
 
-import functools
 import hashlib
 import logging
 import os
 import pickle
 import sys
-from collections.abc import Sequence
+import threading
+import uuid
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,10 +24,12 @@ from jax.experimental import serialize_executable
 import pallas_kernels
 from jspec.checkpoints.writing import write_whole
 from jspec.cpu import library
+from jspec.decoding.programs import GPU_OPTIONS
 from jspec.loading.compilation import has_own_cache
 from pallas_kernels.user_cache import cache_folder
 
 FORMAT_VERSION = 1
+DISABLED_PASSES = "xla_disable_hlo_passes"
 CHECKSUM = 32  # bytes
 
 
@@ -49,12 +53,13 @@ class Executables:
         self._described = _described(model, weights) if self._keeps else ""
         self._loaded: dict[object, Any] = {}
 
-    def run(self, call: Call, weights: Any, *state: Any) -> Any:
+    def bound(self, call: Call, weights: Any, *state: Any) -> Callable[[], Any]:
+        """Return the call with its arguments. Any reading or writing of the cache is then done."""
         if not self._keeps:
-            return call.program(self._model, weights, *state, *call.inputs)
+            return partial(call.program, self._model, weights, *state, *call.inputs)
         if not (compiled := self.find(call, weights, *state)):
             compiled = self.compile(call, self.lower(call, weights, *state), weights, *state)
-        return compiled(weights, *state, *_dynamic(call))
+        return partial(compiled, weights, *state, *_dynamic(call))
 
     def lower(self, call: Call, weights: Any, *state: Any) -> jax.stages.Lowered:
         return call.program.lower(self._model, weights, *state, *call.inputs)
@@ -71,7 +76,7 @@ class Executables:
         return self._loaded.get(key)
 
     def compile(self, call: Call, lowered: jax.stages.Lowered, weights: Any, *state: Any) -> Any:
-        compiled = lowered.compile()
+        compiled = _afresh(lowered, self._model.platform) if self._keeps else lowered.compile()
         if self._keeps:
             self._loaded[key := _signature(call, state)] = compiled
             with suppress(Exception):  # Not every back end can serialize, nor disk be written.
@@ -84,6 +89,27 @@ class Executables:
         flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
         about = repr((_release(), sorted(settings.items()), flags, self._described, signature))
         return cache_folder("programs") / hashlib.sha256(about.encode()).hexdigest()[:32]
+
+
+def _afresh(lowered: jax.stages.Lowered, platform: str) -> Any:
+    """A program that came from JAX's cache serializes without its code, and then fails to run."""
+    thread = threading.get_ident()
+    events = set()
+
+    def note(event: str, **_: str | int) -> None:
+        if threading.get_ident() == thread:
+            events.add(event.rpartition("/")[2])
+
+    jax.monitoring.register_event_listener(note)
+    try:
+        compiled = lowered.compile()
+    finally:
+        jax.monitoring.unregister_event_listener(note)
+    if "compile_requests_use_cache" in events and "cache_hits" not in events:
+        return compiled
+    # To turn off a pass that does not exist changes only the key in that cache.
+    usual = [GPU_OPTIONS[DISABLED_PASSES]] * (platform == "gpu")
+    return lowered.compile({DISABLED_PASSES: ",".join([*map(str, usual), uuid.uuid4().hex])})
 
 
 def _described(model: Any, weights: Sequence[jax.Array]) -> str:
@@ -112,7 +138,7 @@ def _read(path: Path, devices: set[jax.Device]) -> Any:
     return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
 
 
-@functools.cache
+@cache
 def _release() -> object:
     """Any change to the source, or to what traces it, could change a program."""
     packages = (Path(__file__).parents[1], Path(pallas_kernels.__file__).parent)

@@ -55,12 +55,16 @@ class Acceptance:
         chances: Float[np.ndarray, " A"],
     ) -> None:
         verified = np.s_[:nodes, : _bands(price)]
-        self.fade(math.exp(-rounds / MEMORY), verified)
+        self._fade(math.exp(-rounds / MEMORY), verified)
         self._rounds[verified] += rounds * rows
         bands = (chances[:, None] < np.array(PRICES[: _bands(price) - 1], np.float32)).sum(axis=1)
         np.add.at(self._accepted, (ranks, bands), 1)
 
-    def fade(self, share: float, part: Any = ...) -> None:
+    def limit(self, rounds: float) -> None:
+        """Let all that has been seen weigh no more than so many rounds."""
+        self._fade(min(rounds / max(self.rounds, 1), 1), ...)
+
+    def _fade(self, share: float, part: Any) -> None:
         self._accepted[part] *= share
         self._rounds[part] *= share
 

@@ -105,7 +105,7 @@ class Runner:
         def make() -> None:
             self._state = None  # Ctrl-C may have left a call running that `free` never saw.
             with self._on_device():
-                empty = self._programs.run(Call(programs.empty, sizes, static=3), self._weights)
+                empty = self._programs.bound(Call(programs.empty, sizes, static=3), self._weights)()
                 self._state = jax.block_until_ready(empty)
 
         self._launcher.run(make)
@@ -152,7 +152,7 @@ class Runner:
 
         def write() -> None:
             with self._on_device():
-                self._state = self._programs.run(call, self._weights, self._state)
+                self._state = self._programs.bound(call, self._weights, self._state)()
 
         self._launcher.submit(write)
 
@@ -285,8 +285,10 @@ class Runner:
 
     def _dispatch(self, what: str, call: Call, wanted: Callable[[Any], Any]) -> Future[_Fetched]:
         """Call a program, and have the `wanted` results copied to the host once it is done."""
-        with (watch := Stopwatch()).running(), self._on_device(), announcing_compilation(what):
-            self._state, results = self._programs.run(call, self._weights, self._state)
+        with self._on_device(), announcing_compilation(what):
+            program = self._programs.bound(call, self._weights, self._state)
+            with (watch := Stopwatch()).running():
+                self._state, results = program()
         arrays = wanted(results)
         started = time.perf_counter() - watch.seconds
 

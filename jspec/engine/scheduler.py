@@ -42,6 +42,8 @@ class Scheduler:
         widest = (sizer.widened(plan, 1).shape for plan in sizer.plans)
         self._guided_lookahead = max(block_size, *(lookahead(x) + x.depth for x in widest))
         self._predicting_lookahead = lookahead(sizer.predicting(1, 1).plan.shape)
+        # A neighbour's prediction can lengthen a round, and forced tokens may then fill it.
+        self._guided_lookahead = max(self._guided_lookahead, self._predicting_lookahead)
         self._follows_text = follows_text
         self._drafting = True  # whether the drafter's weights pay in the batch that is forming
         self.waiting = Queue()
@@ -289,7 +291,9 @@ class Scheduler:
         return self._sizer.load(self._size_for(busy), busy, max(len(row.tokens) for row in rows))
 
     def _is_drafted(self, row: Row) -> bool:
-        return self._drafting or self._sizer.keeps_one_shape(row.job.seeded)
+        """Rounds under a grammar are not measured, so they could never switch a drafter on."""
+        job = row.job
+        return self._drafting or bool(job.guides) or self._sizer.keeps_one_shape(job.seeded)
 
     def _size_for(self, busy: int) -> int:
         most = busy if self.shrinks else max(self._largest_batch, busy)

@@ -17,7 +17,7 @@ from jspec.families.known_models import sized_like
 from jspec.layers.config import DecoderConfig
 from jspec.layers.decoder import Decoder
 from jspec.loading.limits import spare_bytes
-from jspec.loading.own_heads import fitting_head
+from jspec.loading.own_heads import fitting_heads
 from jspec.text.tokenizer import Tokenizer
 
 # These only spare a trial that would be lost, or stand in where none is run.
@@ -39,14 +39,14 @@ class Candidate(NamedTuple):
 def candidates(
     model: Checkpoint,
     verifier: Decoder,
-    tokenizer: Tokenizer,
+    tokenizer: Callable[[], Tokenizer],
     quantization: str | None,
     overrides: Mapping[str, Any],
 ) -> list[Candidate]:
     """Return the drafters with weights that fit, the likeliest first."""
     config = model.config
     found = []
-    if head := fitting_head(model, verifier, tokenizer):
+    for head in fitting_heads(model, verifier, tokenizer):
         # A CPU reads the head at every level of a tree, and int8 halves that.
         on_cpu = jax.default_backend() == "cpu" and verifier.dtype == "bfloat16"
         kind = quantization or ("int8" if on_cpu else None)
@@ -60,7 +60,7 @@ def candidates(
         opened_mtp = partial(open_without_overrides, MtpCheckpoint, model, quantization, overrides)
         found.append(Candidate("the model's own", opened_mtp, likely=True, certain=True))
     known = sized_like(config)
-    related = known and known.draft_model and known.vocabulary == tokenizer.vocabulary_digest
+    related = known and known.draft_model and known.vocabulary == tokenizer().vocabulary_digest
     if known and known.draft_model and related and verifier.step_bytes >= 2 * SIBLING_BYTES:
         opened = partial(
             DrafterCheckpoint, known.draft_model, config, quantization or "int8", overrides

@@ -110,7 +110,11 @@ class DrafterChoice:
         return _loaded(checkpoint, verifier, source, measured)._replace(named=True)
 
     def candidates(
-        self, model: Checkpoint, verifier: Decoder, tokenizer: Tokenizer, measuring: bool
+        self,
+        model: Checkpoint,
+        verifier: Decoder,
+        tokenizer: Callable[[], Tokenizer],
+        measuring: bool,
     ) -> list[Candidate]:
         """Return what "auto" may draft with beside n-grams. With options, it tries no other."""
         found = candidates(model, verifier, tokenizer, self._quantization, self._overrides)

@@ -26,19 +26,21 @@ def fastest(
     if not candidates:
         return ngrams
     note = Note("drafter", subject, [(x.label, x.version) for x in candidates])
-    if kept := note.read():
+    kept = note.read() or {}
+    timed = kept.get("tokens_per_second")
+    # One that could not be fetched then may be there now.
+    if isinstance(timed, dict) and not any(load(x) for x in candidates if x.label not in timed):
         winner = next((x for x in candidates if x.label == kept.get("fastest")), None)
         return _measured((winner and load(winner)) or ngrams, "at an earlier load")
-    announce("Timing the drafters that fit; this happens once for each model and device.")
     loaded = {x.label: chosen for x in candidates if (chosen := load(x))}
     if not loaded:
         return ngrams
+    announce("Timing the drafters that fit; this happens once for each model and device.")
     entrants = {"n-grams": ngrams} | loaded
     speeds = dict(zip(entrants, race(list(entrants.values())), strict=True))
     announce(f"Tokens a second: {', '.join(f'{x:.1f} with {k}' for k, x in speeds.items())}.")
     best = max(speeds, key=lambda x: speeds[x] * (1 if x in loaded else LEAST_GAIN))
-    if len(loaded) == len(candidates):  # One that could not be fetched may be there next time.
-        note.write({"fastest": best, "tokens_per_second": speeds})
+    note.write({"fastest": best, "tokens_per_second": speeds})
     return _measured(entrants[best], "now")
 
 

@@ -29,6 +29,7 @@ from jspec.loading.plans import check_drafting, choose_plans, describe_plans, ve
 from jspec.ops.attention import PAGE_SIZE, pages_for
 from jspec.ops.meshes import use_mesh
 from jspec.text.prompts import PromptReader
+from jspec.text.tokenizer import Tokenizer
 from jspec.text.tokenizer_class import has_tokenizer
 
 TRIAL_CONTEXT = 1024
@@ -107,7 +108,11 @@ class Loader:
             choose_kernels(kernels, mesh)
         if self.mm_processor_kwargs or not any(has_tokenizer(x.folder) for x in checkpoint.sources):
             reading.result()  # A wrong argument or folder should not wait for the weights.
-        drafter.check(checkpoint, lambda: reading.result().tokenizer)
+
+        def tokenizer() -> Tokenizer:
+            return reading.result().tokenizer
+
+        drafter.check(checkpoint, tokenizer)
         drafter.check_count(count, loaded=False)
         with use_mesh(mesh):
             verifier, locations = checkpoint.load_with_locations(mesh)
@@ -116,7 +121,6 @@ class Loader:
         sampling, model_kernels = choose_kernels(kernels, mesh)
         verifier, loaded = with_kernels((verifier, chosen.drafter), model_kernels)
         chosen = chosen._replace(drafter=loaded)
-        reader = reading.result()
         branching = verifies_trees(verifier)
         plans = choose_plans(count, self.verification, sampling, drafter.most_drafts, branching)
         subject: tuple[object, ...] = (
@@ -130,7 +134,7 @@ class Loader:
         def setup_for(chosen: Chosen) -> Setup:
             sizes = (int(self._slots), self.max_model_len, self.kv_cache_memory_bytes)
             limits = choose_limits(Models(verifier, chosen.drafter), *sizes)
-            parts = (checkpoint, reader, verifier, chosen, plans, limits)
+            parts = (checkpoint, reading.result(), verifier, chosen, plans, limits)
             return Setup(*parts, self.enable_prefix_caching, locations)
 
         def load_candidate(candidate: Candidate) -> Chosen | None:
@@ -144,12 +148,12 @@ class Loader:
         if drafter.name == "auto" and (count != 0 or drafter.has_options):
             # Under the other rules a seed's text depends on the drafter, so no clock may choose.
             measuring = plans[-1].verification == "coupled" and jax.process_count() == 1
-            found = drafter.candidates(checkpoint, verifier, reader.tokenizer, measuring)
+            found = drafter.candidates(checkpoint, verifier, tokenizer, measuring)
             chosen = fastest(chosen, found, load_candidate, race_drafters, subject)
         chosen = no_drafter(checkpoint.config.vocab_size) if count == 0 else chosen
         setup = setup_for(chosen)
         limits = setup.limits
-        reader.limit = limits.max_model_len
+        setup.reader.limit = limits.max_model_len
 
         weights = f" with {checkpoint.scheme.label} weights" if checkpoint.scheme.label else ""
         if checkpoint.adapter:

@@ -109,7 +109,9 @@ def benchmark(
         warm_up(mode, requests)
 
     def run(mode: LLMEngine, index: int) -> Completion:
-        ((_, result),) = mode.complete([requests[index]])
+        request = requests[index]
+        request = request if mode.plan.shape.nodes else request._replace(prediction=())
+        ((_, result),) = mode.complete([request])
         if result.error:
             raise JspecError(f"{prompts[index].where}: {result.error}")
         return result

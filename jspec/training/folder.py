@@ -15,6 +15,7 @@ from jspec.errors import JspecError, first_line
 FORMAT_VERSION = 1
 TEXT_VERSION = 3  # the version of how a prompts file is turned into token ids
 WORK = "training"
+RECORD = "run.json"
 STATE = "state.safetensors"
 PROMPTS = "prompts_digest"
 
@@ -38,7 +39,7 @@ def claim(
     prompts digest differs, `same_prompts(working folder)` decides whether it can be resumed.
     """
     work = out / WORK
-    record = work / "run.json"
+    record = work / RECORD
     if not record.exists():
         refuse_to_overwrite(out)
     with writing_to(out):

@@ -67,12 +67,12 @@ def write_prompts(
     before = [x for x, _ in takewhile(lambda x: x[0] == x[1], zip(*two, strict=False))]
     openings = {x: before + reader.tokenizer.encode(x, special_tokens=False) for x in OPENINGS}
     chosen = [opening for opening, _ in zip(cycle(OPENINGS), range(most), strict=False)]
-    requests = [
-        engine.requests.build(
-            openings[x], SamplingParams(top_p=0.95, max_tokens=LONGEST, seed=seed << 32 | number)
-        )
-        for number, x in enumerate(chosen)
-    ]
+    # With one limit for all, the engine keeps their order, in which the openings take turns.
+    limit = min(len(before) + LONGEST, engine.setup.limits.max_model_len)
+    requests = []
+    for number, ids in enumerate(map(openings.__getitem__, chosen)):
+        params = SamplingParams(top_p=0.95, max_tokens=limit - len(ids), seed=seed << 32 | number)
+        requests.append(engine.requests.build(ids, params))
     texts: dict[str, None] = {}
     with closing(engine.complete(requests)) as ended:
         for index, result in ended:

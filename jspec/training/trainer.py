@@ -24,7 +24,7 @@ from jspec.drafters.unrolled import unroll
 from jspec.drafters.unrolled.steps import Borrowed, Examples
 from jspec.errors import JspecError, check_int
 from jspec.families.checkpoint import Checkpoint
-from jspec.layers.decoder import Decoder, digest, with_kernels
+from jspec.layers.decoder import digest, with_kernels
 from jspec.loading import own_heads
 from jspec.loading.compilation import announcing_compilation
 from jspec.loading.device import for_this_device, warn_of_unused_accelerator
@@ -46,6 +46,7 @@ logger = logging.getLogger("jspec.training")
 
 ANSWER_TEMPERATURE = 0.8  # for every other prompt; the rest are answered greedily
 BIGRAM_TOKENS = 2_000_000  # at most, to which a DSpark head's Markov head is first fitted
+START = "start"  # in the working folder: a copy of the head that the run found to start from
 VALIDATION_PROMPTS = 100
 VALIDATION_DRAFTS = 4
 LEAST_USEFUL_LENGTH = 1.3  # On a CPU, a round of 3 or 4 drafts takes about this many plain steps.
@@ -91,9 +92,20 @@ def train(
     named = bundled_head_for(checkpoint.config) if init == "bundled" else init
     start = None if named is None or named == "none" else locate(named, "head")
     verifier = checkpoint.load()
+    home = out or own_heads.folder_for(checkpoint, verifier, reader.tokenizer)
+    # In the cache, "auto" must find only a head whose run has ended.
+    run = out or home / "unfinished"
     fitting = None
-    if init is None and recipe.minutes is not None and recipe.method == "eagle3":
-        fitting = _fitting_start(checkpoint, verifier, reader)
+    if init is None and (run / folder.WORK / folder.RECORD).exists():
+        fitting = _if_usable(run / folder.WORK / START)
+    elif init is None and recipe.method == "eagle3" and (recipe.minutes or not out):
+        heads = own_heads.fitting_heads(checkpoint, verifier, lambda: reader.tokenizer)
+        fitting = next(filter(None, (_if_usable(head.folder) for head in heads)), None)
+    if not out and not fitting and (home / "config.json").exists():
+        raise JspecError(
+            f"The cache already holds a head for this model, which this run would replace; give "
+            f"--out, or delete {home}."
+        )
     if fitting:
         logger.info("Starting from the head in %s.", fitting.folder)
         start = fitting
@@ -123,13 +135,15 @@ def train(
         "batch_size": recipe.batch_size,
         "seed": recipe.seed,
     } | ({"block_size": recipe.steps} if config.block else {})
-    home = out or own_heads.folder_for(checkpoint, verifier, reader.tokenizer)
-    # In the cache, "auto" must find only a head whose run has ended.
-    run = out or home / "unfinished"
     # A second run from the cache's head would otherwise train on the same answers again.
     seed = recipe.seed ^ (int(init_digest[:8], 16) if fitting and init_digest else 0)
     with folder.claim(run, identity, partial(training_prompts.were_answered, reader, kept)) as work:
         clock.resume(work)
+        if fitting and not (work / START).exists():  # By the time it resumes, another may fit.
+            (partial_copy := work / f"{START}.partial").mkdir(exist_ok=True)
+            for name in ("config.json", WEIGHTS_FILE):
+                shutil.copyfile(fitting.folder / name, partial_copy / name)
+            partial_copy.rename(work / START)
         store = AnswerStore(work)
         resuming = (state_file := work / folder.STATE).exists()
         if not resuming:
@@ -208,9 +222,11 @@ def train(
         length = save()
         if length < at_first:
             logger.warning("Training did not improve the head, so it keeps its first weights.")
-        if length < at_first or home != run:
-            publish(first_weights if length < at_first else learner.weights, home)
-    if home != run:
+            if out or not (home / "config.json").exists():
+                publish(first_weights, home)
+        elif not out:
+            publish(learner.weights, home)
+    if not out:
         shutil.rmtree(run)
     if (length := max(length, at_first)) < LEAST_USEFUL_LENGTH:
         advice = "Give more --prompts (a few thousand or more) with a new --out, or raise --epochs"
@@ -223,12 +239,9 @@ def train(
     return Trained(home, length)
 
 
-def _fitting_start(
-    checkpoint: Checkpoint, verifier: Decoder, reader: PromptReader
-) -> Source | None:
-    head = own_heads.fitting_head(checkpoint, verifier, reader.tokenizer)
-    start = head and locate(head.folder, "head")
-    return start if start and can_start_from(start) else None
+def _if_usable(head: Path) -> Source | None:
+    start = Source(head, "head")
+    return start if start.config_file.exists() and can_start_from(start) else None
 
 
 def _mixed(questions: list[Question], listed: int, held_out: range, seed: int) -> list[Question]:

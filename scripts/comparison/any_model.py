@@ -15,7 +15,7 @@ from jspec import LLM
 from jspec.api.llm import engine_of, llm_over
 from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.families.checkpoint import Checkpoint
-from jspec.loading.own_heads import fitting_head
+from jspec.loading.own_heads import fitting_heads
 
 HEADLESS_MODEL = "HuggingFaceTB/SmolLM3-3B"
 MOVED_BY = 0.01
@@ -58,10 +58,12 @@ def no_weights(inputs: Inputs) -> Json:
 def own_head(inputs: Inputs) -> Json:
     """The head that `jspec train` has left in the cache for the 360M, as "auto" would use it."""
     setup = engine_of(load(MEDIUM_MODEL, drafter=None)).setup
-    if not (head := fitting_head(setup.checkpoint, setup.verifier, setup.reader.tokenizer)):
+    if not (
+        heads := fitting_heads(setup.checkpoint, setup.verifier, lambda: setup.reader.tokenizer)
+    ):
         print(f"Run `jspec train --model {MEDIUM_MODEL}` for that section.", file=sys.stderr)
         return {}
-    engine = engine_of(load(MEDIUM_MODEL, drafter=head.folder, drafter_quantization="int8"))
+    engine = engine_of(load(MEDIUM_MODEL, drafter=heads[0].folder, drafter_quantization="int8"))
     chosen = engine.setup.chosen
     llm = llm_over(engine.variant(chosen=chosen._replace(drafter=CopyFirstDrafter(chosen.drafter))))
     return _against_plain(llm, inputs.prompts(llm)[:: inputs.every])

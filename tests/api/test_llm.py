@@ -215,7 +215,7 @@ def test_a_bad_setting_is_named(setting):
         ({"max_model_len": 2000}, "max_model_len"),
         ({"max_num_seqs": 0}, "max_num_seqs"),
         ({"max_num_seqs": 10**6}, "max_num_seqs"),
-        ({"drafter": "eagle3"}, '"auto", "bundled", "mtp", "ngram", None'),
+        ({"drafter": "eagle3"}, '"auto", "bundled", "mtp", "ngram", "self", None'),
         ({"drafter": "~nouser/m"}, "does not exist"),
         ({"revision": "v1"}, "only a hub id has a revision"),
         ({"drafter_revision": "v1"}, "drafter_revision needs a drafter from the hub"),
@@ -303,7 +303,12 @@ def test_falling_back_to_n_grams_says_what_would_be_faster(model, caplog):
     with caplog.at_level(logging.INFO, "jspec"):
         for drafter in ("auto", "ngram", None):
             LLM(model, drafter=drafter)
-    assert ["`jspec train`" in line for line in caplog.messages] == [False, True, False, False]
+    assert ["`jspec train --minutes 30`" in line for line in caplog.messages] == [
+        False,
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -317,7 +322,6 @@ def test_falling_back_to_n_grams_says_what_would_be_faster(model, caplog):
         ("/models/Qwen3-8B", ("qwen3", 151936, 4096, 36), "AngelSlim/Qwen3-8B_eagle3"),
         ("Qwen/Qwen3-8B-Base", ("qwen3", 151936, 4096, 36), "Qwen/Qwen3-0.6B"),
         ("copy", ("llama", 49152, 2048, 24), "HuggingFaceTB/SmolLM2-135M-Instruct"),
-        ("copy", ("llama", 49152, 576, 30), "bundled"),
         ("copy", ("llama", 49152, 960, 32), None),
     ],
 )
@@ -328,5 +332,5 @@ def test_the_suggestion_suits_the_model(name, shape, drafter):
 
     keys = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
     config = decoder_config(tiny.llama_config() | dict(zip(keys, shape, strict=True)))
-    line = faster_drafter(name, config)
+    line = faster_drafter(name, config, "n-grams")
     assert f'drafter="{drafter}' in line if drafter else "drafter=" not in line

@@ -92,3 +92,13 @@ def test_under_the_block_rule_a_seeds_text_does_not_depend_on_earlier_requests(l
     first, second = (llm.generate("x", params)[0] for _ in range(2))
     assert (first.token_ids, first.origins) == (second.token_ids, second.origins)
     assert first.stats.num_draft_tokens > 0
+
+
+def test_filters_that_leave_one_token_keep_the_tree_in_order(llm, llm_with, monkeypatch):
+    """A candidate then has a share of exactly 1, which rounding must not lift above its parent."""
+    steer(monkeypatch, lambda sizer: sizer.plans[-1])
+    each = [replace(PARAMS, temperature=0.6, top_p=0.3, seed=x, logprobs=0) for x in range(24)]
+    ours, plain = (
+        x.generate([[x] for x in range(24)], each) for x in (variant(llm), llm_with(None))
+    )
+    assert [x.logprobs for x in ours] == [x.logprobs for x in plain]

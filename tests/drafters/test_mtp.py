@@ -110,7 +110,7 @@ def test_a_checkpoint_with_a_head_loads_with_any_drafter(drafter, described):
 def test_an_unreadable_head_is_an_error_only_if_it_was_asked_for(tmp_path):
     folder = shutil.copytree(made_once("hybrid", tiny_hybrid.write), tmp_path / "model")
     tiny.edit_tensors(folder, lambda tensors: tensors.pop("mtp.norm.weight"))
-    with pytest.warns(UserWarning, match=r"n-grams, not the MTP head: .* lacks the tensor mtp"):
+    with pytest.warns(UserWarning, match=r"over a drafter .*own.: .* lacks the tensor mtp"):
         LLM(folder)
     with pytest.raises(JspecError, match="lacks the tensor mtp"):
         LLM(folder, drafter="mtp")

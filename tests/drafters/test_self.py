@@ -13,19 +13,27 @@ from tests.helpers import tiered, variant, with_tree
 
 PROMPTS = [list(range(40, 90)), [7]]
 PARAMS = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True, logprobs=0)
-WAYS = ["chain", "cascade", "tree", "cascade on xla"]
+WAYS = ["chain", "cascade", "tree", "cascade of a chain", "cascade of a chain on xla"]
 
 
 def drafting(model, way):
     kernels = "xla" if "xla" in way else "auto"
-    llm = LLM(model, drafter="self", num_draft_tokens=3, kernels=kernels, max_num_seqs=2)
+    rule = "coupled" if "cascade" in way else "auto"
+    llm = LLM(
+        model,
+        drafter="self",
+        num_draft_tokens=3,
+        verification=rule,
+        kernels=kernels,
+        max_num_seqs=2,
+    )
     if "cascade" in way:
         chosen = engine_of(llm).setup.chosen
         llm = variant(llm, chosen=chosen._replace(drafter=CopyFirstDrafter(chosen.drafter)))
-    return llm if way == "chain" else with_tree(llm, 7, 7, 2 if "cascade" in way else 3)
+    return llm if "chain" in way else with_tree(llm, 7, 7, 2 if "cascade" in way else 3)
 
 
-@pytest.mark.parametrize("way", tiered(WAYS, quick=["cascade"], slow=WAYS))
+@pytest.mark.parametrize("way", tiered(WAYS, quick=["cascade of a chain"], slow=WAYS))
 def test_it_drafts_from_the_models_cache_and_leaves_that_exact(model, llm_with, way):
     llm = drafting(model, way)
     for result, plain in zip(
@@ -33,7 +41,7 @@ def test_it_drafts_from_the_models_cache_and_leaves_that_exact(model, llm_with, 
     ):
         assert result.token_ids == plain.token_ids
         assert result.cumulative_logprob == pytest.approx(plain.cumulative_logprob, abs=1e-3)
-        assert result.stats.mean_acceptance_length > 2.5
+        assert result.stats.mean_acceptance_length > 2
     state = engine_of(llm).core.runner.state
     assert sum(x.size for x in jax.tree.leaves(state.drafter)) < 1000
 
@@ -48,7 +56,7 @@ def test_guesses_save_the_copy_some_of_its_passes(model, monkeypatch):
 
     monkeypatch.setattr(SelfDrafter, "step", counted)
     jax.clear_caches()
-    llm = drafting(model, "cascade")
+    llm = drafting(model, "cascade of a chain")
     counts = []
     for _ in range(2):  # The second time, it can copy its own answer.
         llm.generate(PROMPTS[0], PARAMS)

@@ -38,8 +38,9 @@ def test_a_copy_joins_the_tree_without_repeating_a_node():
 
 
 @pytest.mark.parametrize("kind", tiered(["head", "model"], quick=["head"], slow=["model"]))
-def test_each_node_is_scored_as_its_own_chain_would_be(model, trained_head, kind):
+def test_each_node_is_scored_as_its_own_chain_would_be(model, trained_head, kind, monkeypatch):
     """A wrong mask or position in the drafter would only lower acceptance."""
+    monkeypatch.setattr("jspec.drafters.draft_model.ModelDrafter.sharpness", 1.0)
     llm = LLM(model, drafter=trained_head if kind == "head" else model, num_draft_tokens=1)
     prompt = list(range(40, 52))
     state, _ = after_rounds(llm, engine_of(llm).requests.build(prompt, SamplingParams()), 0)
@@ -67,8 +68,13 @@ def test_a_drafter_that_is_the_model_guesses_its_sampled_draws(model):
     assert llm.generate("abc", params)[0].stats.mean_acceptance_length == 4
 
 
-def test_pruning_keeps_the_prefix_that_gains_most():
-    """The third node costs more than it gives, but opens a tile in which the fourth is free."""
+def test_pruning_keeps_the_nodes_that_meet_the_price():
     chances = jnp.array([[0.9, 0.6, 0.4, 0.3], [0.9, 0.3, 0.2, 0.1], [0.05, 0.04, 0.0, 0.0]])
-    tree = Tree.chain(jnp.ones((3, 4), jnp.int32), chances).pruned(jnp.array([0.1, 0.1, 0.5, 0.0]))
+    tree = Tree.chain(jnp.ones((3, 4), jnp.int32), chances).pruned(jnp.float32(0.3))
     assert tree.tokens.tolist() == [[1, 1, 1, 1], [1, 1, -1, -1], [-1, -1, -1, -1]]
+
+
+def test_each_nodes_ending_goes_through_its_ancestors_into_the_text():
+    tree = Tree(jnp.array([[5, 6, 7]]), jnp.array([[-1, -1, 1]]), jnp.ones((1, 3)))
+    endings = tree.endings(jnp.array([[1, 2, 3]]))
+    assert endings.tolist() == [[[1, 2, 3], [2, 3, 5], [2, 3, 6], [3, 6, 7]]]

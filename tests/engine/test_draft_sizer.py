@@ -73,9 +73,10 @@ def simulate(sizer, world, rows=1, rounds=3000, seed=0):
 @pytest.mark.parametrize("plans", [TREES, PRUNED])
 @pytest.mark.parametrize("rows", [1, 8, 32])
 @pytest.mark.parametrize("free_tokens", [3, 16, 300])
-def test_it_comes_near_the_best_choice_on_a_device_unlike_its_guess(plans, rows, free_tokens):
-    shares = [simulate(sizer_for(plans), World(free_tokens), rows, seed=x)[0] for x in range(3)]
-    assert np.mean(shares) > 0.95
+def test_400_rounds_find_a_good_choice_on_a_device_unlike_the_guess(plans, rows, free_tokens):
+    for seed in range(3):
+        simulate(sizer := sizer_for(plans), World(free_tokens), rows, rounds=400, seed=seed)
+        assert simulate(sizer, World(free_tokens), rows, seed=seed + 3)[0] > 0.95
 
 
 @pytest.mark.parametrize("plans", [TREES, PRUNED])

@@ -34,7 +34,7 @@ def test_a_program_is_traced_again_only_if_it_differs_or_was_damaged(model_copy,
     assert (len(every), run()) == (3, [score, []])
     for path in (tmp_path / "jspec" / "programs").iterdir():
         os.truncate(path, path.stat().st_size // 2)
-    assert run() == [score, every]  # JAX's own cache gives these programs,
+    assert run() == [score, every]  # JAX's own cache has these programs,
     assert run() == [score, []]  # and they are kept whole again.
     tiny.edit_config(model_copy, rms_norm_eps=0.1)  # No array shows this change.
     other, traced = run()

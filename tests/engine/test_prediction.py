@@ -115,3 +115,14 @@ def test_a_prediction_that_cannot_be_used_is_refused(llm_with, model):
     llm = LLM(model, drafter=None, verification="block")
     with pytest.raises(JspecError, match='prediction needs verification="coupled"'):
         llm.generate("a", SamplingParams(prediction="b"))
+
+
+@pytest.mark.slow
+def test_forced_text_has_its_pages_beside_a_neighbours_prediction(model):
+    llm = LLM(model, drafter=None, max_num_seqs=2, enable_prefix_caching=False)
+    pattern = {"regex": "[a-z] and this long text is all forced, to its end[a-z]{9}"}
+    guided = SamplingParams(temperature=0, logprobs=0, structured_outputs=pattern)
+    predicting = replace(PARAMS, prediction=llm.generate("a", PARAMS)[0].text)
+    (alone,) = llm.generate("b", guided)
+    _, beside = llm.generate(["a", "b"], [predicting, guided])
+    assert (beside.logprobs, beside.stats.num_accepted_tokens > 20) == (alone.logprobs, True)

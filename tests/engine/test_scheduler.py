@@ -251,7 +251,7 @@ def test_prices_cut_the_tree_and_leave_the_text(model, trained_head, monkeypatch
     llm = LLM(model, drafter=trained_head, max_num_seqs=4)
     plan = engine_of(llm).plan
     results = variant(llm, plans=[replace(plan, prunes=False)]).generate([5, 6, 7], seeded())
-    for price in (1.1, 0.35, 0.0):
+    for price in (1.1, 0.1, 0.0):
         steer(monkeypatch, lambda _: plan, price=price)
         results += llm.generate([5, 6, 7], seeded())
     uncut, none, few, all_ = (x.stats for x in results)

@@ -201,4 +201,7 @@ def test_every_key_of_a_record_is_used_or_kept(tmp_path, name, text):
 
 
 def test_no_field_of_the_sampling_settings_is_taken_for_a_column():
-    assert set(SETTINGS) <= records.SETTINGS.keys()
+    assert set(SETTINGS) - records.SETTINGS.keys() == {"prediction"}
+    for value, settings in (("Hello", {"prediction": "Hello"}), (1, {}), (" ", {})):
+        record = records.read_record({"prompt": "Hi", "Prediction": value})
+        assert (record.settings, record.columns) == (settings, {"Prediction": value})

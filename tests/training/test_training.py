@@ -20,7 +20,8 @@ from jspec.api.outputs import total
 from jspec.cli.main import run
 from jspec.drafters.unrolled import unroll
 from jspec.drafters.unrolled.steps import Borrowed
-from jspec.training import batches, losses
+from jspec.text.templates import NO_OPTIONS
+from jspec.training import batches, losses, own_prompts
 from jspec.training.answers import AnswerStore
 from tests import tiny
 from tests.helpers import tiered, train_arguments
@@ -119,6 +120,16 @@ def test_one_command_leaves_a_head_that_auto_finds(model, own_cache, monkeypatch
     assert "EAGLE-3 head (from jspec train)" in repr(LLM(model, num_draft_tokens=2))
     assert run(command) == 0
     assert f"Starting from the head in {head}" in capsys.readouterr().err
+    assert run([*command, "--init", "none"]) == 1
+    assert "would replace; give --out, or delete" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_model_makes_up_prompts_with_every_opening(llm_with, monkeypatch):
+    monkeypatch.setattr(own_prompts, "LONGEST", 400)  # Random weights seldom end a text.
+    left = iter(range(39, -1, -1))
+    texts = own_prompts.write_prompts(engine_of(llm_with(None)), NO_OPTIONS, 0, left.__next__, 500)
+    assert sum(any(x.startswith(y) for x in texts) for y in own_prompts.OPENINGS) > 5
 
 
 def test_packing_keeps_every_answer_once():

@@ -23,19 +23,19 @@ class CacheMemory:
         self._runner = runner
         self._scheduler = scheduler
         self._limits = limits
-        self._most_pages = limits.pages
+        self.most_pages = limits.pages
 
     def provide(self) -> None:
         """Make the cache if there is none, and a larger one if the next step could fill it."""
         size = wanted = self._scheduler.pool_size
-        while wanted < self._most_pages and wanted < self._scheduler.demand():
-            wanted = min(POOL_GROWTH * wanted, self._most_pages)
+        while wanted < self.most_pages and wanted < self._scheduler.demand():
+            wanted = min(POOL_GROWTH * wanted, self.most_pages)
         if self._scheduler.busy and (wanted > size or not self._runner.allocated):
             self._allocate(wanted)
 
     def take_all(self) -> None:
         """Make an empty cache of the full size."""
-        self._allocate(self._most_pages)
+        self._allocate(self.most_pages)
 
     def free(self) -> None:
         """Running requests are paused, and resume once there is a new cache."""
@@ -56,6 +56,6 @@ class CacheMemory:
                 )
             pages = max(3 * pages // 4, least)
         if pages < wanted:
-            self._most_pages = pages
+            self.most_pages = pages
             logger.warning("Memory now holds a cache of only %d tokens.", (pages - 1) * PAGE_SIZE)
         self._scheduler.reset(pages)

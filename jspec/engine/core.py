@@ -20,7 +20,17 @@ from jspec.engine.runner import Runner
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.scopes import Scopes
 from jspec.engine.warmup import warm_up
-from jspec.engine.work import Decoded, Output, Prefilled, Row, Span, Submission, Work, busiest_shard
+from jspec.engine.work import (
+    Decoded,
+    Output,
+    Prefilled,
+    Rounds,
+    Row,
+    Span,
+    Submission,
+    Work,
+    busiest_shard,
+)
 from jspec.errors import JspecError, first_line
 from jspec.layers.vision import Tower
 from jspec.loading.compilation import Stopwatch
@@ -89,6 +99,8 @@ class EngineCore:
         self.scheduler.drop_ended()
         if not self.scheduler.busy:
             self._embeddings = {}
+        if self.scheduler.busy and not self.runner.allocated:
+            self._read_ahead()
         self.memory.provide()
         return self.scheduler.schedule()
 
@@ -126,9 +138,8 @@ class EngineCore:
         self, job: Submission, tower: Tower | None, grammars: bool, predictions: bool
     ) -> None:
         """Take the whole pool, and compile the programs. No request may be running."""
-        self.memory.take_all()
         try:
-            warm_up(self.runner, self.sizer, tower, job, grammars, predictions)
+            warm_up(self.runner, self.memory, self.sizer, tower, job, grammars, predictions)
         except BaseException:  # The device may have consumed the state.
             self.runner.free()
             raise
@@ -139,6 +150,12 @@ class EngineCore:
         self._embeddings = {}
         self.scheduler.reset(self.scheduler.pool_size)
         self.runner.use(models)
+
+    def _read_ahead(self) -> None:
+        """A lone request's round is the largest program, so it loads while the cache is made."""
+        plan, _ = self.sizer.usual(1)
+        call = self.runner.rounds_call(Rounds([], 1, plan, 1))
+        self.runner.read_ahead([call], self.scheduler.pool_size)
 
     def _encode_images(self, spans: Sequence[Span]) -> dict[Row, Images] | None:
         """Return `None` if an image has changed since it was checked. That fails its request."""

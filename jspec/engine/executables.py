@@ -11,6 +11,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -30,6 +31,7 @@ from pallas_kernels.user_cache import cache_folder
 
 FORMAT_VERSION = 1
 DISABLED_PASSES = "xla_disable_hlo_passes"
+THREADS = min(os.cpu_count() or 1, 8)  # each of which takes a few hundred MB to compile
 CHECKSUM = 32  # bytes
 
 
@@ -44,51 +46,51 @@ class Call(NamedTuple):
 class Executables:
     """The programs of one model. Over a mesh, they are left to JAX's cache.
 
-    Each method takes the `weights`, and the `state` if the program has one.
+    `sizes` are those that the state was made with, which with the model fix all its shapes.
     """
 
     def __init__(self, model: Any, weights: Sequence[jax.Array]):
         self._model = model
         self._keeps = model.mesh is None and has_own_cache()
-        self._described = _described(model, weights) if self._keeps else ""
-        self._loaded: dict[object, Any] = {}
+        self._device = next(iter(weights[0].devices()))
+        self._described = _described(model, weights, self._device) if self._keeps else ""
+        self._loaded: dict[object, Future[Any]] = {}  # None where nothing was kept
+        self._readers = ThreadPoolExecutor(THREADS, "jspec-read")
 
-    def bound(self, call: Call, weights: Any, *state: Any) -> Callable[[], Any]:
-        """Return the call with its arguments. Any reading or writing of the cache is then done."""
+    def bound(self, call: Call, sizes: object, *arrays: Any) -> Callable[[], Any]:
+        """Bind the call to the weights and any state. All use of the cache is then over."""
         if not self._keeps:
-            return partial(call.program, self._model, weights, *state, *call.inputs)
-        if not (compiled := self.find(call, weights, *state)):
-            compiled = self.compile(call, self.lower(call, weights, *state), weights, *state)
-        return partial(compiled, weights, *state, *_dynamic(call))
+            return partial(call.program, self._model, *arrays, *call.inputs)
+        compiled = self.find(call, sizes).result()
+        compiled = compiled or self.compile(call, sizes, self.lower(call, *arrays))
+        return partial(compiled, *arrays, *_dynamic(call))
 
-    def lower(self, call: Call, weights: Any, *state: Any) -> jax.stages.Lowered:
-        return call.program.lower(self._model, weights, *state, *call.inputs)
+    def lower(self, call: Call, *arrays: Any) -> jax.stages.Lowered:
+        return call.program.lower(self._model, *arrays, *call.inputs)
 
-    def find(self, call: Call, weights: Any, *state: Any) -> Any:
-        """Return the program if this run or an earlier one has compiled it. Any thread may ask."""
+    def find(self, call: Call, sizes: object) -> Future[Any]:
+        """Start reading the program, if an earlier run has compiled it."""
         if not self._keeps:
-            return None
-        if (key := _signature(call, state)) not in self._loaded:
-            try:
-                self._loaded[key] = _read(self._path(key), weights[0].devices())
-            except Exception as error:  # It is absent or damaged, or XLA refuses it.
-                logging.getLogger("jspec").debug("No kept program serves: %s", error)
-        return self._loaded.get(key)
+            return _done(None)
+        if (key := _signature(call, sizes)) not in self._loaded:
+            self._loaded[key] = self._readers.submit(_read, self._name(key), self._device)
+        return self._loaded[key]
 
-    def compile(self, call: Call, lowered: jax.stages.Lowered, weights: Any, *state: Any) -> Any:
-        compiled = _afresh(lowered, self._model.platform) if self._keeps else lowered.compile()
-        if self._keeps:
-            self._loaded[key := _signature(call, state)] = compiled
-            with suppress(Exception):  # Not every back end can serialize, nor disk be written.
-                data = pickle.dumps(serialize_executable.serialize(compiled))
-                write_whole(self._path(key), hashlib.sha256(data).digest() + data)
+    def compile(self, call: Call, sizes: object, lowered: jax.stages.Lowered) -> Any:
+        if not self._keeps:
+            return lowered.compile()
+        compiled = _afresh(lowered, self._model.platform)
+        self._loaded[key := _signature(call, sizes)] = _done(compiled)
+        with suppress(Exception):  # Not every back end can serialize, nor disk be written.
+            data = pickle.dumps(serialize_executable.serialize(compiled))
+            write_whole(_folder() / self._name(key), hashlib.sha256(data).digest() + data)
         return compiled
 
-    def _path(self, signature: object) -> Path:
+    def _name(self, signature: object) -> str:
         settings = {k: x for k, x in jax.config.values.items() if "cache" not in k}
         flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
         about = repr((_release(), sorted(settings.items()), flags, self._described, signature))
-        return cache_folder("programs") / hashlib.sha256(about.encode()).hexdigest()[:32]
+        return hashlib.sha256(about.encode()).hexdigest()[:32]
 
 
 def _afresh(lowered: jax.stages.Lowered, platform: str) -> Any:
@@ -112,9 +114,8 @@ def _afresh(lowered: jax.stages.Lowered, platform: str) -> Any:
     return lowered.compile({DISABLED_PASSES: ",".join([*map(str, usual), uuid.uuid4().hex])})
 
 
-def _described(model: Any, weights: Sequence[jax.Array]) -> str:
+def _described(model: Any, weights: Sequence[jax.Array], device: jax.Device) -> str:
     """A structure's text holds every static field of the models, their kernels included."""
-    (device,) = weights[0].devices()
     where = (device.id, device.device_kind, device.client.platform_version, _processor())
     return repr((model, [(x.shape, x.dtype) for x in weights], where))
 
@@ -123,19 +124,32 @@ def _dynamic(call: Call) -> tuple[Any, ...]:
     return call.inputs[: len(call.inputs) - call.static]
 
 
-def _signature(call: Call, state: tuple[Any, ...]) -> object:
-    leaves, structure = jax.tree.flatten((state, dynamic := _dynamic(call)))
+def _signature(call: Call, sizes: object) -> object:
+    leaves, structure = jax.tree.flatten(dynamic := _dynamic(call))
     arrays = tuple((x.shape, x.dtype) for x in leaves)
-    return call.program.__name__, call.inputs[len(dynamic) :], structure, arrays
+    return call.program.__name__, sizes, call.inputs[len(dynamic) :], structure, arrays
 
 
-def _read(path: Path, devices: set[jax.Device]) -> Any:
-    content = path.read_bytes()
-    if hashlib.sha256(content[CHECKSUM:]).digest() != content[:CHECKSUM]:
-        raise ValueError(f"{path} is damaged")
-    code, inputs, outputs = pickle.loads(content[CHECKSUM:])
-    (device,) = devices
-    return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
+def _folder() -> Path:
+    return cache_folder("programs")
+
+
+def _done(result: Any) -> Future[Any]:
+    future = Future[Any]()
+    future.set_result(result)
+    return future
+
+
+def _read(name: str, device: jax.Device) -> Any:
+    try:
+        content = (_folder() / name).read_bytes()
+        if hashlib.sha256(content[CHECKSUM:]).digest() == content[:CHECKSUM]:
+            code, inputs, outputs = pickle.loads(content[CHECKSUM:])
+            load = serialize_executable.deserialize_and_load
+            return load(code, inputs, outputs, device.client, [device])
+    except Exception as error:  # It is absent, or XLA refuses it.
+        logging.getLogger("jspec").debug("No kept program serves: %s", error)
+    return None
 
 
 @cache

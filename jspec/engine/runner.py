@@ -1,8 +1,7 @@
 """The device's side of the engine: it turns a step's work into calls, and fetches the results."""
 
-import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -26,7 +25,7 @@ from jspec.decoding.state import Models, Plan, State
 from jspec.decoding.visual import Images
 from jspec.drafters.tree import Tree
 from jspec.engine import packing
-from jspec.engine.executables import Call, Executables
+from jspec.engine.executables import THREADS, Call, Executables
 from jspec.engine.launcher import Launcher
 from jspec.engine.scopes import NO_ENTRY, Entry
 from jspec.engine.work import Decoded, Prefilled, Rounds, Row, Span
@@ -34,8 +33,6 @@ from jspec.layers.vision import Tile
 from jspec.loading.compilation import Stopwatch, announcing_compilation
 from jspec.loading.limits import ChunkShape, Limits
 from jspec.ops.meshes import broadcast, use_mesh
-
-COMPILERS = min(os.cpu_count() or 1, 8)  # threads, each of which takes a few hundred MB
 
 
 class _Fetched(NamedTuple):
@@ -65,6 +62,7 @@ class Runner:
         self._launcher = Launcher(models.verifier.kernels.platform)
         self._state: State | None = None  # Only the launcher's calls touch it.
         self.allocated = False
+        self._sizes = self._sizes_for(limits.first_pages)
         self._pending: list[_Prefilling | _Decoding] = []
         # It notes when each call ends, which the engine's thread may be too busy to see.
         self._fetcher = ThreadPoolExecutor(1, "jspec-fetch")
@@ -100,17 +98,27 @@ class Runner:
         self._launcher.abandon(drop_state)
 
     def allocate(self, pages: int) -> State:
-        sizes = (self.limits.slots, self.limits.max_model_len, pages)
+        sizes = self._sizes = self._sizes_for(pages)
 
         def make() -> None:
             self._state = None  # Ctrl-C may have left a call running that `free` never saw.
             with self._on_device():
-                empty = self._programs.bound(Call(programs.empty, sizes, static=3), self._weights)()
+                empty = self._programs.bound(
+                    Call(programs.empty, sizes, static=3), (), self._weights
+                )()
                 self._state = jax.block_until_ready(empty)
 
         self._launcher.run(make)
         self.allocated = True
         return self.state
+
+    def read_ahead(self, calls: Iterable[Call], pages: int) -> None:
+        """Start reading the kept programs for a cache of this size, while the host goes on."""
+        for call in calls:
+            self._programs.find(call, self._sizes_for(pages))
+
+    def _sizes_for(self, pages: int) -> tuple[int, int, int]:
+        return self.limits.slots, self.limits.max_model_len, pages
 
     def encode_image(self, tile: Tile) -> Float[np.ndarray, "T H"]:
         """The host waits for this."""
@@ -152,7 +160,7 @@ class Runner:
 
         def write() -> None:
             with self._on_device():
-                self._state = self._programs.bound(call, self._weights, self._state)()
+                self._state = self._programs.bound(call, self._sizes, self._weights, self._state)()
 
         self._launcher.submit(write)
 
@@ -238,18 +246,15 @@ class Runner:
             with self._on_device():
                 return self._programs.lower(call, self._weights, self._state)
 
-        def find(call: Call) -> bool:
-            return bool(self._programs.find(call, self._weights, self._state))
-
         def finish(call: Call, lowered: jax.stages.Lowered) -> None:
             with self._on_device():
-                self._programs.compile(call, lowered, self._weights, self._state)
+                self._programs.compile(call, self._sizes, lowered)
 
-        self._launcher.wait()
+        found = [self._programs.find(call, self._sizes) for call in calls]
         # The processes of one mesh must compile in the same order.
-        pool = ThreadPoolExecutor(COMPILERS if jax.process_count() == 1 else 1)
+        pool = ThreadPoolExecutor(THREADS if jax.process_count() == 1 else 1)
         try:
-            new = [x for x, kept in zip(calls, pool.map(find, calls), strict=True) if not kept]
+            new = [x for x, kept in zip(calls, found, strict=True) if not kept.result()]
             begun = [pool.submit(finish, x, self._launcher.run(partial(lower, x))) for x in new]
             for future in tqdm(begun, "Compiling", **BAR):
                 future.result()
@@ -286,7 +291,7 @@ class Runner:
     def _dispatch(self, what: str, call: Call, wanted: Callable[[Any], Any]) -> Future[_Fetched]:
         """Call a program, and have the `wanted` results copied to the host once it is done."""
         with self._on_device(), announcing_compilation(what):
-            program = self._programs.bound(call, self._weights, self._state)
+            program = self._programs.bound(call, self._sizes, self._weights, self._state)
             with (watch := Stopwatch()).running():
                 self._state, results = program()
         arrays = wanted(results)

@@ -4,6 +4,7 @@ from itertools import product
 
 from jspec.decoding.visual import Images
 from jspec.engine import packing
+from jspec.engine.cache_memory import CacheMemory
 from jspec.engine.draft_sizer import DraftSizer
 from jspec.engine.guidance import guided_calls, launch_guided
 from jspec.engine.runner import Runner
@@ -15,13 +16,14 @@ from jspec.loading.compilation import announcing_compilation
 @announcing_compilation("every program that requests can need")
 def warm_up(
     runner: Runner,
+    memory: CacheMemory,
     sizer: DraftSizer,
     tower: Tower | None,
     job: Submission,
     grammars: bool,
     predictions: bool,
 ) -> None:
-    """No request may be running, and no page may hold a prefix. `job` has a prompt of one token."""
+    """No request may be running. `job` has a prompt of one token."""
     limits = runner.limits
     row = Row(job, list(job.prompt), pages=[1])
     span = Span(row, 0, 0)
@@ -34,7 +36,6 @@ def warm_up(
     predicting = [
         x for size in limits.batch_sizes for x in _predicting(sizer, row, size)
     ] * predictions
-    runner.admit(row)
     guided = [x for size in limits.batch_sizes for x in _guided(sizer, row, size) if grammars]
     calls = [runner.rounds_call(one) for one in (*rounds, *predicting)]
     calls += [call for one in guided for call in guided_calls(runner, one)]
@@ -42,6 +43,9 @@ def warm_up(
         calls += [
             runner.prefill_call(x, shape, shown) for x in packing.chunks([span], shape, limits)
         ]
+    runner.read_ahead(calls, memory.most_pages)
+    memory.take_all()
+    runner.admit(row)
     runner.compile(calls)
     for shape, shown in prefills:
         runner.prefill([span], shape, shown)

@@ -1,8 +1,5 @@
 """The programs that an engine with default settings would compile on each card."""
 
-from jspec.engine.draft_sizer import FirstGuess
-from jspec.loading.plans import choose_plans
-
 import chips  # isort: skip
 
 import itertools
@@ -19,8 +16,9 @@ from model_shapes import LLAMA_3_1_8B, QWEN3_30B_A3B
 from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.copy_first import CopyFirstDrafter
-from jspec.engine.draft_sizer import DraftSizer
+from jspec.engine.draft_sizer import DraftSizer, FirstGuess
 from jspec.loading import device, kernel_choice, limits
+from jspec.loading.plans import choose_plans
 from jspec.ops.attention import pages_for
 from jspec.ops.buffers import size_in_bytes
 

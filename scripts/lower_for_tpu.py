@@ -4,8 +4,6 @@ Lowering finds an operation that Pallas refuses. Only the real compiler (see `ch
 kernel that spills or does not fit.
 """
 
-from jspec.loading.plans import choose_plans, verifies_trees
-
 import chips  # isort: skip
 
 import itertools
@@ -24,6 +22,7 @@ from model_shapes import LLAMA_3_1_8B, QWEN3_5_9B, QWEN3_30B_A3B, SMOLLM2_135M
 from jspec.decoding import programs
 from jspec.decoding.state import Models
 from jspec.drafters.copy_first import CopyFirstDrafter
+from jspec.loading.plans import choose_plans, verifies_trees
 
 TPU = chips.BY_NAME["v6e"]  # Lowering is the same for every TPU.
 ROWS = 32

@@ -18,7 +18,7 @@ class CollapseWatch:
     """Warns at most once."""
 
     def __init__(self, chosen: Chosen, sizer: DraftSizer):
-        self._watching = chosen.checkpoint is not None  # N-grams have no wiring to get wrong.
+        self._watching = chosen.named or chosen.checkpoint is not None
         self._chosen = chosen
         self._sizer = sizer
         self._rounds = self._accepted = 0
@@ -38,8 +38,8 @@ class CollapseWatch:
             warnings.warn(_why_unused(verdict, self._chosen), stacklevel=2)
         self._rounds += stats.num_drafts
         self._accepted += sum(stats.num_accepted_by_position[:1])
-        if not self._watching or self._rounds < ROUNDS:
-            return
+        if not (self._watching and self._chosen.checkpoint) or self._rounds < ROUNDS:
+            return  # N-grams have no wiring to get wrong.
         rounds = self._rounds
         share = self._accepted / self._rounds
         self._rounds = self._accepted = 0
@@ -55,11 +55,13 @@ class CollapseWatch:
 
 def _why_unused(verdict: Verdict, chosen: Chosen) -> str:
     rows, tokens, cost = verdict
-    if tokens < 1 + FLOOR:
+    if chosen.checkpoint is None:
+        advice = 'N-grams return once the text repeats more; "auto" also tries other drafters.'
+    elif tokens < 1 + FLOOR:
         advice = f"Its drafts are seldom accepted. {DOCTOR}"
     elif rows > 1:
         advice = "Such a batch is bound by arithmetic; drafts pay at a smaller max_num_seqs."
-    elif chosen.checkpoint and not chosen.checkpoint.scheme.label:
+    elif not chosen.checkpoint.scheme.label:
         advice = 'Its steps take too long; drafter_quantization="int8" or "int4" shortens them.'
     else:
         advice = "Its steps take too long; try a smaller drafter, or a head from `jspec train`."

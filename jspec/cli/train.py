@@ -13,6 +13,7 @@ from jspec.text.prompt_files import read_prompts
 from jspec.training.recipe import (
     DRAFT_VOCAB_SIZE,
     EPOCHS,
+    FITTING_HEAD_RATE,
     LEARNING_RATE,
     MINUTES,
     MOST_TIMED_EPOCHS,
@@ -43,7 +44,10 @@ def train(
     method: Annotated[str, Option(help="The kind: eagle3, eagle1 or dspark.")] = Recipe.method,
     init: Annotated[
         str | None,
-        Option(help="Start from this head: bundled, one that jspec train made, or none."),
+        Option(
+            help="Start from this head: bundled, one that jspec train made, or none. A run with "
+            "a time limit or no --out takes one that fits."
+        ),
     ] = None,
     loss: Annotated[str, Option(help="cross-entropy, acceptance or hybrid.")] = Recipe.loss,
     epochs: Annotated[
@@ -67,7 +71,10 @@ def train(
         int, Option(help="Rows of --max-length tokens in a training step.")
     ] = Recipe.batch_size,
     learning_rate: Annotated[
-        float | None, Option(help=f"Peak rate of Muon; by default {LEARNING_RATE}.")
+        float | None,
+        Option(
+            help=f"Peak rate of Muon: {LEARNING_RATE}, or {FITTING_HEAD_RATE} from a fitting head."
+        ),
     ] = None,
     max_num_seqs: Annotated[int, Option(help="Prompts answered together.")] = Recipe.max_num_seqs,
     save_every: Annotated[

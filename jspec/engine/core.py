@@ -146,7 +146,7 @@ class EngineCore:
         self.scheduler.shrinks = True
 
     def use(self, models: Models) -> None:
-        """Take new weights, and forget all that the old ones computed."""
+        """Take new weights, and forget all but the learned drafts of the old ones."""
         self._embeddings = {}
         self.scheduler.reset(self.scheduler.pool_size)
         self.runner.use(models)

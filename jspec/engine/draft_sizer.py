@@ -49,8 +49,13 @@ class Choice(NamedTuple):
         return min(nodes, PRICES[0] / self.price) if self.price else nodes
 
 
+def _prices(plan: Plan) -> Sequence[float]:
+    """A single node costs nearly the same at any price."""
+    return (0,) if not plan.prunes else PRICES if plan.shape.nodes > 1 else PRICES[1:2]
+
+
 class FirstGuess(NamedTuple):
-    """It only decides what is measured first, and rounds under a grammar."""
+    """It only decides what is measured first, and rounds with a grammar or a prediction."""
 
     free_tokens: int = 128  # that a pass takes in little more time than one
     draft_step: float = 0.0  # in passes of the verifier
@@ -67,7 +72,7 @@ class FirstGuess(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """Why a drafter is switched off: what its best draft gave and cost, beside a plain round."""
+    """Why a drafter goes unused: what its best draft gave and cost, beside a plain round."""
 
     rows: int
     tokens: float
@@ -102,8 +107,8 @@ class DraftSizer:
         """
         self.plans = tuple(plans)
         self.measured = measured or Measurements()
-        self.verdict: Verdict | None = None  # the first, once the drafter has been switched off
-        self._choices = [Choice(x, price) for x in plans for price in (PRICES if x.prunes else [0])]
+        self.verdict: Verdict | None = None  # the first, once drafts are found not to pay
+        self._choices = [Choice(x, price) for x in plans for price in _prices(x)]
         self._limits = limits
         self._guess = guess
         self._copies = copies
@@ -146,7 +151,7 @@ class DraftSizer:
 
     def uses_weights(self, load: Load) -> bool:
         """Return whether the drafter's weights should serve the rows of such a batch."""
-        if not self._guess.draft_step or len(self.plans) == 1:
+        if len(self.plans) == 1:
             return True
         costs = self.measured.under(load)
         if costs.rested >= REST:
@@ -160,7 +165,7 @@ class DraftSizer:
             self.verdict = Verdict(
                 load.rows, self._tokens(load, best), costs.of(best) / costs.of(0)
             )
-        return False
+        return not self._guess.draft_step  # With no weights, there is nothing to switch off.
 
     def note_time(self, load: Load, busy: int, choice: Choice, rounds: int, seconds: float) -> None:
         costs = self.measured.under(load)
@@ -264,12 +269,10 @@ class DraftSizer:
     def _first(self, load: Load) -> int:
         """Guess the largest draft that costs little, or else the smallest."""
         guess = self._guess
-        fitting = (
-            number
-            for number, x in enumerate(self._choices)
-            if x.usual_nodes <= min(guess.free_tokens / load.rows - 1, guess.most_nodes)
-        )
-        return min(max([1, *fitting]), len(self._choices) - 1)
+        most = min(guess.free_tokens / load.rows - 1, guess.most_nodes)
+        sizes = [x.usual_nodes for x in self._choices]
+        largest = max((x for x in sizes if x <= most), default=0)
+        return min(max(sizes.index(largest) if largest else 0, 1), len(sizes) - 1)
 
     def _tokens(self, load: Load, number: int) -> float:
         plan, price = self._choices[number]
@@ -308,10 +311,13 @@ class DraftSizer:
         if (best := self._best_draft(load)) is None:
             return offered[:2]
         place = offered.index(best)
+        plan, price = self._choices[best]
         plain = self._speed(load, 0) if 0 in self._timed(load) else 0
         speed = self._speed(load, best)
-        smallest = offered[1:2] if speed < plain else []
-        larger = offered[place + 1 : place + 2] if speed > (1 - MARGIN) * plain else []
+        padded = plan.prunes and load.rows * (plan.shape.nodes + 1) > self._guess.free_tokens
+        smallest = offered[1:2] if speed < plain or padded else []
+        above = [x for x in offered[place + 1 :] if self._choices[x].price <= price]
+        larger = above[:1] if speed > (1 - MARGIN) * plain else []
         return list(dict.fromkeys([0, offered[place - 1], best, *smallest, *larger]))
 
     def _unsettled(self, load: Load) -> int | None:

@@ -13,7 +13,8 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ from jspec.decoding.programs import GPU_OPTIONS
 from jspec.loading.compilation import has_own_cache
 from pallas_kernels.user_cache import cache_folder
 
+logger = logging.getLogger("jspec")
+
 FORMAT_VERSION = 1
 DISABLED_PASSES = "xla_disable_hlo_passes"
 THREADS = min(os.cpu_count() or 1, 8)  # each of which takes a few hundred MB to compile
@@ -43,6 +46,12 @@ class Call(NamedTuple):
     static: int = 1
 
 
+class Traced(NamedTuple):
+    lowered: jax.stages.Lowered
+    key: object
+    name: str  # of its file. It depends on JAX's settings in the thread that traced it.
+
+
 class Executables:
     """The programs of one model. Over a mesh, they are left to JAX's cache.
 
@@ -52,21 +61,26 @@ class Executables:
     def __init__(self, model: Any, weights: Sequence[jax.Array]):
         self._model = model
         self._keeps = model.mesh is None and has_own_cache()
+        self._saves = self._keeps and _is_writable()
         self._device = next(iter(weights[0].devices()))
         self._described = _described(model, weights, self._device) if self._keeps else ""
         self._loaded: dict[object, Future[Any]] = {}  # None where nothing was kept
         self._readers = ThreadPoolExecutor(THREADS, "jspec-read")
+        if self._keeps and model.platform == "gpu":
+            with suppress(ImportError):  # This import tells XLA where the kernels' runtime is.
+                import_module("pallas_kernels.mosaic_gpu")
 
     def bound(self, call: Call, sizes: object, *arrays: Any) -> Callable[[], Any]:
         """Bind the call to the weights and any state. All use of the cache is then over."""
         if not self._keeps:
             return partial(call.program, self._model, *arrays, *call.inputs)
         compiled = self.find(call, sizes).result()
-        compiled = compiled or self.compile(call, sizes, self.lower(call, *arrays))
+        compiled = compiled or self.compile(self.trace(call, sizes, *arrays))
         return partial(compiled, *arrays, *_dynamic(call))
 
-    def lower(self, call: Call, *arrays: Any) -> jax.stages.Lowered:
-        return call.program.lower(self._model, *arrays, *call.inputs)
+    def trace(self, call: Call, sizes: object, *arrays: Any) -> Traced:
+        lowered = call.program.lower(self._model, *arrays, *call.inputs)
+        return Traced(lowered, key := _signature(call, sizes), self._name(key))
 
     def find(self, call: Call, sizes: object) -> Future[Any]:
         """Start reading the program, if an earlier run has compiled it."""
@@ -76,37 +90,43 @@ class Executables:
             self._loaded[key] = self._readers.submit(_read, self._name(key), self._device)
         return self._loaded[key]
 
-    def compile(self, call: Call, sizes: object, lowered: jax.stages.Lowered) -> Any:
-        if not self._keeps:
-            return lowered.compile()
-        compiled = _afresh(lowered, self._model.platform)
-        self._loaded[key := _signature(call, sizes)] = _done(compiled)
-        with suppress(Exception):  # Not every back end can serialize, nor disk be written.
-            data = pickle.dumps(serialize_executable.serialize(compiled))
-            write_whole(_folder() / self._name(key), hashlib.sha256(data).digest() + data)
+    def compile(self, traced: Traced) -> Any:
+        lowered, key, name = traced
+        compiled = _afresh(lowered, self._model.platform) if self._saves else lowered.compile()
+        if self._keeps:
+            self._loaded[key] = _done(compiled)
+        if self._saves:
+            try:
+                data = pickle.dumps(serialize_executable.serialize(compiled))
+                write_whole(_folder() / name, hashlib.sha256(data).digest() + data)
+            except Exception as error:  # Not every back end can serialize, and disks fill up.
+                logger.debug("No more programs are kept: %s", error)
+                self._saves = False
         return compiled
 
     def _name(self, signature: object) -> str:
         settings = {k: x for k, x in jax.config.values.items() if "cache" not in k}
         flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-        about = repr((_release(), sorted(settings.items()), flags, self._described, signature))
+        about = repr((RELEASE, sorted(settings.items()), flags, self._described, signature))
         return hashlib.sha256(about.encode()).hexdigest()[:32]
+
+
+_compiling = threading.local()
+
+
+def _note_event(event: str, **_: str | int) -> None:
+    """It stays registered: to remove a listener can make another thread's event skip one."""
+    if (events := getattr(_compiling, "events", None)) is not None:
+        events.add(event.rpartition("/")[2])
+
+
+jax.monitoring.register_event_listener(_note_event)
 
 
 def _afresh(lowered: jax.stages.Lowered, platform: str) -> Any:
     """A program that came from JAX's cache serializes without its code, and then fails to run."""
-    thread = threading.get_ident()
-    events = set()
-
-    def note(event: str, **_: str | int) -> None:
-        if threading.get_ident() == thread:
-            events.add(event.rpartition("/")[2])
-
-    jax.monitoring.register_event_listener(note)
-    try:
-        compiled = lowered.compile()
-    finally:
-        jax.monitoring.unregister_event_listener(note)
+    events = _compiling.events = set[str]()
+    compiled = lowered.compile()
     if "compile_requests_use_cache" in events and "cache_hits" not in events:
         return compiled
     # To turn off a pass that does not exist changes only the key in that cache.
@@ -134,6 +154,13 @@ def _folder() -> Path:
     return cache_folder("programs")
 
 
+def _is_writable() -> bool:
+    try:
+        return os.access(_folder(), os.W_OK)
+    except OSError:
+        return False
+
+
 def _done(result: Any) -> Future[Any]:
     future = Future[Any]()
     future.set_result(result)
@@ -148,11 +175,10 @@ def _read(name: str, device: jax.Device) -> Any:
             load = serialize_executable.deserialize_and_load
             return load(code, inputs, outputs, device.client, [device])
     except Exception as error:  # It is absent, or XLA refuses it.
-        logging.getLogger("jspec").debug("No kept program serves: %s", error)
+        logger.debug("No kept program serves: %s", error)
     return None
 
 
-@cache
 def _release() -> object:
     """Any change to the source, or to what traces it, could change a program."""
     packages = (Path(__file__).parents[1], Path(pallas_kernels.__file__).parent)
@@ -161,6 +187,9 @@ def _release() -> object:
         digest.update(path.read_bytes())
     versions = [x.__version__ for x in (jax, jaxlib, flax)]
     return FORMAT_VERSION, digest.hexdigest(), versions, sys.version
+
+
+RELEASE = _release()  # now, since an upgrade may replace the files while this code runs
 
 
 def _processor() -> object:

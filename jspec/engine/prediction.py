@@ -10,6 +10,7 @@ SURE_MATCH = 4  # tokens. A shorter match may be chance, so it does not move the
 SETTLED_MATCH = 8  # After this many, no better place is looked for.
 NEAREST = 32  # places of a token on each side of the anchor that are compared
 LEAST_CHANCE = 0.2
+LONGEST_EDIT = 24  # tokens. After so many with no sure match, only a sure one is drafted.
 
 
 class Follower:
@@ -24,6 +25,7 @@ class Follower:
         self._cursor = 0  # the place of the token that should come next
         self._run = SETTLED_MATCH  # tokens that match before it. The start counts as a match.
         self._anchor = 0  # where the last sure match ended
+        self._strayed = 0  # tokens of the output since then
         self._appeared: set[int] = set()
 
     @property
@@ -42,7 +44,8 @@ class Follower:
         They come `after` tokens that the output is known to go on with.
         """
         start = self._cursor + len(after)
-        if not self._run or list(self._prediction[self._cursor : start]) != list(after):
+        least = 1 if self._strayed <= LONGEST_EDIT else SURE_MATCH
+        if self._run < least or list(self._prediction[self._cursor : start]) != list(after):
             return [], []
         tokens = list(self._prediction[start : start + count])
         run = self._run + len(after)
@@ -60,7 +63,9 @@ class Follower:
         else:
             self._cursor, matched = self._best_place(token)
             self._run = matched
+        self._strayed += 1
         if self._run >= SURE_MATCH:
+            self._strayed = 0
             self._anchor = self._cursor
             self._appeared.update(range(self._cursor - matched, self._cursor))
 

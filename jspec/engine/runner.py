@@ -25,7 +25,7 @@ from jspec.decoding.state import Models, Plan, State
 from jspec.decoding.visual import Images
 from jspec.drafters.tree import Tree
 from jspec.engine import packing
-from jspec.engine.executables import THREADS, Call, Executables
+from jspec.engine.executables import THREADS, Call, Executables, Traced
 from jspec.engine.launcher import Launcher
 from jspec.engine.scopes import NO_ENTRY, Entry
 from jspec.engine.work import Decoded, Prefilled, Rounds, Row, Span
@@ -112,10 +112,14 @@ class Runner:
         self.allocated = True
         return self.state
 
-    def read_ahead(self, calls: Iterable[Call], pages: int) -> None:
+    def read_ahead(self, calls: Iterable[Call], pages: int) -> list[Future[Any]]:
         """Start reading the kept programs for a cache of this size, while the host goes on."""
-        for call in calls:
-            self._programs.find(call, self._sizes_for(pages))
+
+        def find() -> list[Future[Any]]:
+            with self._on_device():
+                return [self._programs.find(call, self._sizes_for(pages)) for call in calls]
+
+        return self._launcher.run(find)
 
     def _sizes_for(self, pages: int) -> tuple[int, int, int]:
         return self.limits.slots, self.limits.max_model_len, pages
@@ -242,20 +246,20 @@ class Runner:
     def compile(self, calls: Sequence[Call]) -> None:
         """Compile the programs side by side. JAX keeps them for their first calls."""
 
-        def lower(call: Call) -> jax.stages.Lowered:
+        def trace(call: Call) -> Traced:
             with self._on_device():
-                return self._programs.lower(call, self._weights, self._state)
+                return self._programs.trace(call, self._sizes, self._weights, self._state)
 
-        def finish(call: Call, lowered: jax.stages.Lowered) -> None:
+        def finish(traced: Traced) -> None:
             with self._on_device():
-                self._programs.compile(call, self._sizes, lowered)
+                self._programs.compile(traced)
 
-        found = [self._programs.find(call, self._sizes) for call in calls]
+        found = self.read_ahead(calls, self._sizes[-1])
         # The processes of one mesh must compile in the same order.
         pool = ThreadPoolExecutor(THREADS if jax.process_count() == 1 else 1)
         try:
             new = [x for x, kept in zip(calls, found, strict=True) if not kept.result()]
-            begun = [pool.submit(finish, x, self._launcher.run(partial(lower, x))) for x in new]
+            begun = [pool.submit(finish, self._launcher.run(partial(trace, x))) for x in new]
             for future in tqdm(begun, "Compiling", **BAR):
                 future.result()
         finally:

@@ -11,6 +11,7 @@ from jspec.engine.runner import Runner
 from jspec.engine.work import Rounds, Row, Span, Submission
 from jspec.layers.vision import Tower
 from jspec.loading.compilation import announcing_compilation
+from jspec.loading.limits import Limits
 
 
 @announcing_compilation("every program that requests can need")
@@ -33,10 +34,18 @@ def warm_up(
         images.append({row: Images((), {})})
     prefills = list(product(limits.chunks, images))
     rounds = [Rounds([row], x, plan, 1) for x in limits.batch_sizes for plan in sizer.plans_for(x)]
-    predicting = [
-        x for size in limits.batch_sizes for x in _predicting(sizer, row, size)
-    ] * predictions
-    guided = [x for size in limits.batch_sizes for x in _guided(sizer, row, size) if grammars]
+    predicting = [x for size in limits.batch_sizes for x in _predicting(sizer, row, size, limits)]
+    guided = [
+        x for size in limits.batch_sizes for x in _guided(sizer, row, size, limits) if grammars
+    ]
+    predicting *= predictions
+    if grammars:  # Where a grammar's round has no draft, a prediction lends it its plan.
+        undrafted = {
+            size for size in limits.batch_sizes if not sizer.guided(size, size).plan.shape.nodes
+        }
+        guided += [
+            x._replace(predicts=False, unguided_nodes=0) for x in predicting if x.size in undrafted
+        ]
     calls = [runner.rounds_call(one) for one in (*rounds, *predicting)]
     calls += [call for one in guided for call in guided_calls(runner, one)]
     for shape, shown in prefills:
@@ -60,13 +69,13 @@ def warm_up(
     sizer.close({(x.plan, x.size) for x in rounds})
 
 
-def _predicting(sizer: DraftSizer, row: Row, size: int) -> list[Rounds]:
-    plans = dict.fromkeys(sizer.predicting(size, busy).plan for busy in range(1, size + 1))
+def _predicting(sizer: DraftSizer, row: Row, size: int, limits: Limits) -> list[Rounds]:
+    plans = dict.fromkeys(sizer.predicting(size, x).plan for x in limits.rows_served(size))
     return [Rounds([row], size, x, 1, predicts=True) for x in plans if x.shape.nodes]
 
 
-def _guided(sizer: DraftSizer, row: Row, size: int) -> list[Rounds]:
+def _guided(sizer: DraftSizer, row: Row, size: int, limits: Limits) -> list[Rounds]:
     """Return a round for each plan that a batch with a grammar can take."""
-    cases = product((False, True), range(1, size + 1))
+    cases = product((False, True), limits.rows_served(size))
     plans = dict.fromkeys(sizer.guided(size, busy, seeded).plan for seeded, busy in cases)
     return [Rounds([row], size, sizer.widened(x, size), 1, unguided_nodes=0) for x in plans]

@@ -100,14 +100,16 @@ class DrafterChoice:
         checkpoint = self._checkpoint
         vocab = verifier.config.vocab_size
         if checkpoint is None:
-            return no_drafter(vocab) if self.name is None else ngrams(vocab)
+            weightless = no_drafter(vocab) if self.name is None else ngrams(vocab)
+            return weightless._replace(named=self.name == "ngram")
         measured = ""
         if drafting and checkpoint.readings:
             checkpoint, measured = best_reading(checkpoint, verifier, reader())
             self._checkpoint = checkpoint
         own = isinstance(checkpoint, MtpCheckpoint)
         source = "the model's own" if own else with_revision(self.name, self._revision)
-        return _loaded(checkpoint, verifier, source, measured)._replace(named=True)
+        chosen = _loaded(checkpoint, verifier, source, measured)._replace(named=True)
+        return _copying(chosen) if self.name == "self" else chosen
 
     def candidates(
         self,
@@ -135,14 +137,17 @@ class DrafterChoice:
             chosen = unless_out_of_memory(partial(_loaded, checkpoint, verifier, candidate.label))
             problem = problem if chosen else "there is too little memory."
         except JspecError as error:
-            if self.has_options:
-                raise
             problem = str(error)
         if in_any_process(chosen is None, verifier.mesh) or chosen is None:
-            warnings.warn(f"Passing over a drafter ({candidate.label}): {problem}", stacklevel=1)
+            self.pass_over(candidate, problem)
             return None
-        described = f"{chosen.description}, copying where the text repeats"
-        return chosen._replace(drafter=CopyFirstDrafter(chosen.drafter), description=described)
+        return _copying(chosen)
+
+    def pass_over(self, candidate: Candidate, problem: str) -> None:
+        """A drafter that was given options must serve."""
+        if self.has_options:
+            raise JspecError(problem)
+        warnings.warn(f"Passing over a drafter ({candidate.label}): {problem}", stacklevel=1)
 
     @property
     def has_options(self) -> bool:
@@ -208,6 +213,11 @@ def no_drafter(vocab_size: int) -> Chosen:
 
 def ngrams(vocab_size: int) -> Chosen:
     return Chosen(NgramDrafter(vocab_size), "n-gram drafter")
+
+
+def _copying(chosen: Chosen) -> Chosen:
+    described = f"{chosen.description}, copying where the text repeats"
+    return chosen._replace(drafter=CopyFirstDrafter(chosen.drafter), description=described)
 
 
 def _loaded(

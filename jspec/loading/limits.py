@@ -78,6 +78,10 @@ class Limits:
         between = max(FEW_ROWS, 2 ** math.ceil(math.log2(self.slots) / 2))
         return sorted({1, min(between, self.slots), self.slots})
 
+    def rows_served(self, size: int) -> range:
+        """Return the counts of rows for which this is the smallest size."""
+        return range(max([0, *(x for x in self.batch_sizes if x < size)]) + 1, size + 1)
+
     @property
     def draft_shapes(self) -> dict[int, int]:
         """How many shapes of draft each size has beside plain decoding. Smaller sizes gain most."""

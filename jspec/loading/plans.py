@@ -56,7 +56,9 @@ def choose_plans(
         # With the last token, the tree fills one tile of a product. A second tile did not pay.
         size = library.tile_rows - 1
         tree = Shape(size, size, 2) if branching else Shape(size, size, adaptive=True)
-        return [replace(plain, defers=True), replace(plain, shape=tree, prunes=True)]
+        # In a batch, a tree's padding costs more than its further nodes gain.
+        pruned = (replace(plain, shape=x, prunes=True) for x in (Shape.chain(1), tree))
+        return [replace(plain, defers=True), *pruned]
     cpu = jax.devices()[0].platform == "cpu"
     trees = CPU_TREES if cpu else ACCELERATOR_TREES
     if not branching:

@@ -13,7 +13,7 @@ from jspec.checkpoints.builder import Locations
 from jspec.checkpoints.quantization.choice import check_quantization
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.formats.self_copy import SelfCheckpoint
-from jspec.errors import check_flag, check_int
+from jspec.errors import JspecError, check_flag, check_int
 from jspec.families.checkpoint import Checkpoint
 from jspec.layers.decoder import Decoder, with_kernels
 from jspec.loading import op_paths
@@ -131,19 +131,30 @@ class Loader:
         )
         subject += (model_kernels, mesh and dict(mesh.shape), plans)
 
-        def setup_for(chosen: Chosen) -> Setup:
-            sizes = (int(self._slots), self.max_model_len, self.kv_cache_memory_bytes)
-            limits = choose_limits(Models(verifier, chosen.drafter), *sizes)
-            parts = (checkpoint, reading.result(), verifier, chosen, plans, limits)
-            return Setup(*parts, self.enable_prefix_caching, locations)
+        sizes = (int(self._slots), self.max_model_len, self.kv_cache_memory_bytes)
+
+        def setup_for(chosen: Chosen, limits: Callable[..., Limits] = choose_limits) -> Setup:
+            parts = (checkpoint, reading.result(), verifier, chosen, plans)
+            chosen_limits = limits(Models(verifier, chosen.drafter), *sizes)
+            return Setup(*parts, chosen_limits, self.enable_prefix_caching, locations)
 
         def load_candidate(candidate: Candidate) -> Chosen | None:
             with use_mesh(mesh):
-                found = drafter.load_candidate(candidate, verifier)
-            return found and found._replace(drafter=with_kernels(found.drafter, model_kernels))
+                if (found := drafter.load_candidate(candidate, verifier)) is None:
+                    return None
+            found = found._replace(drafter=with_kernels(found.drafter, model_kernels))
+            if any(sizes[1:]):
+                try:
+                    choose_limits(Models(verifier, found.drafter), *sizes)
+                except JspecError as error:
+                    drafter.pass_over(candidate, f"it leaves too little for the cache. {error}")
+                    return None
+            return found
 
         def race_drafters(entrants: Sequence[Chosen]) -> list[float]:
-            return race([_for_a_trial(setup_for(x)) for x in entrants])
+            return race(
+                [replace(setup_for(x, _trial_limits), prefix_caching=False) for x in entrants]
+            )
 
         if drafter.name == "auto" and (count != 0 or drafter.has_options):
             # Under the other rules a seed's text depends on the drafter, so no clock may choose.
@@ -183,14 +194,14 @@ def _in_background(function: Callable[..., Result], *arguments: Any) -> Future[R
     return future
 
 
-def _for_a_trial(setup: Setup) -> Setup:
+def _trial_limits(models: Models, *sizes: Any) -> Limits:
     """Several engines then share the memory, so on an accelerator each gets a small cache."""
-    limits = setup.limits
-    if setup.verifier.kernels.platform != "cpu":
-        pages = min(limits.pages, 1 + pages_for(TRIAL_CONTEXT))
-        length = min(limits.max_model_len, (pages - 1) * PAGE_SIZE)
-        limits = replace(limits, max_model_len=length, slots=1, pages=pages, first_pages=pages)
-    return replace(setup, limits=limits, prefix_caching=False)
+    if models.verifier.kernels.platform == "cpu":
+        return choose_limits(models, *sizes)  # The winner's programs then need no compiling.
+    limits = choose_limits(models, 1, None, None)
+    pages = min(limits.pages, 1 + pages_for(TRIAL_CONTEXT))
+    length = min(limits.max_model_len, (pages - 1) * PAGE_SIZE)
+    return replace(limits, max_model_len=length, pages=pages, first_pages=pages)
 
 
 def _identity(chosen: Chosen) -> object:

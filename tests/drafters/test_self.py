@@ -6,7 +6,6 @@ from safetensors.numpy import load_file
 
 from jspec import LLM, JspecError, SamplingParams
 from jspec.api.llm import engine_of
-from jspec.drafters.copy_first import CopyFirstDrafter
 from jspec.drafters.draft_model import SelfDrafter
 from tests import tiny
 from tests.helpers import tiered, variant, with_tree
@@ -27,9 +26,9 @@ def drafting(model, way):
         kernels=kernels,
         max_num_seqs=2,
     )
-    if "cascade" in way:
+    if "cascade" not in way:
         chosen = engine_of(llm).setup.chosen
-        llm = variant(llm, chosen=chosen._replace(drafter=CopyFirstDrafter(chosen.drafter)))
+        llm = variant(llm, chosen=chosen._replace(drafter=chosen.drafter.other))
     return llm if "chain" in way else with_tree(llm, 7, 7, 2 if "cascade" in way else 3)
 
 

@@ -17,7 +17,10 @@ from jspec.loading.plans import ACCELERATOR_TREES
 
 PLAIN = Plan(Shape.chain(0), "xla", "coupled", defers=True)
 TREES = [PLAIN, *(Plan(shape, "xla", "coupled") for shape in ACCELERATOR_TREES)]
-PRUNED = [PLAIN, Plan(Shape(7, 7, 2), "cpu", "coupled", prunes=True)]
+PRUNED = [
+    PLAIN,
+    *(Plan(x, "cpu", "coupled", prunes=True) for x in (Shape.chain(1), Shape(7, 7, 2))),
+]
 LIMITS = Limits(1024, 32, 100, 100, CPU_CHUNKS, most_rounds=7)
 
 
@@ -29,6 +32,7 @@ class World:
     drafting: float = 0.15
     skill: float = 1.0  # how often a node is accepted, beside its stated chance
     drift: float = 0.25
+    padding: float = 0.0  # the cost of a slot for a node, pruned or not
 
     def chances(self, choice):
         chances = 0.7 / (1 + np.arange(choice.plan.shape.nodes)) ** 1.1
@@ -36,7 +40,8 @@ class World:
 
     def cost(self, choice, rows):
         tokens = rows * (1 + len(self.chances(choice)))
-        return max(1, tokens / self.free_tokens) + self.drafting * (choice.plan != PLAIN)
+        slots = self.padding * rows * choice.plan.shape.nodes
+        return max(1, tokens / self.free_tokens) + slots + self.drafting * (choice.plan != PLAIN)
 
     def speed(self, choice, rows):
         return (1 + self.skill * self.chances(choice).sum()) / self.cost(choice, rows)
@@ -90,6 +95,12 @@ def test_a_drafter_that_does_not_pay_is_switched_off_and_costs_little(plans, wor
     assert (sizer.verdict.rows, sizer.verdict.tokens < 1.1 * sizer.verdict.cost) == (rows, True)
 
 
+@pytest.mark.parametrize(("rows", "nodes"), [(1, 7), (4, 1), (8, 1)])
+def test_a_batch_in_which_padding_is_dear_drafts_one_token(rows, nodes):
+    share, counts = simulate(sizer_for(PRUNED), World(padding=0.03), rows)
+    assert (share > 0.97, counts.most_common(1)[0][0].plan.shape.nodes) == (True, nodes)
+
+
 def test_drafting_stops_when_acceptance_falls_and_returns_with_it():
     sizer = sizer_for(PRUNED)
     runs = [simulate(sizer, World(skill=x), rounds=3 * REST)[1] for x in (1, 0, 1)]
@@ -112,7 +123,7 @@ def test_a_later_run_starts_from_what_was_measured():
 
 def test_a_short_run_with_a_good_drafter_needs_one_program():
     _, counts = simulate(sizer_for(PRUNED), World(), rounds=100)
-    assert {choice.plan for choice in counts} == {PRUNED[1]}
+    assert {choice.plan for choice in counts} == {PRUNED[-1]}
 
 
 def test_after_a_warm_up_only_its_programs_are_chosen():
@@ -133,7 +144,7 @@ def test_a_seeded_chain_keeps_its_length_and_is_warmed_up(rows):
 
 
 def test_the_device_runs_alone_for_a_tenth_of_a_second():
-    sizer = sizer_for(PRUNED[1:])
+    sizer = sizer_for(PRUNED[-1:])
     choice, first = sizer.choose(load := sizer.load(1, 1, 1), 1)
     for seconds in (9.0, 0.0099):  # The first call is slow.
         sizer.note_time(load, 1, choice, 1, seconds)

@@ -61,6 +61,16 @@ def test_the_counts_of_a_right_and_a_wrong_prediction():
     assert rounds_for([*range(50)], [*range(49, 0, -1)])[1] == 0
 
 
+def test_chance_matches_with_a_wrong_prediction_soon_draft_nothing():
+    rng = random.Random(0)
+    prediction, output = (rng.choices(range(100), k=500) for _ in range(2))
+    follower, drafting = Follower(prediction), []
+    for done in range(len(output)):
+        follower.follow(output[:done])
+        drafting += [done] * bool(follower.draft(1)[0])
+    assert 0 < max(drafting) < 30
+
+
 LETTERS = dict.fromkeys(range(64, 90), 30.0)  # So the text is encoded to the same ids again.
 PARAMS = SamplingParams(temperature=1.5, seed=3, max_tokens=96, logit_bias=LETTERS)
 WAYS = [

@@ -261,7 +261,7 @@ def test_prices_cut_the_tree_and_leave_the_text(model, trained_head, monkeypatch
     assert few.num_draft_tokens / few.num_drafts < all_.num_draft_tokens / all_.num_drafts - 1
 
 
-@pytest.mark.parametrize("drafts", tiered(["auto", 3], slow=["auto", 3]))
+@pytest.mark.parametrize("drafts", tiered(["auto", 3, 0], slow=["auto", 3, 0]))
 def test_after_a_servers_warm_up_no_grammar_or_prediction_compiles(model, trained_head, drafts):
     llm = LLM(model, drafter=trained_head, num_draft_tokens=drafts, max_num_seqs=4)
     engine_of(llm).warmup(serving=True)

@@ -27,6 +27,13 @@ def test_a_useless_head_is_switched_off_with_its_reason_and_stays_off(model, tmp
     assert not engine_of(LLM(model, drafter=head, max_num_seqs=1)).core.sizer.measured.costs
 
 
+def test_named_n_grams_that_go_unused_say_why(model, own_cache):
+    llm = LLM(model, drafter="ngram", max_num_seqs=1)
+    noise = SamplingParams(temperature=100, max_tokens=600, ignore_eos=True, seed=0)
+    with pytest.warns(UserWarning, match="switched off.*N-grams return once the text repeats"):
+        llm.generate("a", noise)
+
+
 def test_pages_that_lack_the_drafters_entries_never_lower_acceptance(
     model, trained_head, monkeypatch
 ):

@@ -80,6 +80,16 @@ def test_a_copy_is_tried_only_where_memory_allows(model, races, monkeypatch):
     assert len(races.entrants) == 1
 
 
+def test_a_copy_that_leaves_too_little_for_the_cache_is_passed_over(model, races, monkeypatch):
+    def spare(models, _):
+        return 2**30 - 2**29 * bool(models.drafter.step_bytes)
+
+    monkeypatch.setattr(candidates, "SMALLEST_COPIED_BYTES", 0)
+    monkeypatch.setattr("jspec.loading.limits.spare_bytes", spare)
+    with pytest.warns(UserWarning, match=r"Passing over a drafter \(self\): it leaves too little"):
+        assert "n-gram drafter" in repr(LLM(model, kv_cache_memory_bytes=3 * 2**28))
+
+
 @pytest.mark.slow
 def test_a_real_race_times_every_entrant(model, kept_head, monkeypatch, caplog):
     monkeypatch.setattr(candidates, "SMALLEST_COPIED_BYTES", 0)

@@ -90,13 +90,14 @@ def _events(
     levels = min(plan.shape.depth, MOST_LEVELS) if plan else 0
     # No expert has over twice its share of rows.
     assumed = Assumptions({"drafters/growth.py": levels - 1}, {"keys": CONTEXT, "rows": 1})
+    # The drafter reads the prompt, or catches up before the rounds.
+    observing = assumed._replace(turns={"ops/buffers.py": 1})
     if plan is None:
-        return list(thunks.events(launch_list, module, assumed)), []
+        return list(thunks.events(launch_list, module, observing)), []
     loop = max(launch_list, key=lambda x: x.kind == "While" and thunks.count([x]))
     test, body = loop.parts
     inside = [Event(None, 1), *thunks.events([*test, *body], module, assumed)]
-    assumed = assumed._replace(turns={"decoding/round.py": 1})  # The drafter catches up.
-    outside = thunks.events([x for x in launch_list if x is not loop], module, assumed)
+    outside = thunks.events([x for x in launch_list if x is not loop], module, observing)
     return inside, list(outside)
 
 

@@ -193,9 +193,10 @@ def llama_cpp(program: str, model: Path, max_tokens: int, *options: object) -> I
     def answer(prompts: Prompts) -> Answers:
         body = {"n_predict": max_tokens, "temperature": 0, "samplers": ["top_k"], "top_k": 1}
         body |= {"cache_prompt": False, "return_tokens": True}
-        return Answers(
-            [ask("POST", "/completion", body | {"prompt": x})["tokens"] for x in prompts]
-        )
+        replies = [ask("POST", "/completion", body | {"prompt": x}) for x in prompts]
+        if errors := [x["error"] for x in replies if "error" in x]:
+            raise SystemExit(f"{program} failed: {errors[0]}")
+        return Answers([x["tokens"] for x in replies])
 
     flags = ["--model", model, "--host", "127.0.0.1", "--port", port, "--ctx-size", 1024, *options]
     flags += ["--parallel", 1, "--threads", thread_count(), "--cache-ram", 0, "--log-disable"]

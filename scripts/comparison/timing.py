@@ -62,7 +62,7 @@ def race(modes: Mapping[str, Mode], groups: Sequence[Prompts]) -> dict[str, list
         return mode(prompts)._replace(seconds=time.perf_counter() - started)
 
     for mode in modes.values():
-        mode([list(range(100, 132))])  # It is no text, so it teaches a drafter nothing of use.
+        mode([list(range(1000, 1032))])  # These stray words teach a drafter nothing of use.
     return in_turns({name: partial(timed, mode) for name, mode in modes.items()}, groups)
 
 

@@ -42,7 +42,7 @@ class Limits(NamedTuple):
     price: Float[Array, ""] | float  # as in `Context`
     live: Bool[Array, " B"] | None  # the rows to draft for; by default all
     levels: int = MOST_LEVELS
-    least_chance: float = LEAST_CHANCE
+    least_chance: float | None = None  # if it is not the usual one
 
 
 class _Growth(NamedTuple):
@@ -71,9 +71,8 @@ def grow(
     """Grow a tree from the drafter's `output` at the root, whose candidates are `first_level`."""
     rows = len(first_level.ids)
     width = shape.width
-    fan, levels = (
-        (width + 2, min(shape.depth, limits.levels)) if shape.branches else (1, shape.depth)
-    )
+    fan = width + 2 if shape.branches else 1
+    levels = min(shape.depth, limits.levels) if shape.branches else shape.depth
 
     def children(guesses: Guesses, nodes: Array, chances: Array) -> Tree:
         """Return the `fan` likeliest children of each of `[B, W]` nodes, as `[B, W * fan]`.
@@ -114,7 +113,7 @@ def grow(
 
     def promising(nodes: Tree) -> Bool[Array, " B"]:
         paying = nodes.chances.sum(1, where=nodes.chances >= limits.price)
-        return paying >= limits.least_chance * shape.ends_early
+        return paying >= (limits.least_chance or LEAST_CHANCE) * shape.ends_early
 
     def worthwhile(so_far: _Growth) -> Bool[Array, ""]:
         return (so_far.level < levels) & promising(so_far.newest).any()

@@ -199,7 +199,6 @@ def train(
         at_first = validate() if fitting else 0.0
         if resuming:
             learner.restore(state_file)
-            logger.info("Resuming at step %d.", learner.step)
         logger.info(
             "Training on %d tokens from %d prompts; %d more are held out.",
             *(sum(training.values()), len(training), len(checks)),
@@ -288,7 +287,9 @@ def _learn(
 ) -> None:
     """Take steps until the epochs or the minutes end. The rate decays towards that end."""
     steps = most = math.ceil(recipe.most_epochs * len(rows) / recipe.batch_size)
-    first = learner.step
+    if first := learner.step:
+        limit = "" if recipe.minutes is None else "at most "
+        logger.info("Resuming at step %d of %s%d.", first, limit, steps)
     saved_at = timed_from = time.monotonic()
     with tqdm(desc="Training", total=steps, initial=first, unit="step") as bar:
         while (step := learner.step) < steps and (not step or clock.left(TRAINING) > 0):

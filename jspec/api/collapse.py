@@ -55,12 +55,12 @@ class CollapseWatch:
 
 def _why_unused(verdict: Verdict, chosen: Chosen) -> str:
     rows, tokens, cost = verdict
-    if chosen.checkpoint is None:
-        advice = 'N-grams return once the text repeats more; "auto" also tries other drafters.'
-    elif tokens < 1 + FLOOR:
+    if chosen.checkpoint and tokens < 1 + FLOOR:
         advice = f"Its drafts are seldom accepted. {DOCTOR}"
     elif rows > 1:
         advice = "Such a batch is bound by arithmetic; drafts pay at a smaller max_num_seqs."
+    elif chosen.checkpoint is None:
+        advice = 'N-grams return once the text repeats more; "auto" also tries other drafters.'
     elif not chosen.checkpoint.scheme.label:
         advice = 'Its steps take too long; drafter_quantization="int8" or "int4" shortens them.'
     else:

@@ -222,7 +222,10 @@ class DraftSizer:
         load = self.load(size, busy, 1)
         if self.keeps_one_shape(seeded):
             return self._choices[-1]
-        return self._choices[self._first(load) if load.rows <= self._guess.free_tokens else 0]
+        choice = self._choices[self._first(load) if load.rows <= self._guess.free_tokens else 0]
+        if choice.plan.prunes and choice.plan != self.plans[-1]:  # It has no room for forced text.
+            return Choice(self.plans[-1], PRICES[0])
+        return choice
 
     def widened(self, plan: Plan, rows: int) -> Plan:
         """Return the plan for a round in which a grammar may force text."""

@@ -146,7 +146,7 @@ class DrafterChoice:
     def pass_over(self, candidate: Candidate, problem: str) -> None:
         """A drafter that was given options must serve."""
         if self.has_options:
-            raise JspecError(problem)
+            raise JspecError(f"The drafter ({candidate.label}) cannot be used: {problem}")
         warnings.warn(f"Passing over a drafter ({candidate.label}): {problem}", stacklevel=1)
 
     @property

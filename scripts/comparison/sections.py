@@ -182,7 +182,11 @@ def useless_drafter(inputs: Inputs) -> Json:
 
 
 def perplexity(inputs: Inputs) -> Json:
-    """That of the prompts' own text. jspec also runs the weights that llama.cpp's Q4_0 holds."""
+    """That of the prompts' own text. jspec also runs the weights that llama.cpp's Q4_0 holds.
+
+    The first position's huge activations make its logits unlike any other's, so the second token
+    is scored in only one of the two figures.
+    """
     texts = inputs.texts("mt_bench")
     report = {}
     for name, kind in product((SMALL_MODEL, LARGE_MODEL), ("bfloat16", "int8", "int4", "Q4_0")):
@@ -190,8 +194,9 @@ def perplexity(inputs: Inputs) -> Json:
         if kind == "Q4_0":
             llm.update_weights(peers.rounded_as_q4_0(name))
         results = llm.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=0))
-        values = [x.logprob for result in results for x in result.prompt_logprobs or () if x]
-        report[f"{name}, {kind}"] = math.exp(-sum(values) / len(values))
+        for label, start in (("from the second token", 1), ("from the third", 2)):
+            scores = [x for result in results for x in (result.prompt_logprobs or [])[start:] if x]
+            report[f"{name}, {kind}, {label}"] = math.exp(-np.mean([x.logprob for x in scores]))
     return report
 
 

@@ -101,6 +101,11 @@ def test_a_batch_in_which_padding_is_dear_drafts_one_token(rows, nodes):
     assert (share > 0.97, counts.most_common(1)[0][0].plan.shape.nodes) == (True, nodes)
 
 
+def test_a_batch_under_a_grammar_keeps_room_for_forced_text():
+    sizer = sizer_for(PRUNED)
+    assert sizer.widened(sizer.guided(8, 8).plan, 8).shape.nodes == 17
+
+
 def test_drafting_stops_when_acceptance_falls_and_returns_with_it():
     sizer = sizer_for(PRUNED)
     runs = [simulate(sizer, World(skill=x), rounds=3 * REST)[1] for x in (1, 0, 1)]

@@ -275,7 +275,7 @@ class DraftSizer:
         most = min(guess.free_tokens / load.rows - 1, guess.most_nodes)
         sizes = [x.usual_nodes for x in self._choices]
         largest = max((x for x in sizes if x <= most), default=0)
-        return min(max(sizes.index(largest) if largest else 0, 1), len(sizes) - 1)
+        return sizes.index(largest) if largest else min(1, len(sizes) - 1)
 
     def _tokens(self, load: Load, number: int) -> float:
         plan, price = self._choices[number]

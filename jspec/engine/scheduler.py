@@ -40,10 +40,10 @@ class Scheduler:
         self._lookahead = max(block_size, *(lookahead(plan.shape) for plan in sizer.plans))
         # Under a grammar, a drafter starts after the forced tokens.
         widest = (sizer.widened(plan, 1).shape for plan in sizer.plans)
-        self._guided_lookahead = max(block_size, *(lookahead(x) + x.depth for x in widest))
+        after_forced = (lookahead(x) + x.depth for x in widest)
         self._predicting_lookahead = lookahead(sizer.predicting(1, 1).plan.shape)
         # A neighbour's prediction can lengthen a round, and forced tokens may then fill it.
-        self._guided_lookahead = max(self._guided_lookahead, self._predicting_lookahead)
+        self._guided_lookahead = max(block_size, self._predicting_lookahead, *after_forced)
         self._follows_text = follows_text
         self._drafting = True  # whether the drafter's weights pay in the batch that is forming
         self.waiting = Queue()

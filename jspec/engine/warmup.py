@@ -34,18 +34,15 @@ def warm_up(
         images.append({row: Images((), {})})
     prefills = list(product(limits.chunks, images))
     rounds = [Rounds([row], x, plan, 1) for x in limits.batch_sizes for plan in sizer.plans_for(x)]
-    predicting = [x for size in limits.batch_sizes for x in _predicting(sizer, row, size, limits)]
-    guided = [
-        x for size in limits.batch_sizes for x in _guided(sizer, row, size, limits) if grammars
-    ]
-    predicting *= predictions
-    if grammars:  # Where a grammar's round has no draft, a prediction lends it its plan.
-        undrafted = {
-            size for size in limits.batch_sizes if not sizer.guided(size, size).plan.shape.nodes
-        }
-        guided += [
-            x._replace(predicts=False, unguided_nodes=0) for x in predicting if x.size in undrafted
-        ]
+    predicting: list[Rounds] = []
+    guided: list[Rounds] = []
+    for size in limits.batch_sizes:
+        predicted = _predicting(sizer, row, size, limits) if predictions else []
+        predicting += predicted
+        if grammars:
+            guided += _guided(sizer, row, size, limits)
+            if not sizer.guided(size, size).plan.shape.nodes:  # A prediction then lends its plan.
+                guided += [x._replace(predicts=False, unguided_nodes=0) for x in predicted]
     calls = [runner.rounds_call(one) for one in (*rounds, *predicting)]
     calls += [call for one in guided for call in guided_calls(runner, one)]
     for shape, shown in prefills:

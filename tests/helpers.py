@@ -56,6 +56,12 @@ def assert_bfloat16_logits(name, ids, ours):
     assert usual / 100 < own < usual  # Far below that, the products were not in bfloat16.
 
 
+def assert_same_weights(ours, theirs, atol=0):
+    leaves = (jax.tree.leaves(engine_of(llm).models) for llm in (ours, theirs))
+    for own, other in zip(*leaves, strict=True):
+        np.testing.assert_allclose(own, other, rtol=0, atol=atol, strict=True)
+
+
 def scratch_bytes(step, buffer):
     """Return the temporary memory of a compiled loop over `step(buffer, index)`."""
 

@@ -72,6 +72,29 @@ def after_an_update(llm):
     return [[x.token_ids, x.stats.num_accepted_tokens] for x in llm.generate(PROMPTS, params)]
 
 
+def gradients(llm):
+    """Return a random projection of each tensor, and of its gradient, after an update in `jit`."""
+    import jax
+    import numpy as np
+
+    from jspec import functional
+
+    ids = np.random.default_rng(0).integers(256, size=(3, 9))
+
+    @jax.jit
+    def projections(weights, arrays):
+        weights = functional.update_weights(weights, jax.tree.map(lambda x: x / 2, arrays))
+        some = dict(list(arrays.items())[::2])
+        slopes = jax.grad(lambda x: functional.logprobs(weights, x, ids, [9, 4, 7]).sum())(some)
+        both = jax.tree.leaves((arrays, slopes))
+        return [x.ravel() @ np.cos(np.arange(x.size) ** 2) / (1e-9 + abs(x).sum()) for x in both]
+
+    with jax.set_mesh(None):
+        return list(
+            map(float, projections(functional.get_weights(llm), functional.get_arrays(llm)))
+        )
+
+
 def launch(processes=1, **job):
     """Return each process's report."""
     with socket.socket() as probe:
@@ -99,18 +122,22 @@ def launch(processes=1, **job):
     return [json.loads(next(x for x in text.splitlines() if x[:1] == b"{")) for text in printed]
 
 
-def compare(how, processes=1, image=None, **options):
+def compare(how, processes=1, image=None, learns=False, **options):
+    import numpy as np
+
     from jspec import LLM
 
     options = {"dtype": "float32", "max_num_seqs": 4, "num_draft_tokens": 3, **options}
     expected, updated = outputs(llm := LLM(**options), image and str(image)), after_an_update(llm)
-    reports = launch(processes, image=image, **how, **options)
+    reports = launch(processes, image=image, learns=learns, **how, **options)
+    if learns:
+        np.testing.assert_allclose(reports[0]["gradients"], gradients(llm), atol=1e-4)
     assert all(report["outputs"] == expected for report in reports)
     assert all(report["updated"] == updated for report in reports)
     return reports
 
 
-def main(address, processes, index, mesh=None, image=None, warm=False, **options):
+def main(address, processes, index, mesh=None, image=None, warm=False, learns=False, **options):
     import jax
 
     if processes > 1:
@@ -145,6 +172,7 @@ def main(address, processes, index, mesh=None, image=None, warm=False, **options
         "cache": share(engine_of(llm).core.runner.state.cache),
         "bytes": sum(x.nbytes for x in jax.tree.leaves(engine_of(llm).models.verifier)),
         "updated": after_an_update(llm),
+        "gradients": gradients(llm) if learns else None,
     }
     print(json.dumps(report))
 

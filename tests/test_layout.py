@@ -12,8 +12,8 @@ from jspec.families import FAMILIES
 
 ROOT = Path(jspec.__file__).parents[1]
 # Imports point down this list.
-ORDER = "cli server functional tools training api engine loading text decoding drafters families "
-ORDER += "checkpoints layers stores ops cpu errors"
+ORDER = "cli server functional tools training api distillation engine loading text decoding "
+ORDER += "drafters families checkpoints layers stores ops cpu errors"
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in ("jspec", "pallas_kernels")

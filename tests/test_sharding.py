@@ -26,7 +26,7 @@ def family(folder, name, **changes):
 @pytest.mark.wheel
 @pytest.mark.parametrize("kernels", ["cpu", "xla"])
 def test_eight_devices_share_two_key_heads(model, trained_head, kernels):
-    (report,) = compare(OVER_8, model=model, drafter=trained_head, kernels=kernels)
+    (report,) = compare(OVER_8, model=model, drafter=trained_head, kernels=kernels, learns=True)
     assert sum(accepted for _, accepted in report["outputs"]) > 10
     assert report["weights"] == report["cache"] == 1 / 8
 
@@ -35,7 +35,12 @@ def test_eight_devices_share_two_key_heads(model, trained_head, kernels):
     "options", tiered([{"drafter": "self"}, {"quantization": "int4"}], slow=[{"drafter": "self"}])
 )
 def test_four_bits_at_load_over_a_mesh(model, options):
-    compare({"mesh": {"model": 2, "data": 2}}, model=model, **{"drafter": "ngram"} | options)
+    compare(
+        {"mesh": {"model": 2, "data": 2}},
+        model=model,
+        **{"drafter": "ngram"} | options,
+        learns=True,
+    )
 
 
 @pytest.mark.sweep
@@ -153,4 +158,4 @@ def test_the_flag_reaches_the_mesh(model, capsys):
 def test_recurrent_layers_and_an_mtp_head_are_shared_out(tmp_path, name, shards):
     """With 4 shards, half of them hold only padding for the 2 key heads."""
     mesh = {"mesh": {"model": shards, "data": 8 // shards}}
-    compare(mesh, model=tiny_hybrid.write(tmp_path, name), drafter="mtp")
+    compare(mesh, model=tiny_hybrid.write(tmp_path, name), drafter="mtp", learns=True)

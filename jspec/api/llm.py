@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
@@ -17,7 +17,7 @@ from jspec.api.outputs import Chunk, Completion
 from jspec.api.params import SETTINGS, SamplingParams
 from jspec.api.race import race
 from jspec.api.requests import Params, Request, as_list, default_params, is_conversation
-from jspec.errors import JspecError
+from jspec.errors import JspecError, check_int
 from jspec.loading.compilation import announce
 from jspec.loading.drafter_choice import DrafterChoice
 from jspec.loading.setup import Loader
@@ -26,6 +26,9 @@ from jspec.ops.meshes import choose_mesh
 from jspec.text.conversations import Conversation
 from jspec.text.templates import NO_OPTIONS, ChatOptions
 from jspec.text.tool_calls import ToolChoice, Tools
+
+if TYPE_CHECKING:
+    from jspec.distillation.following import DrafterTraining
 
 Prompt = str | Sequence[int]
 
@@ -209,6 +212,38 @@ class LLM:
         """
         self._engine.update_weights(arrays)
 
+    def train_drafter(
+        self, completions: Sequence[Completion], *, steps: int = 40
+    ) -> "DrafterTraining":
+        """Distil the head further on text that the model wrote. Generation does not compile again.
+
+        The optimiser's state is kept from call to call. About one completion in eight is held out,
+        and if acceptance on those falls, the old head stays. The result has that acceptance length
+        `before` and `after`, and says whether the new head was `kept`.
+        """
+        steps = check_int("steps", steps, 1)
+        if not isinstance(completions, list | tuple) or not all(
+            isinstance(x, Completion) for x in completions
+        ):
+            raise JspecError("completions must be a list of what generate or chat returns.")
+        texts = [(x.prompt_token_ids, x.token_ids) for x in completions if len(x.token_ids) > 1]
+        if len(texts) < 2:
+            raise JspecError("train_drafter needs at least two completions of two or more tokens.")
+        checkpoint = self._engine.setup.checkpoint
+        ids = [{*prompt, *answer} for prompt, answer in texts]
+        check_int("Each token id", max(map(max, ids)), 0, checkpoint.config.vocab_size - 1)
+        if checkpoint.vision and any(checkpoint.vision.image_token_id in x for x, _ in texts):
+            raise JspecError("A completion does not keep its images; for those, use `jspec train`.")
+        return self._engine.train_drafter(texts, steps)
+
+    def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write today's weights, the configs, the tokenizer and any head, as transformers does.
+
+        Quantized weights are written dequantized. A model in the folder is replaced only with
+        `overwrite`, and only once the new one is written whole.
+        """
+        self._engine.save(folder, overwrite)
+
     def _complete(self, requests: Sequence[Request]) -> list[Completion]:
         lone: Any = {"disable": True} if len(requests) == 1 else {}  # else as TQDM_DISABLE says
         with closing(self._engine.complete(requests)) as ended:
@@ -221,6 +256,8 @@ class LLM:
 def engine_of(llm: LLM) -> LLMEngine:
     """Return the engine behind an `LLM`, for jspec's own front ends and tools."""
     refuse_fork()
+    if not isinstance(llm, LLM):
+        raise JspecError(f"This takes a jspec.LLM, not {type(llm).__name__}.")
     return llm._engine
 
 

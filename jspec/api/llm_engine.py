@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import numpy as np
@@ -17,14 +17,21 @@ from jspec.api.job import Job, completion
 from jspec.api.outputs import Chunk, Completion
 from jspec.api.params import SamplingParams
 from jspec.api.requests import Request, RequestBuilder, default_params
+from jspec.decoding.programs import ModelDef
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.tree import Shape
 from jspec.engine.core import EngineCore
 from jspec.engine.work import Owner
+from jspec.errors import JspecError
 from jspec.loading.drafter_choice import no_drafter
 from jspec.loading.limits import unless_out_of_memory
+from jspec.loading.placement import is_traced
+from jspec.loading.saving import save_model
 from jspec.loading.setup import Setup
 from jspec.loading.updates import Arrays, NewWeights
+
+if TYPE_CHECKING:
+    from jspec.distillation.following import DrafterTraining, Follower
 
 
 class LLMEngine:
@@ -44,6 +51,7 @@ class LLMEngine:
         self._lock = threading.Lock()
         self._next_in_line = threading.Lock()
         self._warm = False
+        self._follower: Follower | None = None
 
     @property
     def models(self) -> Models:
@@ -139,16 +147,37 @@ class LLMEngine:
     def update_weights(self, arrays: Arrays) -> None:
         """Requests that were submitted before this finish first, on the weights they began with."""
         with self._turn():
-            setup = self.setup
-            update = partial(NewWeights(setup, arrays).applied_to, self.models)
+            model, _ = ModelDef.of(self.models)
+            update = partial(
+                NewWeights(self.setup, arrays, _untraced).applied_to, model, self.models
+            )
             self._drain()
             # The cache is kept if there is room, since a hole of its size may not be found again.
             if (models := unless_out_of_memory(update)) is None:
                 self.core.runner.free()
                 models = update()
-            self.core.use(models)
-            setup.verifier = models.verifier
-            setup.chosen = setup.chosen._replace(drafter=models.drafter)
+            self._use(models)
+
+    def train_drafter(self, texts: Sequence[Any], steps: int) -> "DrafterTraining":
+        from jspec.distillation.following import Follower  # Only this needs optax.
+
+        with self._turn():
+            self._follower = self._follower or Follower(self.setup)
+            self._drain()
+            drafter, report = self._follower.train(texts, steps)
+            if report.kept:
+                self._use(Models(self.setup.verifier, drafter))
+                self.setup.head_follows = True
+            return report
+
+    def save(self, folder: object, overwrite: bool) -> None:
+        with self._turn():
+            save_model(self.setup, folder, overwrite)
+
+    def _use(self, models: Models) -> None:
+        self.core.use(models)
+        self.setup.verifier = models.verifier
+        self.setup.chosen = self.setup.chosen._replace(drafter=models.drafter)
 
     def _step(self) -> None:
         """The last step's output is collected while the device runs this one."""
@@ -185,3 +214,8 @@ class LLMEngine:
             yield
         finally:
             self._lock.release()
+
+
+def _untraced(arrays: Sequence[Any]) -> None:
+    if is_traced(arrays):
+        raise JspecError("Inside jit or grad, use functional.update_weights.")

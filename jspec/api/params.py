@@ -7,13 +7,16 @@ from numbers import Real
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.core import Tracer
 
 from jspec.api.keywords import explaining_keywords
 from jspec.decoding.state import MAX_TOP_LOGPROBS
 from jspec.errors import JspecError, check_choice, check_flag, check_int, check_number
 from jspec.text.structured import check_structured
 
+FILTERS = ("temperature", "top_k", "top_p", "min_p")
 MAX_CHOICES = 2**14
 LOGPROBS_MODES = ("raw", "processed", "raw_logprobs", "processed_logprobs")
 
@@ -95,10 +98,7 @@ class SamplingParams:
             raise JspecError(f"prediction must be a string or None, not {self.prediction!r:.80}.")
         stop_ids = _as_tuple("stop_token_ids", self.stop_token_ids)
         checked: dict[str, Any] = {
-            "temperature": check_number("temperature", self.temperature, 0, 1e30),
-            "top_k": check_int("top_k", self.top_k, -1),
-            "top_p": check_number("top_p", self.top_p, 0, 1, above=True),
-            "min_p": check_number("min_p", self.min_p, 0, 1),
+            **{name: _check_filter(name, getattr(self, name)) for name in FILTERS},
             "repetition_penalty": check_number(
                 "repetition_penalty", self.repetition_penalty, 1e-6, 1e6
             ),
@@ -138,6 +138,24 @@ class SamplingParams:
 
 SETTINGS = tuple(setting.name for setting in fields(SamplingParams))
 SamplingParams.__init__ = explaining_keywords("SamplingParams")(SamplingParams.__init__)  # type: ignore[method-assign]
+
+
+def traced_filters(params: SamplingParams) -> dict[str, Array]:
+    return {name: x for name in FILTERS if isinstance(x := getattr(params, name), Tracer)}
+
+
+def _check_filter(name: str, value: Any) -> Any:
+    """A traced value has no range to check until `functional.prefill` runs."""
+    if isinstance(value, Array):
+        kinds = ("integral",) if name == "top_k" else ("integral", "real floating")
+        if value.shape or not jnp.isdtype(value.dtype, kinds):
+            raise JspecError(f"{name} must be one number, not {value.dtype}{list(value.shape)}.")
+        if isinstance(value, Tracer):
+            return value
+        value = value.item()
+    if name == "top_k":
+        return check_int(name, value, -1)
+    return check_number(name, value, 0, 1e30 if name == "temperature" else 1, above=name == "top_p")
 
 
 def _as_tuple(name: str, values: object) -> tuple[Any, ...]:

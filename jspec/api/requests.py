@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jspec.api.forks import refuse_fork
-from jspec.api.params import SamplingParams
+from jspec.api.params import SamplingParams, traced_filters
 from jspec.checkpoints.generation import SAMPLING
 from jspec.checkpoints.hub import GENERATION_CONFIG
 from jspec.decoding.keys import request_seed
@@ -130,6 +130,8 @@ class RequestBuilder:
         prompt = encoded.ids
         pictures = encoded.pictures
         vocab = self._vocab_size
+        if traced := traced_filters(params):
+            raise JspecError(f"{min(traced)} is traced; inside jit, use jspec.functional.")
         if not prompt:
             raise JspecError(EMPTY_PROMPT)
         of_images = sum(picture.rows * picture.columns for picture in pictures)

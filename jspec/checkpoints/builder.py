@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple
+from itertools import groupby, product
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,42 +13,29 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jspec.checkpoints.locations import Location, Locations, by_leaf
 from jspec.checkpoints.quantization.scheme import Scheme
 from jspec.checkpoints.shards import (
     Picks,
     Shards,
+    check_alike,
     side_by_side,
     take,
     take_columns,
     take_rows,
 )
 from jspec.checkpoints.tensors import Tensors
+from jspec.errors import JspecError
 from jspec.layers.linear import Linear, Mlp, RMSNorm
+from jspec.ops.experts import Stacks
 from jspec.ops.float16 import cast_weight
 from jspec.ops.matrices import ROTATION_BLOCK, Dense, Matrix, Quantized, Weight
 from jspec.ops.parallel import RowSharded
 
 
-class Location(NamedTuple):
-    shape: tuple[int, ...]  # as transformers saves it
-    # Casts, quantizes and reorders it as the loader did. `None` if the checkpoint quantized it.
-    arrange: Callable[[Any], Any] | None
-    target: Any  # what holds it: while building, the arrays; then their indices among the leaves
-    first_row: int = 0  # within each shard's rows, where projections share a matrix
-    shards: int = 1  # that its rows are split among
-    expert: int | None = None  # its index in a stack
-
-
-Locations = dict[str, Location]  # by the names that `with_common_names` gives
-
-
-def by_leaf(locations: Locations, model: Any) -> Locations:
-    """Replace each target by the indices of its arrays, so that no old weight is kept alive."""
-    indices = {id(leaf): index for index, leaf in enumerate(jax.tree.leaves(model))}
-    return {
-        name: location._replace(target=[indices[id(x)] for x in jax.tree.leaves(location.target)])
-        for name, location in locations.items()
-    }
+class _OnHost(Shards):
+    def place(self, tree: object, axis: int | None = None, rank: int = 2) -> object:
+        return tree
 
 
 class Builder:
@@ -77,12 +64,12 @@ class Builder:
 
     def table(self, name: str, rows: int, width: int, multiplied: bool = True) -> Matrix:
         """Read a row for each token. A table that is only looked up is not quantized at load."""
-        cut = _cutting(take_rows, self.shards.even(rows))
+        cut = _cutting(take_rows, picks := self.shards.even(rows))
         tables = Builder(self.tensors, self.dtype, self.scheme.for_tables)
         matrix, location = tables._matrix(name, rows, width, width if multiplied else None, cut)
         self.scheme.drop_unused_bias(self.tensors, name, rows)
         placed = self.shards.place(matrix, axis=0)
-        self.locations[f"{name}.weight"] = location._replace(target=placed)
+        self.locations[f"{name}.weight"] = location._replace(target=placed, picks=_split(picks))
         return placed if self.shards.count == 1 else RowSharded(placed, rows)
 
     def norm(self, name: str, size: int, eps: float, offset: float = 0.0) -> RMSNorm:
@@ -96,7 +83,7 @@ class Builder:
             return _vector(array[:, 0], cut)
 
         placed = self.shards.place(arrange(self.tensors.read(name, count, 1, size)), axis=0)
-        self.locations[name] = Location((count, 1, size), arrange, placed)
+        self.locations[name] = Location((count, 1, size), arrange, placed, picks=_split(picks))
         return placed
 
     def vectors(
@@ -112,7 +99,9 @@ class Builder:
         placed = self.shards.place(side_by_side(parts, count), axis, rank=1)
         first = 0
         for (name, size), arrange, taken in zip(sizes.items(), arrangers, picks, strict=True):
-            self.locations[name] = Location((size,), arrange, placed, first, count)
+            self.locations[name] = Location(
+                (size,), arrange, placed, first, _split(taken), 0, offset
+            )
             first += taken.shape[1]
         return placed
 
@@ -141,7 +130,7 @@ class Builder:
             first = 0
             for name, location in zip(names, locations, strict=True):
                 self.locations[f"{name}.weight"] = Location(
-                    location.shape, location.arrange, placed, first, count
+                    location.shape, location.arrange, placed, first, _split(rows[name])
                 )
                 first += rows[name].shape[1]
         return Linear(matrices, self._bias(outputs, bias, picks and list(picks.values())))
@@ -155,7 +144,9 @@ class Builder:
         cut = _cutting(partial(take_columns, unit=longest), picks)
         matrix, location = self._matrix(name, outputs, inputs, unit, cut)
         placed = self.shards.place(matrix, axis=1)
-        self.locations[f"{name}.weight"] = location._replace(target=placed)
+        self.locations[f"{name}.weight"] = location._replace(
+            target=placed, picks=_split(picks), axis=1
+        )
         return Linear([placed], self._bias({name: outputs}, bias), summed=self.shards.count > 1)
 
     def router(self, name: str, experts: int, inputs: int) -> Weight:
@@ -186,6 +177,35 @@ class Builder:
             gate_up, self.row_parallel(f"{name}.down_proj", hidden, inner, bias, picks, unit)
         )
 
+    def experts(self, name: str, count: int, hidden: int, inner: int) -> Stacks:
+        """Each shard gets some of the experts, whole."""
+        shards = self.shards
+        if count % shards.count:
+            raise JspecError(f"{count} experts cannot be shared evenly by {shards.count} devices.")
+        inside: Locations = {}  # of one expert's tensors, by the end of their names. All are alike.
+
+        def read_one(number: int) -> Stacks:
+            on_host = Builder(self.tensors, self.dtype, self.scheme, _OnHost())
+            prefix = f"{name}.{number}"
+            mlp: Any = on_host.mlp(prefix, hidden, inner, False)
+            expert = Stacks(mlp.gate_up.matrices, mlp.down.matrices)
+            for tensor, location in by_leaf(on_host.locations, expert).items():
+                inside[tensor.removeprefix(prefix)] = location
+            return expert
+
+        def read(numbers: range) -> Stacks:
+            return jax.tree.map(lambda *x: np.stack(x), *check_alike(list(map(read_one, numbers))))
+
+        stacks = shards.stack(count, read)
+        arrays = jax.tree.leaves(stacks)
+        for number, (ending, location) in product(range(count), inside.items()):
+            self.locations[f"{name}.{number}{ending}"] = location._replace(
+                target=[arrays[index] for index in location.target], expert=number
+            )
+        if jax.process_count() > 1:  # Other processes read the rest.
+            self.tensors.discard_under(f"{name}.")
+        return stacks
+
     def _matrix(
         self, name: str, outputs: int, inputs: int, unit: int | None, cut: Callable[[Any], Weight]
     ) -> tuple[Weight, Location]:
@@ -212,6 +232,10 @@ class Builder:
         for name, size in outputs.items():
             self.scheme.drop_unused_bias(self.tensors, name, size)
         return None
+
+
+def _split(picks: Picks) -> Picks | None:
+    return None if len(picks) == 1 else picks
 
 
 def _cutting(cut: Callable[[Any, Picks], Any], picks: Picks) -> Callable[[Any], Any]:

@@ -11,6 +11,9 @@ from jspec.errors import JspecError, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
+SAVED_HEAD = (
+    "jspec_drafter"  # the folder, beside a model's weights, of a head that was saved with it
+)
 # The lack of any other file is either harmless or an error later on.
 ESSENTIAL_FILES = ["config.json", GENERATION_CONFIG, ADAPTER_CONFIG]
 SMALL_FILES = [
@@ -20,6 +23,7 @@ SMALL_FILES = [
     *("quant_model_description.json", "tokenizer*.json", "tokenizer.model", "vocab.json"),
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "mask_embedding.pt"),
     *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+    f"{SAVED_HEAD}/config.json",
 ]
 NO_GGUF = (
     "jspec does not read GGUF. Give the hub id or folder of the model in transformers' format: a "

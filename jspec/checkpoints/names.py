@@ -31,6 +31,8 @@ class Naming(NamedTuple):
 
     renamed: Mapping[str, str] = {}  # by pattern
     unused: tuple[str, ...] = ()  # the starts of common names
+    # From common names to transformers' own, in a model that has a `text_config` or a tower
+    wrapped: Mapping[str, str] = {r"^model\.": "model.language_model.", f"^(?={VISUAL})": "model."}
 
 
 def with_common_names(tensors: Tensors, naming: Naming, tied: bool) -> Tensors:

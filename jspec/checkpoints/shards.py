@@ -104,6 +104,8 @@ def take(array: Any, picks: Picks, axis: int = 0) -> Any:
     if len(picks) == 1:
         return array
     if isinstance(array, jax.Array):
+        if np.array_equal(picks.ravel(), np.arange(array.shape[axis])):  # It may stay sharded.
+            return array
         past_the_end = np.where(picks < 0, array.shape[axis], picks).ravel()
         return jnp.take(array, past_the_end, axis, mode="fill", fill_value=0)
     taken = np.take(array, picks.ravel(), axis)

@@ -8,9 +8,7 @@ from typer import Context, Option
 
 from jspec.cli import options
 from jspec.cli.terminal import printable
-from jspec.loading.compilation import use_persistent_cache
-from jspec.text.prompt_files import read_prompts
-from jspec.training.recipe import (
+from jspec.distillation.recipe import (
     DRAFT_VOCAB_SIZE,
     EPOCHS,
     FITTING_HEAD_RATE,
@@ -19,6 +17,8 @@ from jspec.training.recipe import (
     MOST_TIMED_EPOCHS,
     Recipe,
 )
+from jspec.loading.compilation import use_persistent_cache
+from jspec.text.prompt_files import read_prompts
 
 
 @options.with_shared(

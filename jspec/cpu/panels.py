@@ -4,6 +4,9 @@
 array keeps its rank and its sharding. Rows and steps are first padded with zeros.
 """
 
+from typing import Any
+
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Int, Shaped
@@ -13,22 +16,30 @@ TILE_COLUMNS = 32
 ALIGNMENT = 64  # bytes. JAX then uses an array where it lies, and the kernels read whole lines.
 
 
-def packed(matrix: Shaped[np.ndarray, "*E O C"], step: int) -> Shaped[np.ndarray, "*E P W"]:
-    """Interleave the rows of each panel, `step` elements at a time."""
+def packed(matrix: Shaped[Any, "*E O C"], step: int) -> Shaped[Any, "*E P W"]:
+    """Interleave the rows of each panel, `step` elements at a time, with NumPy or with JAX."""
     *stack, rows, columns = matrix.shape
     if any(padding := (-rows % TILE_COLUMNS, -columns % step)):
-        matrix = np.pad(matrix, [(0, x) for x in (*[0] * len(stack), *padding)])
-    words = np.ascontiguousarray(matrix).view(f"u{step * matrix.itemsize}")
-    panels = words.reshape(*stack, -1, PANEL, words.shape[-1]).swapaxes(-1, -2)
-    return _aligned(panels).reshape(*panels.shape[:-2], -1).view(matrix.dtype)
+        pad: Any = np.pad if isinstance(matrix, np.ndarray) else jnp.pad
+        matrix = pad(matrix, [(0, x) for x in (*[0] * len(stack), *padding)])
+    panels = matrix.reshape(*stack, -1, PANEL, matrix.shape[-1])
+    return _transposed(panels, step).reshape(*panels.shape[:-2], -1)
 
 
 def unpacked(
-    panels: Shaped[np.ndarray, "*E P W"], step: int, rows: int, columns: int
-) -> Shaped[np.ndarray, "*E O C"]:
-    words = panels.view(f"u{step * panels.itemsize}").reshape(*panels.shape[:-1], -1, PANEL)
-    matrix = _aligned(words.swapaxes(-1, -2)).reshape(*panels.shape[:-2], -1, words.shape[-2])
-    return matrix.view(panels.dtype)[..., :rows, :columns]
+    panels: Shaped[Any, "*E P W"], step: int, rows: int, columns: int
+) -> Shaped[Any, "*E O C"]:
+    matrix = _transposed(panels.reshape(*panels.shape[:-1], -1, PANEL * step), step)
+    return matrix.reshape(*panels.shape[:-2], -1, matrix.shape[-1])[..., :rows, :columns]
+
+
+def _transposed(array: Shaped[Any, "*batch A B*S"], step: int) -> Shaped[Any, "*batch B A*S"]:
+    """Transpose the last two axes, moving runs of `step` elements whole."""
+    if isinstance(array, np.ndarray):
+        words = np.ascontiguousarray(array).view(f"u{step * array.itemsize}")
+        return _aligned(words.swapaxes(-1, -2)).view(array.dtype)
+    runs = array.reshape(*array.shape[:-1], -1, step).swapaxes(-2, -3)
+    return runs.reshape(*runs.shape[:-2], -1)
 
 
 def rows(

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, UInt32
@@ -27,6 +28,17 @@ class Settings(NamedTuple):
     logprobs: Bool[Array, " B"]
     processed_logprobs: Bool[Array, " B"]
     prompt_logprobs: Bool[Array, " B"]
+
+    def with_filters(self, values: Mapping[str, Array]) -> "Settings":
+        """Give every row these values, which may be traced."""
+        old = {name: getattr(self, name) for name in values}
+        new = self._replace(**{name: jnp.full_like(old[name], x) for name, x in values.items()})
+        return new._replace(top_k=jnp.minimum(new.top_k, self.bias.shape[1]))
+
+    @property
+    def filters_in_range(self) -> Bool[Array, " B"]:
+        shares = (self.top_p > 0) & (self.top_p <= 1) & (self.min_p >= 0) & (self.min_p <= 1)
+        return shares & (self.temperature >= 0) & (self.temperature < jnp.inf) & (self.top_k >= -1)
 
     @classmethod
     def of_row(

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Int
 
 from jspec.drafters.base import Context, Draft, Drafter, Rank, Sample, Verified
 from jspec.drafters.draft_model import ModelDrafter
+from jspec.drafters.head import HeadDrafter
 from jspec.drafters.learned import Learned
 from jspec.drafters.ngram import NgramDrafter, copied
 from jspec.drafters.tree import Shape, Tree
@@ -91,3 +92,8 @@ class CopyFirstDrafter(Drafter):
     ) -> tuple[Tree, Any]:
         tree, state = self.other.grow(state, context, shape, rank)
         return tree.joined(copied(context, shape.depth), shape), state
+
+
+def head_of(drafter: Drafter) -> HeadDrafter | None:
+    inner = drafter.other if isinstance(drafter, CopyFirstDrafter) else drafter
+    return inner if isinstance(inner, HeadDrafter) else None

@@ -1,6 +1,6 @@
 """What the drafters that read the verifier's features have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,9 +36,19 @@ class HeadDrafter(Drafter):
         self.embedding = nnx.data(embedding)
         self.lm_head = nnx.data(lm_head)
         self.token_ids = nnx.Variable(jnp.asarray(token_ids, jnp.int32))
+        self.draft_ids = nnx.Variable(jnp.asarray(self._draft_ids(token_ids)))
+
+    def use_tokens(
+        self, token_ids: Int[np.ndarray, " W"], place: Callable[[np.ndarray, Array], Array]
+    ) -> None:
+        """Draft as many other tokens. `place` puts new values where the old array is."""
+        self.token_ids = nnx.Variable(place(token_ids, self.token_ids[...]))
+        self.draft_ids = nnx.Variable(place(self._draft_ids(token_ids), self.draft_ids[...]))
+
+    def _draft_ids(self, token_ids: Int[np.ndarray, " W"]) -> Int[np.ndarray, " V"]:
         draft_ids = np.full(self.vocab_size, len(token_ids), np.int32)
         draft_ids[token_ids] = np.arange(len(token_ids))
-        self.draft_ids = nnx.Variable(jnp.asarray(draft_ids))
+        return draft_ids
 
     @property
     def step_bytes(self) -> int:

@@ -1,20 +1,24 @@
 """Loading a language model: the verifier, or a smaller one that drafts for it."""
 
 import os
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
 from jspec.checkpoints.adapter import Adapter, locate_with_adapter
-from jspec.checkpoints.builder import Builder, Locations, by_leaf
+from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.generation import end_token_ids, sampling_settings
 from jspec.checkpoints.hub import GENERATION_CONFIG, Source, read_json
-from jspec.checkpoints.names import MTP, drop_tied_copy, with_common_names
+from jspec.checkpoints.locations import Location, Locations, as_parameters, by_leaf
+from jspec.checkpoints.names import MTP, Naming, drop_tied_copy, with_common_names
 from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.quantization.modelslim import read_rotation
 from jspec.checkpoints.quantization.scheme import AtLoad, Scheme
@@ -30,6 +34,7 @@ from jspec.layers.decoder import Decoder, digest
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 DTYPE_KEYS = ("dtype", "torch_dtype")
+IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Checkpoint:
     named_dtype: str | None  # by the caller, or else by the config
     adapter: Adapter | None = None
     half: str = "bfloat16"  # the type in which a model of 16 bits runs
+    written: dict[str, Any] = field(default_factory=dict, compare=False)  # its config.json
 
     @classmethod
     def open(
@@ -66,7 +72,9 @@ class Checkpoint:
         scheme = choose_scheme(source, quantization)
         config = with_adapter(config, adapter, max_model_len)
         half = "float16" if dtype == "float16" else "bfloat16"
-        return cls(source, config, vision, scheme, named, adapter, half)
+        if adapter and adapter.source.config_file.exists():
+            raw = read_json(adapter.source.config_file)
+        return cls(source, config, vision, scheme, named, adapter, half, raw)
 
     @property
     def sources(self) -> list[Source]:
@@ -92,6 +100,37 @@ class Checkpoint:
         """The type of products. Where nothing names one, this downloads the weights to see."""
         stored = self.named_dtype or Tensors.of(self.source).main_float_type()
         return self.half if stored in ("bfloat16", "float16") else "float32"
+
+    @cached_property
+    def settings_files(self) -> dict[str, bytes]:
+        """Those that a saved model takes over. A load reads them, since its folder may not last."""
+        paths = map(self.file, (GENERATION_CONFIG, *IMAGE_SETTINGS))
+        return {path.name: path.read_bytes() for path in paths if path.exists()}
+
+    def parameters(self, locations: Locations) -> dict[str, list[Location]]:
+        """Return the locations of each tensor, by the name of transformers' parameter."""
+        wrapped = self.vision is not None or self.written.get("text_config")
+        return as_parameters(locations, self._naming.wrapped if wrapped else None)
+
+    def unread_tensors(self, skipped: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the tensors in the files that the model does not hold, such as an idle tower's."""
+        unused = self._naming.unused
+        if not self.source.config_file.exists() and not unused:  # It was deleted since the load.
+            return
+        tensors = with_common_names(
+            Tensors.of(self.source), self._naming._replace(unused=()), False
+        )
+        for prefix in (x for x in (MTP, *unused) if x not in skipped):
+            own = {x: tensors.peek(x) for x in tensors if x.startswith(prefix)}
+            if any(x.dtype not in FLOAT_TYPES for x in own.values()):
+                warnings.warn(f"The quantized {prefix}* tensors are not saved.", stacklevel=2)
+                continue
+            for name, tensor in own.items():
+                yield name if prefix == MTP else tensors.name_in_file(name), tensor.read()
+
+    @property
+    def _naming(self) -> Naming:
+        return family_of(self.config.family).naming
 
     def files(self) -> list[Path]:
         """Return every file that the model's answers depend on. This downloads the weights."""

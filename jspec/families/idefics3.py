@@ -227,7 +227,8 @@ FAMILY = Family(
         renamed={
             r"^model\.text_model\.": "model.",
             r"^model\.(?=vision_model\.|connector\.)": VISUAL,
-        }
+        },
+        wrapped={r"^model\.": "model.text_model.", f"^{VISUAL}": "model."},
     ),
     vision=VisionConfig.read,
 )

@@ -29,7 +29,7 @@ from jspec.layers.config import DecoderConfig
 from jspec.layers.linear import FeedForward, Linear, Mlp, RMSNorm
 from jspec.layers.vision import Tile, Tower
 from jspec.ops import kernels
-from jspec.ops.attention import Rotary
+from jspec.ops.attention import MASKED, Rotary
 from jspec.ops.float16 import cast_activation
 from jspec.ops.products import product
 
@@ -45,7 +45,6 @@ VISION_DEFAULTS = {
     "window_size": 112,
 }
 WINDOWS_AT_ONCE = {"cpu": 4, "gpu": 32, "tpu": 32}
-MASKED = -1e30
 
 
 def read(keys: Keys) -> DecoderConfig:

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 from jax.sharding import Mesh
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jspec.layers.attention import Attend
 from jspec.layers.config import DecoderConfig
@@ -52,7 +52,7 @@ class DecoderLayer(nnx.Module):
 
 @jax.jit  # Layers of one structure then share a trace.
 def _run_layer(layer: DecoderLayer, *inputs: Any) -> tuple[Array, Store, Any]:
-    return layer.cached(*inputs)
+    return layer_loop.run_layer(DecoderLayer.cached, layer, *inputs)
 
 
 class DecoderOutput(NamedTuple):
@@ -151,6 +151,14 @@ class Decoder(nnx.Module):
             pending[layout].append(left)
             features = tapped(first, x, features)
         return DecoderOutput(x, features, tuple(stores.values()), list(pending.values()))
+
+    def uncached(self, ids: Int[Array, "B T"], live: Bool[Array, "B T"]) -> Float[Array, "B T H"]:
+        """Run whole rows that are padded on the right, and return the final norm's input."""
+        zeros = jnp.zeros(len(ids), jnp.int32)
+        at = Placement.chain(zeros[:, None], zeros, ids.shape[1])
+        layouts = dict.fromkeys(layer.mixer.config.layout for layer in self.layers)
+        stores = tuple(layout.unstored(self.dtype) for layout in layouts)
+        return self(jnp.where(live[..., None], self.embed(ids), 0), at, stores, ()).hidden
 
     def logits(self, hidden: Float[Array, "B T H"]) -> Float[Array, "B T V"]:
         return self.lm_head.project(self.norm(hidden))

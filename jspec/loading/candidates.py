@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jspec.checkpoints.hub import SAVED_HEAD
+from jspec.checkpoints.weight_files import WEIGHTS_FILE
 from jspec.drafters.formats import self_copy
 from jspec.drafters.formats.checkpoint import DrafterCheckpoint
 from jspec.drafters.formats.mtp import MtpCheckpoint, has_mtp
@@ -45,11 +47,18 @@ def candidates(
 ) -> list[Candidate]:
     """Return the drafters with weights that fit, the likeliest first."""
     config = model.config
+    # A CPU reads the head at every level of a tree, and int8 halves that.
+    on_cpu = jax.default_backend() == "cpu" and verifier.dtype == "bfloat16"
+    kind = quantization or ("int8" if on_cpu else None)
+    if not model.adapter and (model.source.folder / SAVED_HEAD / "config.json").exists():
+
+        def open_saved() -> DrafterCheckpoint:
+            model.source.has([f"{SAVED_HEAD}/{WEIGHTS_FILE}"])
+            return DrafterCheckpoint(model.source.folder / SAVED_HEAD, config, kind, overrides)
+
+        return [Candidate("saved with the model", open_saved, likely=True, certain=True)]
     found = []
     for head in fitting_heads(model, verifier, tokenizer):
-        # A CPU reads the head at every level of a tree, and int8 halves that.
-        on_cpu = jax.default_backend() == "cpu" and verifier.dtype == "bfloat16"
-        kind = quantization or ("int8" if on_cpu else None)
         label = ("bundled" if head.bundled else "from jspec train") + ", a relative's" * (
             not head.exact
         )

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import Mesh
 
-from jspec.checkpoints.builder import Locations
+from jspec.checkpoints.locations import Locations
 from jspec.checkpoints.quantization.choice import check_quantization
 from jspec.decoding.state import Models, Plan
 from jspec.drafters.formats.self_copy import SelfCheckpoint
@@ -52,6 +52,7 @@ class Setup:
     description: str = ""
     suggestion: str | None = None  # of a faster drafter
     note: Note | None = None  # for what the engine measures
+    head_follows: bool = False  # whether `train_drafter` has changed the head
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ class Loader:
         def tokenizer() -> Tokenizer:
             return reading.result().tokenizer
 
+        _ = checkpoint.settings_files
         drafter.check(checkpoint, tokenizer)
         drafter.check_count(count, loaded=False)
         with use_mesh(mesh):

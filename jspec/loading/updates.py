@@ -1,50 +1,54 @@
-"""Writing new values for some of a loaded model's tensors, without leaving the device."""
+"""New values for some of a loaded model's tensors. They stay on the device, and may be traced."""
 
 import sys
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax import Array
+from jax.core import Tracer
 
-from jspec.checkpoints.builder import Locations
+from jspec.checkpoints.locations import Locations
 from jspec.checkpoints.names import EMBEDDING, LM_HEAD, MTP, with_common_names
-from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Given, Tensors
+from jspec.decoding import programs
+from jspec.decoding.programs import ModelDef
+from jspec.decoding.scoring import Parts
 from jspec.decoding.state import Models
-from jspec.drafters.copy_first import CopyFirstDrafter
+from jspec.drafters.base import Drafter
+from jspec.drafters.copy_first import head_of
+from jspec.drafters.formats.checkpoint import DrafterCheckpoint
 from jspec.drafters.formats.mtp import MtpCheckpoint
 from jspec.drafters.formats.self_copy import SelfCheckpoint
-from jspec.drafters.head import HeadDrafter
 from jspec.errors import JspecError
 from jspec.families import family_of
 from jspec.layers.decoder import Decoder, with_kernels
+from jspec.loading.held import Held
+from jspec.loading.placement import Place, is_traced
 from jspec.loading.setup import Setup
-from jspec.ops.meshes import use_mesh
-from jspec.ops.packed import Packed, is_matrix
+from jspec.ops.packed import Packed, is_matrix, pack
 
 WHERE = "The new model"
 
 Arrays = Mapping[str, Any] | Iterable[tuple[str, Any]]
-Model = TypeVar("Model")
 
 
 class NewWeights:
     """A caller's arrays, checked against a loaded model. Nothing changes until they are applied."""
 
-    def __init__(self, setup: Setup, arrays: Arrays):
+    def __init__(self, setup: Setup, arrays: Arrays, guard: Callable[[Any], object] = id):
+        """`guard` is shown the arrays that are traced, and may refuse them."""
         self._setup = setup
         given = _given_tensors(arrays, setup.verifier, setup.locations)
+        guard([x.array for x in map(given.peek, given) if isinstance(x.array, Tracer)])  # type: ignore[attr-defined]
+        if not list(given):
+            raise JspecError("arrays holds none of the model's tensors; give at least one.")
         head = setup.chosen.checkpoint
         # As in a load, an MTP head's tensors are passed over if it does not draft.
-        self._drafter_locations = (
-            head.locations if isinstance(head, MtpCheckpoint | SelfCheckpoint) else {}
-        )
         self._of_drafter: dict[str, Any] = {}
         if isinstance(head, MtpCheckpoint):
             names = [name for name in given if name.startswith(MTP)]
@@ -60,33 +64,90 @@ class NewWeights:
         if not self._reloads:
             _take_located(given, given, setup.locations)
 
-    def applied_to(self, models: Models, commit: bool = True) -> Models:
-        """Return new models, whose drafter borrows from the new verifier.
-
-        Without `commit`, their arrays stay free to follow those that they meet, as loaded ones are.
-        """
+    def applied_to(self, model: ModelDef, models: Models) -> Models:
+        """Return new models, whose drafter borrows from the new verifier."""
         old, drafter = models
         setup = self._setup
-        with use_mesh(old.mesh):
+        head = setup.chosen.checkpoint
+        given = (*self._tensors.values(), *self._of_drafter.values())
+        place = Place(model.mesh, (models, [x.array for x in given]))
+        of_verifier, of_drafter = held(model, models)
+        with place.in_use():
             if self._reloads:
-                new = setup.checkpoint.load(old.mesh, Tensors(self._tensors, WHERE))
-                new = with_kernels(new, old.kernels)
-                if len({jax.tree.structure(model) for model in (new, old)}) > 1:
-                    raise JspecError("The new arrays must be stored as the loaded ones were.")
+                new = self._reloaded(old, place)
             else:
-                new = _updated(old, setup.locations, self._tensors, old.mesh, commit)
-            if self._of_drafter:  # A wrapper that also copies adds no arrays to the locations.
-                where = self._drafter_locations
-                drafter = _updated(drafter, where, self._of_drafter, old.mesh, commit)
+                new = of_verifier.updated(setup.locations, self._tensors, place)
+            if head and self._of_drafter:
+                drafter = of_drafter.updated(head.locations, self._of_drafter, place)
             flat = partial(jax.tree.leaves, is_leaf=is_matrix)
             replaced = {_identity(x): after for x, after in zip(flat(old), flat(new), strict=True)}
             drafter = jax.tree.map(
                 lambda x: replaced.get(_identity(x), x), drafter, is_leaf=is_matrix
             )
-            head = drafter.other if isinstance(drafter, CopyFirstDrafter) else drafter
-            if setup.chosen.checkpoint is not None and isinstance(head, HeadDrafter):
-                setup.chosen.checkpoint.refresh_lm_head(head, new)
-            return jax.block_until_ready(with_kernels(Models(new, drafter), old.kernels))
+            if head and not {EMBEDDING, LM_HEAD}.isdisjoint(self._tensors):
+                drafter = with_copied_rows(model, Models(new, drafter), head, place)
+        models = Models(new, drafter)
+        return models if place.traced else jax.block_until_ready(models)
+
+    def _reloaded(self, old: Decoder, place: Place) -> Decoder:
+        if place.traced:
+            raise JspecError("The tensors of a quantized format can be given only outside jit.")
+        new = self._setup.checkpoint.load(old.mesh, Tensors(self._tensors, WHERE))
+        new = with_kernels(new, old.kernels)
+        if len({jax.tree.structure(model) for model in (new, old)}) > 1:
+            raise JspecError("The new arrays must be stored as the loaded ones were.")
+        return new
+
+
+def held(model: ModelDef, models: Models) -> tuple[Held, Held]:
+    """Return the verifier and the drafter. A wrapper that copies text adds no arrays to a head."""
+    count = len(jax.tree.leaves(models.verifier))
+    return (
+        Held(models.verifier, model.specs[:count], model.mesh),
+        Held(models.drafter, model.specs[count:], model.mesh),
+    )
+
+
+def trained_parts(setup: Setup, model: ModelDef, models: Models, arrays: Arrays) -> Parts:
+    """Lay out the arrays for a pass that is differentiated. None of them is quantized."""
+    given = _given_tensors(arrays, setup.verifier, setup.locations)
+    given.discard_under(MTP)
+    tensors = _take_located(given, given, setup.locations, quantizing=False)
+    place = Place(model.mesh, (models, [x.array for x in tensors.values()]))
+    verifier, _ = held(model, models)
+    with place.in_use():
+        return dict(verifier.parts(setup.locations, tensors, place, lambda _, x, y: x.laid_out(y)))
+
+
+def with_copied_rows(
+    model: ModelDef, models: Models, checkpoint: DrafterCheckpoint, place: Place
+) -> Drafter:
+    """Copy its rows again, if a head has a copy of some rows of the verifier's `lm_head`."""
+    if not checkpoint.copies_rows:
+        return models.drafter
+    rows = programs.call(model, tuple(jax.tree.leaves(models)), _CopiedRows(checkpoint))
+    drafter = jax.tree.map(lambda x: x, models.drafter)
+    head = head_of(drafter)
+    assert head is not None
+    head.lm_head = jax.tree.map(place.as_loaded, rows, head.lm_head)
+    return drafter
+
+
+@dataclass(frozen=True)
+class _CopiedRows:
+    """`jit` finds its program by this, which a new closure would not be equal to."""
+
+    checkpoint: DrafterCheckpoint
+
+    def __call__(self, models: Models) -> Any:
+        head = head_of(models.drafter)
+        assert head is not None
+
+        def stored_like(old: Any, new: Any) -> Any:
+            return pack(new) if isinstance(old, Packed) else new
+
+        rows = self.checkpoint.copied_rows(head, models.verifier)
+        return jax.tree.map(stored_like, head.lm_head, rows, is_leaf=is_matrix)
 
 
 def _identity(node: object) -> int:
@@ -103,11 +164,8 @@ def _given_tensors(arrays: Arrays, model: Decoder, locations: Locations) -> Tens
     tensors.discard_derived()
     if tied and LM_HEAD in tensors:
         first, second = (tensors.peek(name).view() for name in (EMBEDDING, LM_HEAD))  # type: ignore[attr-defined]
-        with jax.set_mesh(None):
-            if first is not second and not jnp.array_equal(first, second):
-                raise JspecError(
-                    "This model ties lm_head.weight to its embedding, but the two differ."
-                )
+        if first is not second:
+            _check_equal(first, second)
         tensors.discard(LM_HEAD)
     elif model.config.tied_head and not tied and (EMBEDDING in tensors) != (LM_HEAD in tensors):
         # The first checkpoint stored two different tables. A whole model with one ties them again.
@@ -117,6 +175,15 @@ def _given_tensors(arrays: Arrays, model: Decoder, locations: Locations) -> Tens
         elif locations[other].arrange is None:
             raise JspecError(f"{other} is tied to {sent}, but the checkpoint stores it quantized.")
     return tensors
+
+
+def _check_equal(embedding: Any, lm_head: Any) -> None:
+    tied = "This model ties lm_head.weight to its embedding"
+    if is_traced((embedding, lm_head)):
+        raise JspecError(f"{tied}; inside jit or grad, give only one of the two.")
+    with jax.set_mesh(None):
+        if not jnp.array_equal(embedding, lm_head):
+            raise JspecError(f"{tied}, but the two differ.")
 
 
 def _as_mapping(arrays: Arrays) -> dict[Any, Any]:
@@ -138,14 +205,14 @@ def _as_array(name: object, array: Any) -> np.ndarray | Array:
         # By way of bytes, since torch cannot hand bfloat16 to NumPy.
         data = whole.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
         return data.numpy().view(dtype).reshape(whole.shape)
-    if not isinstance(array, np.ndarray | Array) or isinstance(array, jax.core.Tracer):
-        raise JspecError(
-            f"{name} must be a JAX or NumPy array or a torch tensor, and this must run outside jit."
-        )
+    if not isinstance(array, np.ndarray | Array):
+        raise JspecError(f"{name} must be a JAX or NumPy array or a torch tensor.")
     return array
 
 
-def _take_located(tensors: Tensors, names: Iterable[str], locations: Locations) -> dict[str, Given]:
+def _take_located(
+    tensors: Tensors, names: Iterable[str], locations: Locations, quantizing: bool = True
+) -> dict[str, Given]:
     """Take these tensors, or raise if any of them does not fit its location."""
     found: dict[str, Any] = {}
     for name in names:
@@ -154,69 +221,10 @@ def _take_located(tensors: Tensors, names: Iterable[str], locations: Locations) 
             raise JspecError(
                 f"The model has no tensor {tensors.name_in_file(name)} to update.{advice}"
             )
-        if locations[name].arrange is None:
+        if quantizing and locations[name].arrange is None:
             raise JspecError(
                 f"{tensors.name_in_file(name)} was loaded from a quantized checkpoint, so it "
                 'cannot be updated; load unquantized weights, with quantization="int8" if you wish.'
             )
         found[name] = tensors.take(name, *locations[name].shape)
     return found
-
-
-def _updated(
-    model: Model,
-    locations: Locations,
-    tensors: Mapping[str, Given],
-    mesh: Mesh | None,
-    commit: bool,
-) -> Model:
-    """Return a model that shares the unchanged arrays of `model`, and none of the caller's.
-
-    The matrices that change are left unpacked.
-    """
-    written_to = {index for name in tensors for index in locations[name].target}
-    old, structure = jax.tree.flatten(_unpacked(model, written_to))
-    new = list(old)
-    place = old[0].sharding if mesh is None else NamedSharding(mesh, PartitionSpec())
-    for name, tensor in tensors.items():
-        location = locations[name]
-        assert location.arrange is not None
-        # The caller's arrays may lie on another mesh than the model's.
-        with nullcontext() if mesh is None else jax.set_mesh(None):
-            array = tensor.view()
-            if isinstance(array, np.ndarray):
-                array = Shards(mesh).place(array)
-            if commit:
-                array = jax.device_put(array, place)
-            elif array.committed:
-                array = jax.device_put(np.asarray(array))
-        parts = jax.tree.leaves(location.arrange(array))
-        for index, part in zip(location.target, parts, strict=True):
-            sharding = old[index].sharding if commit else None
-            target = jax.device_put(new[index], sharding)  # alike on every call
-            target = jnp.copy(target) if new[index] is old[index] else target
-            start = np.array([location.expert or 0, location.first_row], np.int32)
-            written = _write(target, part, start, location.shards, location.expert is not None)
-            new[index] = jax.device_put(written, sharding)
-    return jax.tree.unflatten(structure, new)
-
-
-def _unpacked(model: Model, leaves: Collection[int]) -> Model:
-    """Unpack the matrices that hold any of these leaves."""
-    wanted = {id(x) for index, x in enumerate(jax.tree.leaves(model)) if index in leaves}
-
-    def convert(node: Any) -> Any:
-        chosen = isinstance(node, Packed) and id(jax.tree.leaves(node)[0]) in wanted
-        return node.unpacked() if chosen else node
-
-    return jax.tree.map(convert, model, is_leaf=is_matrix)
-
-
-@partial(jax.jit, static_argnames=("shards", "stacked"), donate_argnames="target")
-def _write(target: Array, part: Array, start: Array, shards: int, stacked: bool) -> Array:
-    """Put `part` at an expert and a row, or at that row of every shard."""
-    rest = part.shape[1:]
-    groups = target if stacked else target.reshape(shards, -1, *rest)
-    corner = [*start, *[jnp.int32(0)] * len(rest)]
-    written = lax.dynamic_update_slice(groups, part.reshape(shards, -1, *rest), corner)
-    return written.reshape(target.shape)

@@ -1,6 +1,7 @@
 """Rotary positions, and attention over pages of keys and values or over a whole image."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -24,6 +25,8 @@ NULL_PAGE = 0  # No row owns it. It takes the writes of padding and of idle rows
 # See `_safe_to_mask`.
 BROKEN_VALUE = 1e38
 LARGEST_OUTPUT = 1e10
+QUERIES_AT_ONCE = 256
+MASKED = -1e30
 
 Positions = Int[Array, "B T *axes"]  # in an image: time, row and column
 PageTables = Int[Array, "B W"]  # each row's pages in order, and then `NULL_PAGE`
@@ -200,6 +203,39 @@ def _(heads: Heads, dtype: DTypeLike) -> Float[Array, "B T Q"]:
     visible = Visibility(tables, jnp.full(rows, count), indices, nothing_more)
     at = Access(1, 0, indices, visible, None, None)
     return cached_attention(empty_pages(heads.shape, pages, dtype), at, heads)[0]
+
+
+def causal_attention(heads: Heads, window: int | None, dtype: DTypeLike) -> Float[Array, "B T Q"]:
+    """Attend within whole rows, with no pages. Scores exist for a few queries at a time.
+
+    Operands are rounded to `dtype`, as in a cache. XLA on a CPU has no gradient for its products.
+    """
+    precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+    def rounded(x: Array) -> Array:
+        return x.astype(dtype).astype(jnp.float32)
+
+    def attend(q: Array, k: Array, v: Array) -> tuple[Array, None]:
+        q, k, v = map(rounded, (q, k, v))
+        count = q.shape[3]
+        chunks = -(-count // QUERIES_AT_ONCE)
+        q = jnp.pad(q, [(0, -count % chunks * (axis == 3)) for axis in range(q.ndim)])
+
+        @partial(jax.checkpoint, prevent_cse=False)
+        def of_chunk(chunk: tuple[Array, Array]) -> Array:
+            queries, positions = chunk
+            behind = positions[:, None] - jnp.arange(count)
+            seen = (behind >= 0) & (behind < (window or count))
+            scores = jnp.einsum("bngtd,bnsd->bngts", queries, k, precision=precision)
+            weights = jax.nn.softmax(jnp.where(seen, scores, MASKED))
+            return jnp.einsum("bngts,bnsd->bngtd", weights, v, precision=precision)
+
+        positions = jnp.arange(q.shape[3]).reshape(chunks, -1)
+        cut = jnp.moveaxis(q.reshape(*q.shape[:3], chunks, -1, q.shape[4]), 3, 0)
+        mixed = jnp.moveaxis(lax.map(of_chunk, (cut, positions)), 0, 3)
+        return lax.collapse(mixed, 3, 5)[..., :count, :], None
+
+    return heads.attended(attend)[0]
 
 
 def _store_and_attend(

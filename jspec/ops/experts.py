@@ -1,5 +1,6 @@
 """Mixing the experts that tokens chose, without reading the others."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jspec.ops.matrices import Groups, Weight
 from jspec.ops.packed import holds_packed
 from jspec.ops.products import lookup, on_cpu
 from jspec.ops.rows import linear, swiglu
+from jspec.ops.spliced import is_spliced
 
 TILE = 32  # the most tokens in one product of the CPU's loop
 MOST_COMPARED = 8192  # choices that are sorted by comparing all pairs, which takes fewer launches
@@ -58,27 +60,54 @@ def _(
     """XLA is faster there with a loop that takes one expert at a time."""
     if holds_packed(stacks):
         return NotImplemented
+    tiles, run_tile = _tiles(stacks, tokens, routing, min(len(tokens), TILE))
+
+    def add_tile(tile: Array, total: Array) -> Array:
+        rows, outputs = run_tile(tile)
+        return total.at[rows].add(outputs, mode="drop")
+
+    return lax.fori_loop(0, tiles, add_tile, jnp.zeros_like(tokens))
+
+
+@mix_experts.on("gradients")
+def _(
+    stacks: Stacks, tokens: Float[Array, "M H"], routing: Routing, count: int
+) -> Float[Array, "M H"]:
+    """A loop of unknown length has no gradient, so this runs as many tiles as there can be."""
+    choices = routing.chosen.size
+    size = max(choices // count, 1)
+    whole = jax.tree.map(lambda x: x.whole() if is_spliced(x) else x, stacks, is_leaf=is_spliced)
+    _, run_tile = _tiles(whole, tokens, routing, size)
+    most = min(choices, len(routing.local) + choices // size)
+    rows, outputs = jax.vmap(run_tile)(jnp.arange(most))
+    return jnp.zeros_like(tokens).at[rows].add(outputs, mode="drop")
+
+
+def _tiles(
+    stacks: Stacks, tokens: Float[Array, "M H"], routing: Routing, size: int
+) -> tuple[Int[Array, ""], Callable[[Array], tuple[Int[Array, " S"], Float[Array, "S H"]]]]:
+    """Sort the choices by expert, and cut each expert's run into tiles of `size`.
+
+    Return their count, and a function that runs one. Its padding gets a row past the last.
+    """
     chosen, weights, local = routing
-    size = min(len(tokens), TILE)
-    # Sort the choices by expert, and cut each expert's run into tiles.
     order = jnp.argsort(chosen.ravel())
     starts = (chosen.ravel() < local[:, None]).sum(1)
     counts = (chosen.ravel() == local[:, None]).sum(1)
     tiles = -(-counts // size)
     ends = jnp.cumsum(tiles)
 
-    def add_tile(tile: Array, total: Array) -> Array:
-        index = (ends <= tile).sum()
+    def run_tile(tile: Array) -> tuple[Array, Array]:
+        index = (ends[:-1] <= tile).sum()
         places = (tile - ends[index] + tiles[index]) * size + jnp.arange(size)
         choices = jnp.take(order, starts[index] + places, mode="clip")
         rows = choices // chosen.shape[1]
         gate_up, down = jax.tree.map(lambda stack: lookup(stack, index), stacks)
         inner = linear(gate_up, tokens[rows], Transform(), None)
         outputs = linear(down, inner, Transform(gated=True), None) * weights.ravel()[choices, None]
-        rows = jnp.where(places < counts[index], rows, len(tokens))
-        return total.at[rows].add(outputs, mode="drop")
+        return jnp.where(places < counts[index], rows, len(tokens)), outputs
 
-    return lax.fori_loop(0, ends[-1], add_tile, jnp.zeros_like(tokens))
+    return ends[-1], run_tile
 
 
 def _sorted(keys: Int[Array, " M"]) -> tuple[Int[Array, " M"], Int[Array, " M"]]:

@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
@@ -33,6 +34,8 @@ def cast_weight(weight: Any, dtype: DTypeLike, name: str) -> Any:
     """Cast a NumPy or JAX array, or raise if that turns a number into an infinity."""
     if dtype != jnp.float16 or weight.dtype == dtype:
         return weight.astype(dtype, copy=False)
+    if isinstance(weight, Tracer):  # Its values are not known, so it gets a NaN instead.
+        return cast_activation(jnp.asarray(weight), dtype)
     with np.errstate(over="ignore"):
         cast = weight.astype(dtype)
     # NumPy is slow on float16 itself, so the bits are read first.
@@ -40,6 +43,11 @@ def cast_weight(weight: Any, dtype: DTypeLike, name: str) -> Any:
     if suspect and ((abs(cast) == np.inf) & (abs(weight) < np.inf)).any():
         raise too_large(f"{name} holds a value")
     return cast
+
+
+def learning_type(dtype: DTypeLike) -> jnp.dtype:
+    """Most gradients are too small for float16."""
+    return jnp.dtype(jnp.float32 if dtype == jnp.float16 else dtype)
 
 
 def in_range(

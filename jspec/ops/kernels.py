@@ -23,6 +23,7 @@ class Kernels:
     products: str = "xla"  # of experts, and of weights with a scale for each group
     fp8: bool = False  # whether the chip multiplies FP8 numbers
     interpret: bool = False
+    gradients: bool = False  # whether the ops must be differentiable
 
     @property
     def cpp(self) -> bool:
@@ -32,7 +33,9 @@ class Kernels:
     @property
     def backends(self) -> list[str]:
         """In the order in which an op is offered to them."""
-        return ["cpp"] * self.cpp + ["tpu attention"] * (self.attention == "tpu") + [self.platform]
+        special = {"gradients": self.gradients, "cpp": self.cpp}
+        special["tpu attention"] = self.attention == "tpu"
+        return [*(name for name, used in special.items() if used), self.platform]
 
     @property
     def host_drives_loops(self) -> bool:

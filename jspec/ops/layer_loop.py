@@ -58,6 +58,9 @@ def loops(layers: Sequence[Any]) -> list[range]:
     return [range(index, index + 1) for index in range(len(layers))]
 
 
+loops.on("gradients")(loops.xla)
+
+
 @loops.on("cpu")
 def _(layers: Sequence[Any]) -> list[range]:
     if holds_packed(layers):  # A call of a kernel leaves XLA nothing to compile.
@@ -69,6 +72,17 @@ def _(layers: Sequence[Any]) -> list[range]:
 
     runs = (list(run) for _, run in groupby(range(len(layers)), structure))
     return [range(run[0], run[-1] + 1) for run in runs]
+
+
+@Op
+def run_layer(layer: Callable[..., Any], *inputs: Any) -> Any:
+    return layer(*inputs)
+
+
+@run_layer.on("gradients")
+def _(layer: Callable[..., Any], *inputs: Any) -> Any:
+    """Only a layer's inputs are kept, and the backward pass computes the rest again."""
+    return jax.checkpoint(layer)(*inputs)
 
 
 def by_index(layers: Sequence[Layer]) -> Callable[[Int[Array, ""]], Layer]:

@@ -50,6 +50,13 @@ class Dense:
     def dtype(self) -> jnp.dtype:
         return self.weight.dtype
 
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[-2]
+
+    def expanded(self) -> Float[Array, "*E O I"]:
+        return self.weight
+
     def project(self, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
         """This is `prepare` and then `multiply`, with a faster gradient than theirs."""
         return project(x, self.weight)
@@ -92,6 +99,17 @@ class Quantized:
     dtype: jnp.dtype = field(metadata=STATIC)  # the model's, which unrounded products are taken in
     int8_inputs: bool = field(default=False, metadata=STATIC)  # whether it is W8A8 or W4A8
     block: int = field(default=1, metadata=STATIC)  # of the `rotate` that the rows went through
+
+    @property
+    def outputs(self) -> int:
+        return self.codes.shape[-2]
+
+    def expanded(self) -> Float[Array, "*E O I"]:
+        """Return the weights that the codes stand for, in `dtype`."""
+        rows = rotate(self._weights.expand(self.inputs), self.block)
+        if self.order is not None:
+            rows = jnp.take_along_axis(rows, jnp.argsort(self.order)[..., None, :], axis=-1)
+        return rows.astype(self.dtype)
 
     def project(self, x: Float[Array, "*batch I"]) -> Float[Array, "*batch O"]:
         return as_batch(self.multiply(self.prepare(x)), x)

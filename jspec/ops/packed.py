@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 from jaxtyping import Float, Int
 
 from jspec.cpu import calls, panels
@@ -98,6 +99,9 @@ class Packed:
     def select(self, ids: Int[np.ndarray, " W"]) -> Weight:
         return self.unpacked().select(ids)
 
+    def expanded(self) -> Float[Array, "*E O I"]:
+        return self.unpacked().expanded()
+
     def unpacked(self) -> Weight:
         def restore(array: np.ndarray, step: int, columns: int, kind: Any = None) -> np.ndarray:
             return panels.unpacked(array, step, self.outputs, columns).view(kind or array.dtype)
@@ -145,11 +149,12 @@ def pack_all(tree: Tree) -> Tree:
 def pack(matrix: Weight) -> Packed | Weight:
     """A matrix whose groups end inside a step is returned as it is, for XLA to multiply."""
     codes = _codes(matrix)
-    *_, outputs, inputs = codes.sharding.shard_shape(codes.shape)
+    traced = isinstance(codes, Tracer)  # It is then one shard, in the place of a packed one.
+    *_, outputs, inputs = codes.shape if traced else codes.sharding.shard_shape(codes.shape)
     if isinstance(matrix, Quantized):
         inputs = matrix.inputs
         uneven = matrix.group_size % calls.CODES[codes.dtype.name]
-        if (matrix.group_size < inputs and uneven) or _holds_fp8_nan(codes):
+        if (matrix.group_size < inputs and uneven) or (not traced and _holds_fp8_nan(codes)):
             return matrix
 
     def arrange(array: np.ndarray, step: int, _: int) -> np.ndarray:
@@ -208,6 +213,8 @@ def _on_each_shard(convert: Convert) -> Convert:
     """Convert with NumPy, which reads a CPU device's memory where it lies, and compiles nothing."""
 
     def run(array: Array, step: int, columns: int) -> Array:
+        if isinstance(array, Tracer):
+            return convert(array, step, columns)
         sharding = array.sharding
         shards = array.addressable_shards
         parts = [convert(np.asarray(x.data), step, columns) for x in shards]

@@ -51,7 +51,8 @@ def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Ar
     # Autodiff would multiply float32 by bfloat16, which is slower than two bfloat16 operands.
     rows, weight = saved
     transposed = [x.astype(weight.dtype).T for x in (weight, grad, rows)]
-    if on_cpu():  # jax 0.10 cannot run a product there once a transpose is merged into it.
+    if on_cpu() and weight.dtype != jnp.float32:
+        # jax 0.10 cannot run such a product there once a transpose is merged into it.
         transposed = [lax.optimization_barrier(x) for x in transposed]
     weight_t, grad_t, rows_t = transposed
     return _matmul(grad, weight_t), _matmul(grad_t, rows_t).astype(weight.dtype)

@@ -109,6 +109,9 @@ class Layout(Protocol):
 
     def empty(self, layers: int, pages: int, slots: int, dtype: DTypeLike) -> Store: ...
 
+    def unstored(self, dtype: DTypeLike) -> Any:
+        """Return what takes the store's place in a pass over whole rows, and has gradients."""
+
 
 Cache = tuple[Any, ...]  # a model's stores
 

@@ -16,6 +16,7 @@ from jspec.ops.attention import (
     HeadShape,
     Pages,
     cached_attention,
+    causal_attention,
     empty_pages,
     move_entries,
 )
@@ -58,6 +59,17 @@ class KVCache(Store):
         return replace(self, pages=move_entries(self.pages, self.layers, *moves))
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NoPages:
+    dtype: DTypeLike = field(metadata=STATIC)
+
+    def attend_heads(
+        self, layer: Array | int, at: Placement, window: int | None, heads: Heads
+    ) -> tuple[Float[Array, "B T Q"], "NoPages"]:
+        return causal_attention(heads, window, self.dtype), self
+
+
 @dataclass(frozen=True)
 class PageLayout:
     paged: ClassVar[bool] = True
@@ -66,3 +78,6 @@ class PageLayout:
 
     def empty(self, layers: int, pages: int, slots: int, dtype: DTypeLike) -> KVCache:
         return KVCache.empty(self.heads, layers, pages, dtype)
+
+    def unstored(self, dtype: DTypeLike) -> NoPages:
+        return NoPages(dtype)

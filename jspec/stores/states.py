@@ -18,6 +18,8 @@ from jspec.errors import JspecError
 from jspec.ops import buffers
 from jspec.stores.base import NO_SLOT, Accepted, Placement, Store
 
+CHUNK = 64  # tokens
+
 
 class Update(NamedTuple):
     """What each token of a block adds to a layer's state."""
@@ -108,6 +110,35 @@ class StatePool(Store):
         return outputs, pool, None
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class NoStates:
+    """Runs whole rows from the empty state, a chunk at a time."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    def run(
+        self,
+        at: Placement,
+        layer: Int[Array, ""],
+        recur: Callable[[LayerState, Any], tuple[Array, Update]],
+        inputs: Any,
+    ) -> tuple[Float[Array, "B T N V"], "NoStates", None]:
+        rows, count = at.cache_indices.shape
+
+        def in_chunks(x: Float[Array, "B T C"]) -> Array:
+            padded = jnp.pad(x, ((0, 0), (0, -count % CHUNK), (0, 0)))
+            return padded.reshape(rows, -1, CHUNK, x.shape[2]).swapaxes(0, 1)
+
+        def step(state: LayerState, chunk: Any) -> tuple[LayerState, Array]:
+            outputs, update = recur(state, chunk)
+            return state.after(update, jnp.full(rows, CHUNK)), outputs
+
+        empty = LayerState(*(jnp.zeros((rows, *x), jnp.float32) for x in self.shapes))
+        _, outputs = lax.scan(step, empty, jax.tree.map(in_chunks, inputs))
+        return lax.collapse(outputs.swapaxes(0, 1), 1, 3)[:, :count], self, None
+
+
 @dataclass(frozen=True)
 class StateLayout:
     paged: ClassVar[bool] = False
@@ -118,3 +149,6 @@ class StateLayout:
     def empty(self, layers: int, pages: int, slots: int, dtype: DTypeLike) -> StatePool:
         shapes = (self.matrix, self.inputs)
         return StatePool(*(jnp.zeros((slots, layers, *x), jnp.float32) for x in shapes))
+
+    def unstored(self, dtype: DTypeLike) -> NoStates:
+        return NoStates((self.matrix, self.inputs))

@@ -1,1 +1,1 @@
-"""Self-distillation of a head."""
+"""A run of `jspec train`: its prompts, its answers, its folder and its clock."""

@@ -12,8 +12,9 @@ from tqdm.auto import tqdm
 
 from jspec.api.llm_engine import LLMEngine
 from jspec.api.params import SamplingParams
-from jspec.checkpoints.writing import write_tensors
+from jspec.checkpoints.writing import open_tensors, write_tensors
 from jspec.decoding.state import Models, Plan
+from jspec.distillation.batches import Answer, recorded_taps
 from jspec.drafters.base import Drafter, Verified
 from jspec.drafters.tree import Shape
 from jspec.errors import JspecError
@@ -26,7 +27,6 @@ from jspec.ops import buffers
 from jspec.ops.attention import PAGE_SIZE, write_entries
 from jspec.stores.pages import KVCache
 from jspec.text.prompts import Encoded, PromptReader
-from jspec.training.folder import open_tensors
 
 SHARD_BYTES = 64 * 2**20
 
@@ -38,18 +38,12 @@ class Question(NamedTuple):
     temperature: float
 
 
-class Answer(NamedTuple):
-    prompt: np.ndarray  # [P] ids
-    answer: np.ndarray  # [N] ids
-    features: np.ndarray  # [P + N - 1, F, H]; the last of the F is the final norm's input
-
-
 class Recorder(Drafter):
     """A drafter that only records its input features, so training sees the same as drafting."""
 
     def __init__(self, verifier: Decoder, taps: Sequence[int]):
-        final = verifier.config.num_layers
-        super().__init__(verifier.config.vocab_size, taps if taps[-1] == final else (*taps, final))
+        config = verifier.config
+        super().__init__(config.vocab_size, recorded_taps(taps, config.num_layers))
         self.width = verifier.config.hidden_size
 
     def empty_state(self, rows: int, pages: int) -> KVCache:

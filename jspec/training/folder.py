@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
 
 from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.writing import refuse_to_overwrite, write_json, writing_to
-from jspec.errors import JspecError, first_line
+from jspec.errors import JspecError
 
 FORMAT_VERSION = 1
 TEXT_VERSION = 3  # the version of how a prompts file is turned into token ids
@@ -18,15 +17,6 @@ WORK = "training"
 RECORD = "run.json"
 STATE = "state.safetensors"
 PROMPTS = "prompts_digest"
-
-
-@contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
-    except SafetensorError as error:
-        raise JspecError(f"{path} is damaged ({first_line(error)}); delete it to go on.") from error
 
 
 @contextmanager

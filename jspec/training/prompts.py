@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from jspec.distillation.recipe import MIN_ANSWER_ROOM
 from jspec.errors import JspecError, PromptTooLong
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import Encoded, PromptReader
 from jspec.text.templates import ChatOptions
 from jspec.training.answers import AnswerStore
 from jspec.training.folder import STATE
-from jspec.training.recipe import MIN_ANSWER_ROOM
 
 logger = logging.getLogger("jspec.training")
 

@@ -15,13 +15,23 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from jspec.checkpoints.hub import Source, locate, read_json
+from jspec.checkpoints.hub import Source, locate
 from jspec.checkpoints.weight_files import WEIGHTS_FILE
 from jspec.checkpoints.writing import write_json, write_tensors
+from jspec.distillation import batches, block_start
+from jspec.distillation.learner import VALIDATION_DRAFTS, Learner
+from jspec.distillation.recipe import FITTING_HEAD_RATE, MINUTES, Recipe
+from jspec.distillation.weights import (
+    Weights,
+    as_saved,
+    can_start_from,
+    feature_sizes,
+    new_weights,
+    read_weights,
+)
 from jspec.drafters.formats import new
 from jspec.drafters.formats.config import head_config
-from jspec.drafters.unrolled import unroll
-from jspec.drafters.unrolled.steps import Borrowed, Examples
+from jspec.drafters.unrolled.steps import Borrowed
 from jspec.errors import JspecError, check_int
 from jspec.families.checkpoint import Checkpoint
 from jspec.layers.decoder import digest, with_kernels
@@ -30,17 +40,15 @@ from jspec.loading.compilation import announcing_compilation
 from jspec.loading.device import for_this_device, warn_of_unused_accelerator
 from jspec.loading.drafter_choice import bundled_head_for
 from jspec.loading.kernel_choice import choose_kernels, start_kernels
+from jspec.ops.float16 import learning_type
 from jspec.ops.matrices import Dense
 from jspec.text.prompt_files import FilePrompt
 from jspec.text.prompts import Encoded, PromptReader
 from jspec.text.templates import NO_OPTIONS, ChatOptions
-from jspec.training import batches, block_start, folder, own_prompts
+from jspec.training import folder, own_prompts
 from jspec.training import prompts as training_prompts
-from jspec.training.answers import Answer, AnswerStore, Question, answer, recording_engine
+from jspec.training.answers import AnswerStore, Question, answer, recording_engine
 from jspec.training.clock import ANSWERING, TRAINING, WRITING, Clock
-from jspec.training.learner import Learner
-from jspec.training.recipe import FITTING_HEAD_RATE, MINUTES, Recipe
-from jspec.training.weights import Weights, as_saved, can_start_from, new_weights, read_weights
 
 logger = logging.getLogger("jspec.training")
 
@@ -48,10 +56,7 @@ ANSWER_TEMPERATURE = 0.8  # for every other prompt; the rest are answered greedi
 BIGRAM_TOKENS = 2_000_000  # at most, to which a DSpark head's Markov head is first fitted
 START = "start"  # in the working folder: a copy of the head that the run found to start from
 VALIDATION_PROMPTS = 100
-VALIDATION_DRAFTS = 4
 LEAST_USEFUL_LENGTH = 1.3  # On a CPU, a round of 3 or 4 drafts takes about this many plain steps.
-
-_accepted_drafts = jax.jit(unroll.accepted_drafts, static_argnames="steps")
 
 
 class Trained(NamedTuple):
@@ -110,7 +115,7 @@ def train(
         logger.info("Starting from the head in %s.", fitting.folder)
         start = fitting
         recipe = replace(recipe, learning_rate=recipe.learning_rate or FITTING_HEAD_RATE)
-    classes = read_json(checkpoint.source.config_file).get("architectures") or []
+    classes = checkpoint.written.get("architectures") or []
     saved_config = (
         new.eagle1_config(verifier)
         if recipe.method == "eagle1"
@@ -179,23 +184,18 @@ def train(
         checks = {n: length for n, length in store.lengths.items() if n in held_out}
         token_ids = batches.draft_vocabulary(store, training, draft_vocab, vocab)
         ids = jnp.asarray(token_ids)
-        # The head learns in this type. Most gradients are too small for float16.
-        learning = jnp.float32 if verifier.dtype == jnp.float16 else verifier.dtype
-        lm_head = Dense(verifier.lm_head.rows(ids).astype(learning))
-        features = store.read(min(training), "features")[:, : len(config.taps)].astype(np.float32)
-        usual = jnp.asarray(np.median(np.sqrt(np.mean(features**2, axis=2)), axis=0))
+        lm_head = Dense(verifier.lm_head.rows(ids).astype(learning_type(verifier.dtype)))
+        usual = feature_sizes(store.read(min(training), "features"), config)
         borrowed = Borrowed(verifier.embedding, verifier.norm, lm_head, ids, usual)
         del verifier
         rows = batches.pack(training, recipe.max_length)
-        validation = batches.pack(checks, recipe.max_length)
         if config.block and not resuming:
             logger.info("Fitting the Markov head to the answers.")
             sample = rows[:: math.ceil(len(rows) * recipe.max_length / BIGRAM_TOKENS)]
-            first_weights = block_start.started(
-                first_weights, borrowed, _in_batches(store, sample, recipe)
-            )
+            examples = batches.in_order(store, sample, recipe.batch_size, recipe.max_length)
+            first_weights = block_start.started(first_weights, borrowed, examples)
         learner = Learner(config, borrowed, jax.tree.map(jnp.copy, first_weights), recipe)
-        validate = partial(_validate, learner, borrowed, store, validation, recipe)
+        validate = partial(_validate, learner, store, checks)
         at_first = validate() if fitting else 0.0
         if resuming:
             learner.restore(state_file)
@@ -263,8 +263,12 @@ def _mixed(questions: list[Question], listed: int, held_out: range, seed: int) -
 
 
 def _while_allowed(
-    answers: Iterator[tuple[int, Answer]], done: set[int], held_out: range, clock: Clock, work: Path
-) -> Iterator[tuple[int, Answer]]:
+    answers: Iterator[tuple[int, batches.Answer]],
+    done: set[int],
+    held_out: range,
+    clock: Clock,
+    work: Path,
+) -> Iterator[tuple[int, batches.Answer]]:
     """Stop when the time is up or the disk half as free, if both kinds of answer have begun."""
     kinds = {number in held_out for number in done}
     least_free = shutil.disk_usage(work).free / 2
@@ -311,27 +315,9 @@ def _learn(
                 saved_at = time.monotonic()
 
 
-def _in_batches(
-    store: AnswerStore, rows: Sequence[batches.Row], recipe: Recipe
-) -> Iterator[Examples]:
-    for start in range(0, len(rows), size := recipe.batch_size):
-        yield batches.load(store, rows[start : start + size], size, recipe.max_length)
-
-
-def _validate(
-    learner: Learner,
-    borrowed: Borrowed,
-    store: AnswerStore,
-    rows: Sequence[batches.Row],
-    recipe: Recipe,
-) -> float:
+def _validate(learner: Learner, store: AnswerStore, lengths: Mapping[int, int]) -> float:
     """Report and return the mean acceptance length on the held-out greedy answers."""
-    head = learner.head
-    rounds = []
-    for examples in _in_batches(store, rows, recipe):
-        accepted = _accepted_drafts(head, borrowed, examples, VALIDATION_DRAFTS)
-        rounds += unroll.replay(np.asarray(accepted), examples)
-    counts = np.array(rounds or [0])
+    counts = learner.accepted(store, lengths)
     by_position = " ".join(f"{(counts > slot).mean():.2f}" for slot in range(VALIDATION_DRAFTS))
     length = 1 + float(counts.mean())
     logger.info(

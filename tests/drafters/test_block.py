@@ -15,12 +15,12 @@ from jspec import LLM, JspecError, SamplingParams
 from jspec.api.llm import engine_of
 from jspec.api.outputs import total
 from jspec.cli.main import run
+from jspec.distillation import batches, bigram, block_start, losses
+from jspec.distillation.weights import new_weights
 from jspec.drafters.unrolled import unroll
 from jspec.drafters.unrolled.steps import Borrowed
 from jspec.ops.matrices import Dense
-from jspec.training import batches, bigram, block_start, losses
 from jspec.training.answers import AnswerStore
-from jspec.training.weights import new_weights
 from tests import tiny
 from tests.helpers import blinded, small_pool, train_arguments, with_tree
 from tests.test_sharding import OVER_8, compare

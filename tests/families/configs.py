@@ -4,6 +4,7 @@ import copy
 
 from oracles.reference import model_class
 
+from jspec.families import FAMILIES
 from tests import tiny, tiny_hybrid, tiny_vision
 
 LLAMA3 = {
@@ -55,6 +56,8 @@ CONFIGS = {
     },
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0, **SLIDING},
 }
+# The first config of each family
+FIRSTS = {FAMILIES[x.get("model_type", "llama")]: name for name, x in reversed(CONFIGS.items())}
 
 
 def save_with_transformers(folder, name, max_shard_size="50KB", **changes):

@@ -13,7 +13,7 @@ from jspec.families.checkpoint import Checkpoint
 from jspec.ops.matrices import Quantized
 from jspec.stores.base import Accepted, Placement
 from tests import tiny
-from tests.families.configs import CONFIGS, save_with_transformers
+from tests.families.configs import CONFIGS, FIRSTS, save_with_transformers
 from tests.helpers import (
     assert_bfloat16_logits,
     model_logits,
@@ -22,8 +22,6 @@ from tests.helpers import (
 )
 from tests.sharded import compare
 
-# The first config of each family
-FIRSTS = {FAMILIES[x.get("model_type", "llama")]: name for name, x in reversed(CONFIGS.items())}
 ERRORS = {"int8": 0.01, "int4": 0.1}
 
 
@@ -126,4 +124,4 @@ def test_quantizing_gives_transformers_logits_for_the_rounded_weights(tmp_path, 
 def test_two_devices_give_the_ids_of_one(tmp_path, family):
     save_with_transformers(tmp_path, family)
     tiny.write_tokenizer(tmp_path)
-    compare({"tensor_parallel_size": 2}, model=tmp_path, drafter="ngram")
+    compare({"tensor_parallel_size": 2}, model=tmp_path, drafter="ngram", learns=True)

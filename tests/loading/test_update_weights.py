@@ -11,12 +11,10 @@ from safetensors.numpy import load_file, save_file
 from jspec import LLM, JspecError, SamplingParams, functional
 from jspec.api.llm import engine_of
 from jspec.checkpoints.names import EMBEDDING, LM_HEAD
-from jspec.decoding.state import Models
-from jspec.loading.updates import NewWeights
 from tests import quantizers, tiny, tiny_hybrid, tiny_vision
 from tests.conftest import made_once
 from tests.families.configs import save_with_transformers
-from tests.helpers import compilations, tiered, transformers_model, variant
+from tests.helpers import assert_same_weights, compilations, tiered, transformers_model, variant
 
 pytestmark = pytest.mark.filterwarnings("ignore:The head in")
 PROMPT = list(range(40, 90))
@@ -30,12 +28,6 @@ def changed(folder, copy, every=1):
     new = {x: rng.normal(0, 0.3, tensors[x].shape).astype("f4") for x in sorted(tensors)[::every]}
     save_file(tensors | new, copy / "model.safetensors", {"format": "pt"})
     return new
-
-
-def assert_same_weights(ours, theirs):
-    leaves = (jax.tree.leaves(engine_of(llm).models) for llm in (ours, theirs))
-    for own, other in zip(*leaves, strict=True):
-        np.testing.assert_array_equal(own, other, strict=True)
 
 
 @pytest.mark.parametrize("every", [1, 2])
@@ -99,21 +91,16 @@ def test_nothing_compiles_and_prefixes_are_dropped(llm_with, model, tmp_path):
     assert llm_with("eagle3").generate(PROMPT, GREEDY)[0].token_ids == before.token_ids
 
 
-def test_no_value_visits_the_host(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kernels", ["xla", "cpu"])
+def test_no_value_visits_the_host(model, tmp_path, kernels):
     """A CPU has no transfer guard, but a traced array cannot be read."""
-    head = tiny.write_head(tmp_path, range(0, tiny.VOCAB, 2))
-    setup = engine_of(
-        LLM(model, drafter=head, quantization="int8", drafter_quantization="int8", kernels="xla")
-    ).setup
-
-    def swap(arrays):
-        return tuple(
-            NewWeights(setup, arrays).applied_to(Models(setup.verifier, setup.chosen.drafter))
-        )
-
-    monkeypatch.setattr("jspec.loading.updates._as_array", lambda _, array: array)
-    swapped = jax.eval_shape(swap, load_file(model / "model.safetensors"))
-    assert jax.tree.structure(swapped) == jax.tree.structure((setup.verifier, setup.chosen.drafter))
+    options = {"quantization": "int8", "drafter_quantization": "int4", "kernels": kernels}
+    options["drafter"] = tiny.write_head(tmp_path / "head", range(0, tiny.VOCAB, 2))
+    weights = functional.get_weights(LLM(model, **options))
+    new = jax.jit(functional.update_weights)(weights, changed(model, tmp_path / "new"))
+    fresh = functional.get_weights(LLM(tmp_path / "new", **options))
+    for ours, theirs in zip(new._leaves, fresh._leaves, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6, strict=True)
 
 
 def test_an_open_stream_finishes_on_the_weights_that_it_began_with(llm_with, model, tmp_path):

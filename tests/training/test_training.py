@@ -18,10 +18,11 @@ from jspec import LLM, SamplingParams
 from jspec.api.llm import engine_of
 from jspec.api.outputs import total
 from jspec.cli.main import run
+from jspec.distillation import batches, losses
 from jspec.drafters.unrolled import unroll
 from jspec.drafters.unrolled.steps import Borrowed
 from jspec.text.templates import NO_OPTIONS
-from jspec.training import batches, losses, own_prompts
+from jspec.training import own_prompts
 from jspec.training.answers import AnswerStore
 from tests import tiny
 from tests.helpers import tiered, train_arguments

@@ -13,6 +13,7 @@ from jspec.errors import JspecError, check_choice, check_object, located
 
 METHODS = ("compressed-tensors", "fp8", "gptq", "awq", "modelopt")
 MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")  # The last is MLX's.
 # Some quantizers describe a checkpoint in a file of their own, and leave config.json as it was.
 OWN_FILES = {
     "hf_quant_config.json": "modelopt",
@@ -59,12 +60,18 @@ def quantization_file(source: Source) -> str | None:
     return found[0] if found else None
 
 
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
+    text = config.get("text_config")
+    return plain | {"text_config": without_quantization(text)} if text else plain
+
+
 def _description(source: Source) -> tuple[str, Any] | None:
     if (path := source.folder / DESCRIPTION).exists():  # config.json may describe its source.
         return str(path), read_json(path)
     config = read_json(source.config_file)
     for section in (config, check_object("text_config", config.get("text_config"))):
-        for key in ("quantization_config", "compression_config", "quantization"):  # the last: MLX
+        for key in CONFIG_KEYS:
             if section.get(key):
                 return f"{source.config_file}: {key}", section[key]
     for name, method in OWN_FILES.items():

@@ -9,6 +9,7 @@ from typing import Any
 from jspec.checkpoints.adapter import locate_with_adapter
 from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.hub import Source, read_json
+from jspec.checkpoints.locations import Locations, by_leaf
 from jspec.checkpoints.names import MTP, VISUAL
 from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.shards import Shards
@@ -27,7 +28,7 @@ from jspec.families.checkpoint import model_tensors, with_adapter
 from jspec.families.common.assembly import build_decoder
 from jspec.layers.config import DecoderConfig
 from jspec.layers.decoder import Decoder
-from jspec.ops.matrices import Unrotated
+from jspec.ops.matrices import Matrix, Unrotated
 
 BORROWABLE = {"embed_tokens": "embedding", "lm_head": "lm_head"}
 MASK_FILE = "mask_embedding.pt"  # In vLLM it replaces the mask token's embedding.
@@ -38,6 +39,8 @@ class DrafterCheckpoint:
 
     readings: Sequence[Readings] = ()  # of each setting that the head's config leaves open
     expects_other_weights = False  # whether it is known to be a relative's, and so needs no warning
+    locations: Locations  # of the loaded drafter's tensors
+    copies_rows = False  # whether it holds a copy of some rows of the verifier's `lm_head`
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class DrafterCheckpoint:
         self.overrides = dict(overrides or {})
         self._verifier = verifier
         where = str(self.source.config_file)
-        raw = read_json(self.source.config_file)
+        raw = self.written = read_json(self.source.config_file)
         with located(where):
             layouts.refuse_other_algorithms(raw)
         spellings = partial(layouts.spellings, verifier_depth=verifier.num_layers)
@@ -82,8 +85,10 @@ class DrafterCheckpoint:
         self.readings = open_readings(raw, self.layout, config, verifier.num_layers, self.overrides)
         self.config = config
         builder = Builder(tensors, "float32")
-        self._borrowed = [module for module in BORROWABLE if borrows(config, builder, module)]
-        self.assumed += [f"{x} is absent: the model's {BORROWABLE[x]}" for x in self._borrowed]
+        borrowed = [module for module in BORROWABLE if borrows(config, builder, module)]
+        self.assumed += [f"{x} is absent: the model's {BORROWABLE[x]}" for x in borrowed]
+        self.copies_rows = "lm_head" in borrowed and config.draft_vocab_size < verifier.vocab_size
+        self.name_in_file = tensors.name_in_file
 
     @property
     def open_settings(self) -> list[str]:
@@ -111,15 +116,15 @@ class DrafterCheckpoint:
         tensors = Tensors.of(self.source)
         tensors.rename(layouts.common_name)
         with (built := builder(tensors)).building("Loading the drafter"):
-            return build_drafter(self.config, built, verifier, unrotate)
+            head = build_drafter(self.config, built, verifier, unrotate)
+        self.locations = by_leaf(built.locations, head)
+        return head
 
-    def refresh_lm_head(self, head: HeadDrafter, verifier: Decoder) -> None:
-        """Copy its rows again, if the head has a copy of some rows of the verifier's `lm_head`."""
-        if "lm_head" in self._borrowed and len(head.token_ids) < head.vocab_size:
-            table = verifier.lm_head
-            if head.rotation is not None:
-                table = Unrotated(verifier.embedding, head.rotation)
-            head.lm_head = draft_rows(table, head.token_ids[...], self.scheme)
+    def copied_rows(self, head: HeadDrafter, verifier: Decoder) -> Matrix:
+        table = verifier.lm_head
+        if head.rotation is not None:
+            table = Unrotated(verifier.embedding, head.rotation)
+        return draft_rows(table, head.token_ids[...], self.scheme)
 
     def needs_unrotating(self, verifier_digest: str, rotated: bool) -> bool:
         """Return whether QuaRot must be undone for this head. Warn if it is for other weights."""

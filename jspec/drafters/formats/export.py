@@ -1,5 +1,6 @@
 """Exporting a head with the model's embedding and LM head, which other engines do not borrow."""
 
+import copy
 import warnings
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jspec.checkpoints.builder import Builder
-from jspec.checkpoints.hub import read_json
 from jspec.checkpoints.quantization.modelslim import read_rotation
 from jspec.checkpoints.tensors import FLOAT_TYPES, Tensors
 from jspec.checkpoints.weight_files import WEIGHTS_FILE, list_tensors
@@ -72,7 +72,7 @@ def export_head(model: Checkpoint, head: DrafterCheckpoint, out: Path) -> list[s
     with writing_to(out):
         out.mkdir(parents=True, exist_ok=True)
         write_tensors(out / WEIGHTS_FILE, tensors | added)
-        write_json(out / "config.json", _config(model, head, config))
+        write_json(out / "config.json", stated_config(model, head))
     return list(added)
 
 
@@ -100,8 +100,11 @@ def _rows(model: Checkpoint, name: str, ids: np.ndarray) -> np.ndarray:
     return np.asarray(rows).astype(dtype, copy=False)
 
 
-def _config(model: Checkpoint, head: DrafterCheckpoint, config: HeadConfig) -> dict[str, Any]:
-    written = read_json(head.source.config_file)
+def stated_config(model: Checkpoint, head: DrafterCheckpoint) -> dict[str, Any]:
+    """Return the head's config, with every setting that was assumed, overridden or measured."""
+    config = head.config
+    assert isinstance(config, HeadConfig)
+    written = copy.deepcopy(head.written)
     for key in ("auto_map", "transformers_weights"):  # They name files that are not copied.
         written.pop(key, None)
     if not head.overrides.keys().isdisjoint(ROPE_KEYS):
@@ -124,6 +127,6 @@ def _config(model: Checkpoint, head: DrafterCheckpoint, config: HeadConfig) -> d
     if isinstance(about := written.get("speculators_config"), dict):
         about["verifier"] = {
             "name_or_path": model.source.name,
-            "architectures": read_json(model.source.config_file).get("architectures") or [],
+            "architectures": model.written.get("architectures") or [],
         }
     return written

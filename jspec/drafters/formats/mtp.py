@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jspec.checkpoints.builder import Builder, Locations, by_leaf
+from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.locations import by_leaf
 from jspec.checkpoints.names import MTP
 from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.shards import Shards
@@ -18,6 +19,7 @@ from jspec.families.checkpoint import Checkpoint
 from jspec.families.common.assembly import build_layers, stream_norm
 from jspec.layers.config import DecoderConfig, LayerConfig
 from jspec.layers.decoder import Decoder
+from jspec.layers.linear import RMSNorm
 
 LAYERS = f"{MTP}layers"
 
@@ -36,7 +38,6 @@ class MtpCheckpoint(DrafterCheckpoint):
     """Its files are the model's, so their `quantization_config` is its own too."""
 
     config: HeadConfig
-    locations: Locations  # of the loaded head's tensors, for new weights
 
     def __init__(self, model: Checkpoint, quantization: str | None = None):
         if not has_mtp(model):
@@ -51,7 +52,6 @@ class MtpCheckpoint(DrafterCheckpoint):
         self.overrides = {}
         self.assumed = []
         self.scheme = choose_scheme(model.source, quantization)
-        self._borrowed = []
         self.config = mtp_config(model.config)
 
     def load(self, verifier: Decoder) -> EagleDrafter:
@@ -75,16 +75,21 @@ def mtp_config(model: DecoderConfig) -> HeadConfig:
 
 
 def build_mtp(config: HeadConfig, builder: Builder, verifier: Decoder) -> EagleDrafter:
+    head = build_mtp_head(config, builder, verifier.norm)
+    token_ids = np.arange(config.layer.vocab_size)
+    return EagleDrafter(head, verifier.embedding, verifier.lm_head, token_ids)
+
+
+def build_mtp_head(config: HeadConfig, builder: Builder, verifier_norm: RMSNorm) -> MtpHead:
     shape = config.layer
     hidden = config.layer.hidden_size
     (layer,) = build_layers(shape, builder, LAYERS)
-    head = MtpHead(
+    return MtpHead(
         (config, layer.mixer, layer.feed_forward, ()),
-        verifier_norm=verifier.norm,
+        verifier_norm=verifier_norm,
         embedding_norm=stream_norm(builder, f"{MTP}pre_fc_norm_embedding", shape),
         hidden_norm=stream_norm(builder, f"{MTP}pre_fc_norm_hidden", shape),
         fc=builder.linear({f"{MTP}fc": hidden}, 2 * hidden),
         input_norm=layer.norm,
         norm=stream_norm(builder, f"{MTP}norm", shape),
     )
-    return EagleDrafter(head, verifier.embedding, verifier.lm_head, np.arange(shape.vocab_size))

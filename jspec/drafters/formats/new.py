@@ -29,10 +29,12 @@ def head_tensors(
 ) -> dict[str, np.ndarray]:
     """Return the tensors to save, in bfloat16. `jspec export` adds the embedding and LM head."""
     tensors = {name: np.asarray(weight).astype(jnp.bfloat16) for name, weight in weights.items()}
-    if method != "eagle1":
-        tensors["d2t"] = token_ids.astype(np.int64) - np.arange(len(token_ids))
-        tensors["t2d"] = np.isin(np.arange(vocab), token_ids)
-    return tensors
+    return tensors if method == "eagle1" else tensors | vocabulary_maps(token_ids, vocab)
+
+
+def vocabulary_maps(token_ids: np.ndarray, vocab: int) -> dict[str, np.ndarray]:
+    offsets = token_ids.astype(np.int64) - np.arange(len(token_ids))
+    return {"d2t": offsets, "t2d": np.isin(np.arange(vocab), token_ids)}
 
 
 def _stamp(model: Decoder) -> dict[str, Any]:

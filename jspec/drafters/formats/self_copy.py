@@ -1,6 +1,7 @@
 """Loading the model's own files again in 4 bits, to draft for it."""
 
-from jspec.checkpoints.builder import Builder, Locations, by_leaf
+from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.locations import by_leaf
 from jspec.checkpoints.names import EMBEDDING, MTP, VISUAL, drop_tied_copy
 from jspec.checkpoints.quantization.scheme import AtLoad
 from jspec.checkpoints.shards import Shards
@@ -25,8 +26,6 @@ def refusal(model: Checkpoint, quantization: str = "int4") -> str | None:
 
 
 class SelfCheckpoint(DrafterCheckpoint):
-    locations: Locations  # of the loaded copy's tensors, for new weights
-
     def __init__(self, model: Checkpoint, quantization: str | None = None):
         self.quantization = quantization or "int4"
         if reason := refusal(model, self.quantization):

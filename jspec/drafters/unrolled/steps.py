@@ -31,6 +31,9 @@ class Borrowed(NamedTuple):
     lm_head: Matrix
     token_ids: Int[Array, " W"]
     feature_sizes: Float[Array, " F"] | None = None  # the usual RMS of each tap
+    teacher: Matrix | None = (
+        None  # the model's rows for `token_ids`, if `lm_head` is the head's own
+    )
 
     @classmethod
     def of(cls, drafter: HeadDrafter, norm: RMSNorm) -> "Borrowed":

@@ -5,15 +5,10 @@ A family with a kind of layer of its own registers that layer's config with `bui
 
 from dataclasses import replace
 from functools import singledispatch
-from itertools import product
 from typing import Any
 
-import jax
-import numpy as np
-
-from jspec.checkpoints.builder import Builder, Locations, by_leaf
-from jspec.checkpoints.shards import Shards, channels, check_alike
-from jspec.errors import JspecError
+from jspec.checkpoints.builder import Builder
+from jspec.checkpoints.shards import channels
 from jspec.layers.attention import Attention, HeadNorms, WholeNorms
 from jspec.layers.config import (
     AttentionConfig,
@@ -26,7 +21,6 @@ from jspec.layers.decoder import Decoder, DecoderLayer
 from jspec.layers.experts import Experts, SharedExpert
 from jspec.layers.linear import FeedForward, RMSNorm
 from jspec.ops.attention import HeadShape
-from jspec.ops.experts import Stacks
 
 
 def has_own_head(config: DecoderConfig, builder: Builder) -> bool:
@@ -110,44 +104,15 @@ def _(config: MlpConfig, builder: Builder, layer: str, model: DecoderConfig) -> 
     )
 
 
-class _OnHost(Shards):
-    def place(self, tree: object, axis: int | None = None, rank: int = 2) -> object:
-        return tree
-
-
 @build_part.register
 def _(config: ExpertsConfig, builder: Builder, layer: str, model: DecoderConfig) -> Experts:
-    """Each shard gets some of the experts, whole."""
     name = f"{layer}.mlp"
     count = config.count
     shards = builder.shards
     width = model.hidden_size
-    if count % shards.count:
-        raise JspecError(f"{count} experts cannot be shared evenly by {shards.count} devices.")
-    inside: Locations = {}  # of one expert's tensors, by the end of their names. All are alike.
-
-    def read_one(number: int) -> Stacks:
-        on_host = Builder(builder.tensors, builder.dtype, builder.scheme, _OnHost())
-        prefix = f"{name}.experts.{number}"
-        mlp: Any = on_host.mlp(prefix, width, config.width, False)
-        expert = Stacks(mlp.gate_up.matrices, mlp.down.matrices)
-        for tensor, location in by_leaf(on_host.locations, expert).items():
-            inside[tensor.removeprefix(prefix)] = location
-        return expert
-
-    def read(numbers: range) -> Stacks:
-        return jax.tree.map(lambda *x: np.stack(x), *check_alike(list(map(read_one, numbers))))
-
     router = builder.router(f"{name}.gate", count, width)
     bias = builder.vectors({f"{name}.e_score_correction_bias": count}) if config.sigmoid else None
-    stacks = shards.stack(count, read)
-    arrays = jax.tree.leaves(stacks)
-    for number, (ending, location) in product(range(count), inside.items()):
-        builder.locations[f"{name}.experts.{number}{ending}"] = location._replace(
-            target=[arrays[index] for index in location.target], expert=number
-        )
-    if jax.process_count() > 1:  # Other processes read the rest.
-        builder.tensors.discard_under(f"{name}.experts.")
+    stacks = builder.experts(f"{name}.experts", count, width, config.width)
     norm = stream_norm(builder, f"{layer}.post_attention_layernorm", model)
     shared = None
     if config.shared_width:

@@ -1,11 +1,14 @@
 """The trainable weights of a head: float32 arrays under their names in a checkpoint."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
+from jaxtyping import Float
 
 from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.hub import Source, read_json
@@ -15,11 +18,13 @@ from jspec.drafters.config import HeadConfig
 from jspec.drafters.eagle import Head
 from jspec.drafters.formats.block import CONFIDENCE, MARKOV
 from jspec.drafters.formats.build import build_head
+from jspec.drafters.formats.mtp import build_mtp_head
 from jspec.drafters.formats.new import ROPE_THETA
 from jspec.drafters.unrolled.steps import Borrowed
 from jspec.errors import JspecError
 from jspec.layers.decoder import Decoder
 from jspec.layers.linear import Linear, RMSNorm
+from jspec.ops.experts import Stacks
 from jspec.ops.matrices import Dense
 
 Weights = dict[str, Array]
@@ -113,6 +118,20 @@ def as_saved(config: HeadConfig, weights: Weights, borrowed: Borrowed) -> Weight
     return weights | {"fc.weight": jnp.concatenate([gain * of_embedding, of_state], axis=1)}
 
 
+def as_learned(config: HeadConfig, saved: Weights, borrowed: Borrowed) -> Weights:
+    """Undo `as_saved`."""
+    if config.method == "mtp" or "fc.weight" not in saved:
+        return saved
+    factors = as_saved(config, {"fc.weight": jnp.ones_like(saved["fc.weight"])}, borrowed)
+    return saved | {"fc.weight": saved["fc.weight"] / factors["fc.weight"]}
+
+
+def feature_sizes(features: Float[np.ndarray, "T F H"], config: HeadConfig) -> Float[Array, " F"]:
+    """Return the usual RMS of each tap."""
+    tapped = features[:, : len(config.taps)].astype(np.float32)
+    return jnp.asarray(np.median(np.sqrt(np.mean(tapped**2, axis=2)), axis=0))
+
+
 class _Traced(Builder):
     """Builds layers with JAX operations alone, so that gradients reach the weights."""
 
@@ -125,8 +144,15 @@ class _Traced(Builder):
         return Dense(weight.astype(self.dtype) if multiplied else weight)
 
     def norm(self, name: str, size: int, eps: float, offset: float = 0.0) -> RMSNorm:
-        assert not offset, "The heads that jspec trains have plain norms."
-        return RMSNorm(self._weights[f"{name}.weight"], eps)
+        return RMSNorm(self._weights[f"{name}.weight"] + offset, eps)
+
+    def router(self, name: str, experts: int, inputs: int) -> Dense:
+        return Dense(self._weights[f"{name}.weight"])
+
+    def experts(self, name: str, count: int, hidden: int, inner: int) -> Stacks:
+        each: list[Any] = [self.mlp(f"{name}.{i}", hidden, inner, False) for i in range(count)]
+        experts = (Stacks(x.gate_up.matrices, x.down.matrices) for x in each)
+        return jax.tree.map(lambda *x: jnp.stack(x), *experts)
 
     def linear(
         self, outputs: Mapping[str, int], inputs: int, bias: bool = False, picks: object = None
@@ -147,4 +173,5 @@ class _Traced(Builder):
 def as_head(config: HeadConfig, weights: Weights, borrowed: Borrowed) -> Head | BlockHead:
     """Return the head with its matmuls in the type of `lm_head`. Updates stay in float32."""
     builder = _Traced(as_saved(config, weights, borrowed), borrowed.lm_head.dtype)
-    return build_head(config, builder, borrowed.norm)
+    build = build_mtp_head if config.method == "mtp" else build_head
+    return build(config, builder, borrowed.norm)

@@ -1,15 +1,41 @@
 """Packing stored answers into training batches."""
 
 import bisect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Int
 
 from jspec.drafters.unrolled.steps import Examples
-from jspec.training.answers import AnswerStore
 
 Row = list[int]  # the numbers of the answers that share a row
+
+
+class Answer(NamedTuple):
+    prompt: np.ndarray  # [P] ids
+    answer: np.ndarray  # [N] ids
+    features: np.ndarray  # [P + N - 1, F, H]; the last of the F is the final norm's input
+
+
+def recorded_taps(taps: Sequence[int], depth: int) -> tuple[int, ...]:
+    return tuple(taps) if taps[-1] == depth else (*taps, depth)
+
+
+class Answers(Protocol):
+    lengths: dict[int, int]  # positions that have features
+
+    def read(self, number: int, field: str) -> np.ndarray:
+        """Return one field of an `Answer`."""
+
+
+class InMemory(list[Answer]):
+    def __init__(self, answers: Iterable[Answer]):
+        super().__init__(answers)
+        self.lengths = {number: len(x.features) for number, x in enumerate(self)}
+
+    def read(self, number: int, field: str) -> np.ndarray:
+        return getattr(self[number], field)
 
 
 def pack(lengths: Mapping[int, int], width: int) -> list[Row]:
@@ -37,7 +63,7 @@ def rows_for_step(rows: Sequence[Row], step: int, count: int, seed: int) -> list
     return [rows[orders[epoch][place]] for epoch, place in places]
 
 
-def load(store: AnswerStore, rows: Sequence[Row], count: int, width: int) -> Examples:
+def load(store: Answers, rows: Sequence[Row], count: int, width: int) -> Examples:
     """Read `rows`, padded with empty ones to `count`."""
     sample = store.read(rows[0][0], "features")
     examples = Examples(
@@ -60,8 +86,13 @@ def load(store: AnswerStore, rows: Sequence[Row], count: int, width: int) -> Exa
     return examples
 
 
+def in_order(store: Answers, rows: Sequence[Row], size: int, width: int) -> Iterator[Examples]:
+    for start in range(0, len(rows), size):
+        yield load(store, rows[start : start + size], size, width)
+
+
 def draft_vocabulary(
-    store: AnswerStore, numbers: Iterable[int], size: int, vocab: int
+    store: Answers, numbers: Iterable[int], size: int, vocab: int
 ) -> Int[np.ndarray, " W"]:
     """Return the ids, ascending, of the `size` tokens that appear in the most answers."""
     counts = np.zeros(vocab)

@@ -32,6 +32,7 @@ class Recipe:
     max_num_seqs: int = 64
     save_every: float = 120.0
     seed: int = 0
+    warmup_steps: int = 30
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, ("eagle3", "eagle1", "dspark"))

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 from jax import Array
 
+from jspec.distillation import bigram
+from jspec.distillation.weights import Weights
 from jspec.drafters.formats.block import MARKOV
 from jspec.drafters.unrolled.steps import Borrowed, Examples
-from jspec.training import bigram
-from jspec.training.weights import Weights
 
 TABLE = f"{MARKOV}.markov_w1.weight"
 ROWS = f"{MARKOV}.markov_w2.weight"

@@ -4,9 +4,6 @@ This is the sampling half of a reinforcement-learning loop. The function compile
 """
 
 import jax
-import jax.numpy as jnp
-from huggingface_hub import hf_hub_download
-from safetensors.flax import load_file
 from transformers import AutoTokenizer
 
 import jspec
@@ -41,10 +38,10 @@ def show(weights):
         print(f"{logprobs.sum():8.2f}  {tokenizer.decode(ids[:length].tolist())!r}")
 
 
-weights = functional.get_weights(jspec.LLM(MODEL))
+llm = jspec.LLM(MODEL)
+weights = functional.get_weights(llm)
 show(weights)
 
-# A learner would supply these arrays. Here they are the originals, with a sharper last layer.
-arrays = load_file(hf_hub_download(MODEL, "model.safetensors"))
-arrays["model.norm.weight"] *= jnp.bfloat16(1.5)
-show(functional.update_weights(weights, arrays))
+# A learner would supply these arrays. Here they only sharpen the last layer.
+norm = functional.get_arrays(llm, r"model\.norm")
+show(functional.update_weights(weights, {name: 1.5 * x for name, x in norm.items()}))

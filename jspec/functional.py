@@ -24,7 +24,7 @@ from jaxtyping import Bool, Float, Int
 
 from jspec.api.forks import refuse_fork
 from jspec.api.llm import LLM, engine_of
-from jspec.api.params import SamplingParams, traced_filters
+from jspec.api.params import FILTERS, SamplingParams
 from jspec.api.requests import RequestBuilder
 from jspec.decoding import keys, programs, scoring
 from jspec.decoding import round as rounds
@@ -239,10 +239,9 @@ def make_state(
         raise JspecError(f'batch_size must be a multiple of {shards}, the size of the "data" axis.')
     capacity = check_int("max_prompt_length", max_prompt_length, 1) + params.max_tokens
     check_int("max_prompt_length + max_tokens", capacity, 2, weights._setup.limits.max_model_len)
-    traced = traced_filters(params)
-    usual: dict[str, Any] = {name: getattr(SamplingParams(), name) for name in traced}
+    usual: dict[str, Any] = {name: getattr(SamplingParams(), name) for name in FILTERS}
     settings = weights._requests.build([0], replace(params, logprobs=0, **usual)).settings
-    settings = settings.with_filters(traced)
+    settings = settings.with_filters({name: getattr(params, name) for name in FILTERS})
     slots = programs.empty(weights._model, weights._leaves, batch_size // shards, capacity)
     settings = Settings(*(jnp.repeat(x, batch_size, axis=0) for x in settings))
     zeros = jnp.zeros(batch_size, jnp.int32)

@@ -1,6 +1,7 @@
 """The examples, the notebook and the manual's code run as they stand, on the real model."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -48,24 +49,37 @@ def test_the_manuals_client_talks_to_the_server(tmp_path):
             server.kill()
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda x: x.name)
-def test_an_example_runs(path, tmp_path):
-    lines = printed(path.read_text("utf-8"), tmp_path).splitlines()
-    if path.name == "rollouts.py":
+@pytest.mark.parametrize("name", ["many_prompts.py", "rollouts.py"])
+def test_an_example_runs(name, tmp_path):
+    lines = printed((ROOT / "examples" / name).read_text("utf-8"), tmp_path).splitlines()
+    if name == "rollouts.py":
         assert (lines.count("Compiling..."), len(set(lines))) == (1, 5)
-    elif path.name == "reinforce.py":
-        rewards = [float(re.search(r"reward ([\d.]+)", line)[1]) for line in lines]
-        assert min(rewards[-2:]) > rewards[0] + 0.3
     else:
         assert "Paris" in lines[0]
 
 
-def test_the_notebook_runs_and_shows_colours(tmp_path):
+@pytest.mark.sweep
+def test_grpo_raises_the_reward(tmp_path):
+    code = (ROOT / "examples" / "grpo.py").read_text("utf-8").replace("STEPS = 40", "STEPS = 20")
+    rewards = [float(x) for x in re.findall(r"reward ([\d.]+)", printed(code, tmp_path))]
+    assert min(rewards[-3:]) > max(rewards[:3]) + 0.2
+
+
+def shown(name, folder, kind):
     import nbclient
     import nbformat
 
-    notebook = nbformat.read(ROOT / "examples" / "quick_start.ipynb", as_version=4)
-    nbclient.execute(notebook, cwd=tmp_path)
+    text = (ROOT / "examples" / name).read_text("utf-8").replace("STEPS = 30", "STEPS = 2")
+    nbclient.execute(notebook := nbformat.reads(text, as_version=4), cwd=folder)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    pages = [x.data["text/html"] for x in outputs if "text/html" in x.get("data", ())]
+    return [x.data[kind] for x in outputs if kind in x.get("data", ())]
+
+
+def test_the_notebook_runs_and_shows_colours(tmp_path):
+    pages = shown("quick_start.ipynb", tmp_path, "text/html")
     assert [page.count('title="accepted"') > 1 for page in pages] == [True] * 3
+
+
+def test_the_grpo_notebook_trains_and_plots(tmp_path):
+    shutil.copy(ROOT / "examples" / "grpo.py", tmp_path)
+    assert len(shown("grpo.ipynb", tmp_path, "image/png")) == 1

@@ -23,18 +23,22 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 TOOLS = [{"type": "function", "function": {"name": "tides", "parameters": {"type": "object"}}}]
-TOOL_TEMPLATE = (
+UNKNOWN_CALLS = (  # a template whose calls are in no format that jspec reads
     "{% if tools %}{{ tools | tojson }}{% endif %}"
     "{% if enable_thinking is false %}Be quick.{% endif %}"
     "{% for m in messages %}<s>{{ m.role[0] }}{{ m.content }}{% for call in m.tool_calls %}"
     "{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>a{% endif %}"
 )
+EACH = "{% for key, x in f.arguments.items() %}"
 CALLS = {  # how each family's template writes a call of the function `f`
     "qwen": """<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ own }}}\n</tool_call>""",
     "smollm2": """<tool_call>[{"name": "{{ f.name }}", "arguments": {{ own }}}]</tool_call>""",
     "mistral": """[TOOL_CALLS][{"name": "{{ f.name }}", "arguments": {{ own }}}]""",
     "llama": """{"name": "{{ f.name }}", "parameters": {{ own }}}</s><s>ipython""",
+    "qwen3.5": "<tool_call>\n<function={{ f.name }}>\n"
+    + EACH
+    + "<parameter={{ key }}>\n{{ x }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
 }
 
 
@@ -45,6 +49,12 @@ def calling_template(family):
         "{% set f = call.function %}{% set own = f.arguments | tojson %}"
         f"{CALLS[family]}{{% endfor %}}</s>{{% endfor %}}<s>a"
     )
+
+
+TOOL_TEMPLATE = UNKNOWN_CALLS.replace(
+    "{{ call.function.name }}{{ call.function.arguments | tojson }}",
+    "{% set f = call.function %}{% set own = f.arguments | tojson %}" + CALLS["qwen"],
+)
 
 
 def edit_config(folder, name="config.json", **changes):

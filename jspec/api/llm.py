@@ -144,6 +144,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools | None = None,
         tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         continue_final_message: bool = False,
     ) -> list[Completion]:
         """Answer one OpenAI-style conversation, or each of a list of them.
@@ -154,10 +155,16 @@ class LLM:
             tools: JSON schemas or Python functions, for the template to describe to the model.
             tool_choice: "auto" lets the model decide, and "none" leaves the tools out. With
                 "required", or the name of a tool, the answer is a call that fits its schema.
+            parallel_tool_calls: Whether an answer may hold more than one call.
             continue_final_message: Go on with the last message instead of starting an answer.
         """
         options = ChatOptions(
-            chat_template, chat_template_kwargs, tools, continue_final_message, tool_choice
+            chat_template,
+            chat_template_kwargs,
+            tools,
+            continue_final_message,
+            tool_choice,
+            parallel_tool_calls,
         )
         many = isinstance(messages, list | tuple) and not is_conversation(messages)
         encode = partial(self._engine.setup.reader.chat, options=options)
@@ -174,6 +181,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools | None = None,
         tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         continue_final_message: bool = False,
     ) -> Iterator[Chunk]:
         """Continue a string or token ids, or answer a conversation, with a chunk for each round.
@@ -181,7 +189,12 @@ class LLM:
         The keyword arguments are those of `chat`, and need a conversation.
         """
         options = ChatOptions(
-            chat_template, chat_template_kwargs, tools, continue_final_message, tool_choice
+            chat_template,
+            chat_template_kwargs,
+            tools,
+            continue_final_message,
+            tool_choice,
+            parallel_tool_calls,
         )
         engine = self._engine
         encode: Any = engine.requests.encode

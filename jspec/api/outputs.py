@@ -182,4 +182,5 @@ class Chunk:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # each whole, once it is written
     _spans: list[tuple[str, Origin]] = field(default_factory=list, repr=False, compare=False)
+    _stop: str | None = field(default=None, repr=False, compare=False)  # that ended the text
     _prompt_scores: Logprobs | None = field(default=None, repr=False, compare=False)

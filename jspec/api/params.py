@@ -31,7 +31,7 @@ class SamplingParams:
     Attributes:
         temperature: 0 is greedy, where the lowest id wins a tie.
         top_k: Keep this many tokens; 0 or -1 keeps all.
-        top_p: Keep the fewest tokens whose probability reaches this.
+        top_p: Keep the fewest tokens whose probability reaches this; 0 keeps the best.
         min_p: Keep tokens at least this likely, relative to the best.
         repetition_penalty: Divides the positive logits, and multiplies the negative ones, of tokens
             in the prompt or the output.
@@ -154,8 +154,8 @@ def _check_filter(name: str, value: Any) -> Any:
             return value
         value = value.item()
     if name == "top_k":
-        return check_int(name, value, -1)
-    return check_number(name, value, 0, 1e30 if name == "temperature" else 1, above=name == "top_p")
+        return min(check_int(name, value, -1), 2**31 - 1)
+    return check_number(name, value, 0, 1e30 if name == "temperature" else 1)
 
 
 def _as_tuple(name: str, values: object) -> tuple[Any, ...]:

@@ -137,6 +137,8 @@ class RequestBuilder:
         of_images = sum(picture.rows * picture.columns for picture in pictures)
         check_room(len(prompt), self._max_model_len, of_images, params.max_tokens != 0)
         guides = self.guides(params, encoded.form)
+        named = map(self._reader.tokenizer.id_of, encoded.form.ends)
+        ends = {token for token in named if token is not None and token < vocab}
         room = self._max_model_len - len(prompt)
         return Request(
             prompt=[check_int("Each token id", token, 0, vocab - 1) for token in prompt],
@@ -144,7 +146,7 @@ class RequestBuilder:
             seed=request_seed(params.seed),
             limit=len(prompt)
             + (room if params.max_tokens is None else min(params.max_tokens, room)),
-            end_token_ids=self._reader.end_token_ids,
+            end_token_ids=self._reader.end_token_ids | ends,
             vocab_size=vocab,
             pictures=pictures,
             form=encoded.form,

@@ -1,6 +1,6 @@
 """`jspec generate`."""
 
-import json
+import io
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +11,11 @@ from typer import Argument, Context, Option
 from jspec import JspecError
 from jspec.api.display import LOOKS, in_colour
 from jspec.api.llm import llm_over
-from jspec.api.outputs import summary
 from jspec.cli import options
 from jspec.cli.generate_file import generate_file
-from jspec.cli.terminal import printable, say
+from jspec.cli.terminal import say, shown
 from jspec.loading.limits import DEFAULT_SLOTS
-from jspec.text.conversations import EMPTY_PROMPT, check_conversation, user_turn
+from jspec.text.conversations import EMPTY_PROMPT, check_conversation, system_turn, user_turn
 from jspec.text.images import open_image
 from jspec.text.templates import NO_OPTIONS, ChatOptions
 
@@ -27,7 +26,7 @@ FILE_FLAGS = ("output", "max_num_seqs")
 @options.with_shared()
 def generate(
     context: Context,
-    prompt: Annotated[str | None, Argument(help="What to answer.")] = None,
+    prompt: Annotated[str | None, Argument(help="What to answer, or - for standard input.")] = None,
     prompts: Annotated[
         Path | None, Option(help="Answer a text, JSON, JSONL, CSV or TSV file instead.")
     ] = None,
@@ -37,6 +36,7 @@ def generate(
     max_num_seqs: Annotated[
         int | None, Option(help=f"Prompts that run together; by default {DEFAULT_SLOTS}.")
     ] = None,
+    system: options.System = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     image: Annotated[
         list[Path] | None, Option(help="An image to show before the prompt; may be repeated.")
@@ -75,10 +75,21 @@ def generate(
         raise JspecError(
             "Tools and the chat template's options need the template; leave out --raw."
         )
+    if raw and system is not None:
+        raise JspecError("A system message needs the chat template; leave out --raw.")
     if prompts is not None:
         generate_file(context, prompts, output, sampling, chat)
     else:
-        _stream(context, prompt or "", sampling, chat)
+        _stream(context, _standard_input(raw) if prompt == "-" else prompt or "", sampling, chat)
+
+
+def _standard_input(raw: bool) -> str:
+    """A raw prompt keeps its last line break, since the model goes on from there."""
+    try:
+        text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read() if sys.stdin else ""
+    except UnicodeDecodeError:
+        raise JspecError("Standard input is not UTF-8 text.") from None
+    return text if raw else text.rstrip("\n")
 
 
 def _stream(context: Context, prompt: str, sampling: dict[str, Any], chat: ChatOptions) -> None:
@@ -90,24 +101,13 @@ def _stream(context: Context, prompt: str, sampling: dict[str, Any], chat: ChatO
         raise JspecError("Images go through the chat template; leave out --raw.")
     for path in image:  # before the model loads
         open_image(path)
-    request = prompt if raw else check_conversation(user_turn(prompt, image))
+    turns = [*system_turn(context.params["system"]), *user_turn(prompt, image)]
+    request = prompt if raw else check_conversation(turns)
     engine = options.load(context)
     params = replace(engine.requests.defaults, **sampling)
     chunks = llm_over(engine).stream(request, params, **vars(chat))
     engine.report(say)  # after the input is checked, so that an error stands alone
     if show_drafts:
         print(" ".join(in_colour(origin, origin) for origin in LOOKS), file=sys.stderr)
-    calls = []
-    for chunk in chunks:
-        print(printable(chunk.reasoning), end="", file=sys.stderr, flush=True)
-        text = printable(chunk.text) if sys.stdout.isatty() else chunk.text
-        if show_drafts:
-            text = "".join(in_colour(printable(part), origin) for part, origin in chunk._spans)
-        calls += chunk.tool_calls
-        print(text, end="\n" if chunk.finish_reason else "", flush=True)
-        for call in calls if chunk.finish_reason else ():
-            print(json.dumps(call))
-        if chunk.error:
-            raise JspecError(chunk.error)
-        if chunk.stats:
-            say(summary(chunk.stats, str(chunk.finish_reason)))
+    for _ in shown(chunks, show_drafts):
+        pass

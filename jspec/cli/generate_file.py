@@ -21,6 +21,7 @@ from jspec.cli.terminal import say
 from jspec.errors import located
 from jspec.families.checkpoint import Checkpoint
 from jspec.loading.limits import DEFAULT_SLOTS
+from jspec.text.conversations import system_turn
 from jspec.text.prompt_files import FilePrompt, read_prompts
 from jspec.text.templates import ChatOptions
 
@@ -32,6 +33,13 @@ def generate_file(
     context: Context, path: Path, output: Path | None, sampling: dict[str, Any], chat: ChatOptions
 ) -> None:
     prompts = read_prompts(path, keep_answers=chat.continue_final_message)
+    system = system_turn(context.params["system"])
+    prompts = [
+        x
+        if x.raw or x.messages[0]["role"] == "system"
+        else x._replace(messages=[*system, *x.messages])
+        for x in prompts
+    ]
     if output and output.is_file() and output.samefile(path):
         raise JspecError("--output is the prompts file itself; choose another.")
     for prompt in (x for x in prompts if x.settings):  # before the model loads
@@ -111,7 +119,7 @@ def _digests(
 
     def digest(prompt: FilePrompt) -> str:
         parts = [shared, prompt.messages, prompt.options.get("tools")]
-        own = {**prompt.options, **prompt.settings}
+        own = {**prompt.options, **prompt.settings} | ({"raw": True} if prompt.raw else {})
         of_prompt = {k: x for k, x in own.items() if k not in ("tools", "prediction")}
         text = json.dumps(
             [*parts, of_prompt] if of_prompt else parts, sort_keys=True, default=_image

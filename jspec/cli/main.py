@@ -6,6 +6,8 @@ import logging
 import os
 import sys
 import warnings
+from importlib import metadata
+from typing import Annotated
 
 import jax
 import typer
@@ -13,6 +15,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from jspec import JspecError
 from jspec.cli.bench import bench
+from jspec.cli.chat import chat
 from jspec.cli.doctor import doctor
 from jspec.cli.export import export
 from jspec.cli.generate import generate
@@ -27,8 +30,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, bench, train, export, doctor, serve):
+for command in (generate, chat, bench, train, export, doctor, serve):
     app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"jspec {metadata.version('jspec')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print jspec's version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def run(arguments: list[str]) -> int:

@@ -88,6 +88,7 @@ SHARED = {
     "skip_special_tokens": _length(bool, True, "Leave special tokens out of the text."),
 }
 CACHE = ("enable_prefix_caching", "kv_cache_memory_bytes")
+System = Annotated[str | None, Option(help="A system message.")]
 Command = Callable[..., None]
 
 
@@ -145,6 +146,14 @@ def _parse_bias(text: str) -> tuple[int, float]:
         return int(token), float(amount)
     except ValueError:
         raise JspecError(f"--logit-bias takes ID=BIAS, such as 42=-5, not {text!r}.") from None
+
+
+def take_model(context: Context, named: str | None) -> None:
+    """Take a model that is given as an argument, as vLLM's commands do."""
+    if named is not None:
+        if context.params["model"] not in (named, SHARED["model"][1]):
+            raise JspecError("Give the model as an argument or with --model, not both.")
+        context.params["model"] = named
 
 
 def load(context: Context, slots: int = 1) -> LLMEngine:

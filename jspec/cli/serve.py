@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from typing import Annotated
 
-from typer import Context, Option
+from typer import Argument, Context, Option
 
 from jspec import JspecError
 from jspec.cli import options
@@ -20,11 +20,15 @@ KEYS = "JSPEC_API_KEY"
 @options.with_shared(max_tokens=None)
 def serve(
     context: Context,
+    named: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="What clients call the model; may be repeated.")
+    ] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes a free one.")] = 8000,
     api_key: Annotated[
         list[str] | None,
-        Option(help=f"A bearer token for /v1; may be repeated. By default, the lines of {KEYS}."),
+        Option(help=f"A key for clients; may be repeated. By default, the lines of {KEYS}."),
     ] = None,
     no_api_key: Annotated[
         bool, Option("--no-api-key", help="Serve anyone who can connect, on any address.")
@@ -35,7 +39,11 @@ def serve(
     max_num_seqs: Annotated[int, Option(help="Choices that run together.")] = DEFAULT_SLOTS,
     max_queue: Annotated[int, Option(help="Choices that may wait, shared fairly.")] = 256,
 ) -> None:
-    """Serve OpenAI's API. Sampling flags are the defaults for what a request leaves out."""
+    """Serve OpenAI's and Anthropic's APIs. Sampling flags set the requests' defaults."""
+    options.take_model(context, named)
+    names = list(dict.fromkeys(served_model_name or [context.params["model"]]))
+    if not all(name.strip() for name in names):
+        raise JspecError("--served-model-name is empty; give a name, or leave it out.")
     with needs_extra("serve", "jspec serve"):
         from jspec.server import access, app, listen, worker
     sampling = options.sampling(context)
@@ -54,6 +62,6 @@ def serve(
             engine.setup.reader.chat(user_turn("Hello"), chat)
         engine.report(say)
         stepper = worker.Worker(engine, max_queue)
-        routes = app.create_app(stepper, context.params["model"], defaults, chat, rules)
+        routes = app.create_app(stepper, names, defaults, chat, rules)
         say(f"Serving on {listen.url_of(listener)}")
         listen.serve_on(listener, routes, stepper)

@@ -13,11 +13,13 @@ from jaxtyping import Bool, Float, Int
 from jspec.decoding.programs import ModelDef, Weights
 from jspec.layers.decoder import Decoder
 from jspec.ops.kernels import Kernels
+from jspec.ops.matrices import Matrix
 from jspec.ops.meshes import DATA
 from jspec.ops.packed import is_matrix
 from jspec.ops.spliced import Part, Spliced, is_spliced, spliced
 
 LOGITS_AT_ONCE = 256  # positions
+KEPT_BYTES_ON_CPU = 2**31  # A CPU has memory to spare, and no time to compute products twice.
 
 Parts = Mapping[int, tuple[Part, ...]]  # by the index of their node's first leaf
 Finish = Callable[[Decoder, Array, Array, Array], Any]
@@ -40,10 +42,11 @@ def outputs(
 def next_logprobs(
     model: Decoder, hidden: Float[Array, "B T H"], ids: Int[Array, "B T"], live: Bool[Array, "B T"]
 ) -> Float[Array, "B T-1"]:
-    """Logits exist for one chunk at a time, and the backward pass computes them again."""
-    model = jax.tree.map(
-        lambda x: x.for_a_loop() if is_spliced(x) else x, model, is_leaf=is_spliced
-    )
+    """Logits exist for one chunk at a time."""
+    leaves, structure = jax.tree.flatten(model.lm_head, is_spliced)
+    head = jax.tree.unflatten(structure, [x.for_a_loop() for x in leaves])
+    trained = any(x.parts for x in leaves)
+    score = jax.checkpoint(_scores, prevent_cse=False) if trained else _scores_by_frozen_head
     targets = ids[:, 1:]
     count = targets.size
     chunks = max(-(-count // LOGITS_AT_ONCE), 1)
@@ -53,13 +56,26 @@ def next_logprobs(
         padded = jnp.pad(flat, [(0, -count % chunks), *[(0, 0)] * (flat.ndim - 1)])
         return padded.reshape(chunks, -(-count // chunks), *flat.shape[1:])
 
-    @partial(jax.checkpoint, prevent_cse=False)
-    def score(chunk: tuple[Array, Array]) -> Array:
-        logits = model.logits(chunk[0])
-        return jnp.take_along_axis(logits, chunk[1][:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
-
-    scores = lax.map(score, (in_chunks(hidden[:, :-1]), in_chunks(targets)))
+    inputs = (in_chunks(model.norm(hidden[:, :-1])), in_chunks(targets))
+    scores = lax.map(lambda chunk: score(head, *chunk), inputs)
     return jnp.where(live[:, 1:], scores.ravel()[:count].reshape(targets.shape), 0)
+
+
+def _scores(
+    head: Matrix, normed: Float[Array, "N H"], targets: Int[Array, " N"]
+) -> Float[Array, " N"]:
+    logits = head.project(normed)
+    return jnp.take_along_axis(logits, targets[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
+
+
+def _scores_and_slopes(head: Matrix, normed: Array, targets: Array) -> tuple[Array, Array]:
+    """A score depends on one row, so its gradient can be had now, without the logits again."""
+    scores, backward = jax.vjp(lambda x: _scores(head, x, targets), normed)
+    return scores, backward(jnp.ones_like(scores))[0]
+
+
+_scores_by_frozen_head = jax.custom_vjp(_scores)
+_scores_by_frozen_head.defvjp(_scores_and_slopes, lambda x, grad: (None, grad[:, None] * x, None))
 
 
 @partial(jax.jit, static_argnames=("model", "finish"))
@@ -79,7 +95,8 @@ def whole_pass(
         known = (ids >= 0) & (ids < verifier.config.vocab_size)
         valid = known.all(1, where=live) & (lengths >= 0) & (lengths <= ids.shape[1])
         ids = jnp.where(live & known, ids, 0)
-        with Kernels(model.platform, gradients=True).in_use():
+        keeps = model.platform == "cpu" and _product_bytes(verifier, ids.size) <= KEPT_BYTES_ON_CPU
+        with Kernels(model.platform, gradients=True, keeps_products=keeps).in_use():
             results = finish(verifier, verifier.uncached(ids, live), ids, live)
         poison = jnp.where(valid, 1, jnp.nan)  # As a factor, it reaches the gradients too.
         return jax.tree.map(lambda x: x * jnp.expand_dims(poison, range(1, x.ndim)), results)
@@ -90,6 +107,11 @@ def whole_pass(
     padded = (jnp.pad(ids, (padding, (0, 0))), jnp.pad(lengths, padding))
     results = model.sharded(on_shard, specs, rows)(weights, parts, *padded)
     return jax.tree.map(lambda x: x[: len(ids)], results)
+
+
+def _product_bytes(verifier: Decoder, tokens: int) -> int:
+    matrices = filter(is_spliced, jax.tree.leaves(verifier.layers, is_spliced))
+    return 4 * tokens * sum(matrix.outputs for matrix in matrices)
 
 
 def _with_parts(verifier: Decoder, parts: Parts) -> Decoder:

@@ -33,7 +33,8 @@ class Settings(NamedTuple):
         """Give every row these values, which may be traced."""
         old = {name: getattr(self, name) for name in values}
         new = self._replace(**{name: jnp.full_like(old[name], x) for name, x in values.items()})
-        return new._replace(top_k=jnp.minimum(new.top_k, self.bias.shape[1]))
+        top_k = jnp.where(new.top_p == 0, 1, jnp.minimum(new.top_k, self.bias.shape[1]))
+        return new._replace(top_k=top_k, top_p=jnp.where(new.top_p == 0, 1, new.top_p))
 
     @property
     def filters_in_range(self) -> Bool[Array, " B"]:
@@ -87,8 +88,8 @@ class Settings(NamedTuple):
             presence_penalty=one(presence_penalty, np.float32),
             frequency_penalty=one(frequency_penalty, np.float32),
             temperature=one(temperature, np.float32),
-            top_k=one(min(top_k, vocab_size), np.int32),
-            top_p=one(top_p, np.float32),
+            top_k=one(min(top_k, vocab_size) if top_p else 1, np.int32),
+            top_p=one(top_p or 1, np.float32),
             min_p=one(min_p, np.float32),
             logprobs=one(logprobs, bool),
             processed_logprobs=one(processed_logprobs, bool),

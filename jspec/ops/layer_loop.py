@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jspec.ops import kernels
 from jspec.ops.kernels import Op
 from jspec.ops.matrices import Dense, Quantized
 from jspec.ops.packed import holds_packed
@@ -81,8 +82,10 @@ def run_layer(layer: Callable[..., Any], *inputs: Any) -> Any:
 
 @run_layer.on("gradients")
 def _(layer: Callable[..., Any], *inputs: Any) -> Any:
-    """Only a layer's inputs are kept, and the backward pass computes the rest again."""
-    return jax.checkpoint(layer)(*inputs)
+    """A layer's inputs are kept, and the backward pass computes the rest again."""
+    products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    policy = products if kernels.current().keeps_products else None
+    return jax.checkpoint(layer, policy=policy)(*inputs)
 
 
 def by_index(layers: Sequence[Layer]) -> Callable[[Int[Array, ""]], Layer]:

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server. It needs the `serve` extra."""
+"""An HTTP server for OpenAI's and Anthropic's APIs. It needs the `serve` extra."""

@@ -44,11 +44,11 @@ class Access:
         """Check the key, and return a name for the caller: its key's number, or its address."""
         if not self.keys:
             return request.client.host if request.client else ""
-        scheme, _, given = (
-            request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-        )
-        matches = [secrets.compare_digest(given.strip(), key.encode()) for key in self.keys]
-        if scheme.lower() != b"bearer" or not any(matches):
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        # Anthropic's clients send the other header.
+        given = token if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
+        sent = given.encode("latin-1").strip()
+        if not any(matches := [secrets.compare_digest(sent, key.encode()) for key in self.keys]):
             raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
         return str(matches.index(True))
 

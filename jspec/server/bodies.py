@@ -19,7 +19,8 @@ from jspec.api.params import SamplingParams
 from jspec.decoding.state import MAX_TOP_LOGPROBS
 from jspec.errors import JspecError, PromptTooLong
 from jspec.server.errors import Refusal
-from jspec.text.templates import ChatOptions
+from jspec.text.openai_fields import REQUEST_LABELS, UNLIMITED
+from jspec.text.templates import EFFORT, ChatOptions
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
@@ -28,6 +29,7 @@ MAX_BIAS = 100
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 Label = Annotated[str, Field(max_length=2**16)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -35,6 +37,15 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
     # Unsupported fields, with the no-op values that are accepted because clients send them anyway.
     idle_values: ClassVar[dict[str, list[Any]]] = {}
+    # Labels and hints that cannot change the answer
+    labels: ClassVar[tuple[str, ...]] = ("cache_control",)
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise _refusal(error) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -44,7 +55,7 @@ class Strict(BaseModel):
         known = {field.alias or name for name, field in cls.model_fields.items()}
         kept = {}
         for key, value in given.items():
-            if value not in [None, *cls.idle_values.get(key, ())]:
+            if key not in cls.labels and value not in [None, *cls.idle_values.get(key, ())]:
                 kept[key] = value
                 if key not in known:  # pydantic would build an error for each further one.
                     break
@@ -54,6 +65,7 @@ class Strict(BaseModel):
 class StreamOptions(Strict):
     idle_values: ClassVar = {"include_obfuscation": [False]}
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class JsonSchema(Strict):
@@ -95,6 +107,7 @@ class Prediction(Strict):
 class Body(Strict):
     """Sampling fields are named as in `SamplingParams`, which checks their ranges."""
 
+    labels: ClassVar = REQUEST_LABELS
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -127,11 +140,13 @@ class Body(Strict):
     structured_outputs: dict[str, Any] | None = None
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
+    return_token_ids: bool = False
 
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+        stops = [stop] if isinstance(stop, str) else stop
+        return [x for x in stops if x != ""] if isinstance(stops, list) else stops
 
     @field_validator("logit_bias")
     @classmethod
@@ -149,10 +164,7 @@ class Body(Strict):
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:
-        try:
-            body = cls.model_validate(given)
-        except ValidationError as error:
-            raise _refusal(error) from None
+        body = super().parse(given)
         if body.stream_options and not body.stream:
             raise Refusal(400, "stream_options needs stream to be true.", "stream_options")
         return body
@@ -161,6 +173,8 @@ class Body(Strict):
         names = {field.name for field in fields(SamplingParams)} & self.model_fields_set
         given = {name: getattr(self, name) for name in names} | self._own_params(defaults)
         given["cache_salt"] = salt
+        if given.get("max_tokens") == UNLIMITED:
+            given["max_tokens"] = None
         given["prediction"] = self.prediction and self.prediction.text
         if formatted := self.response_format and self.response_format.structured_outputs():
             if self.structured_outputs is not None:
@@ -201,7 +215,7 @@ def _refusal(error: ValidationError) -> Refusal:
 
 
 class ImageUrl(Strict):
-    idle_values: ClassVar = {"detail": ["auto"]}
+    labels: ClassVar = ("detail",)
     url: str  # `check_conversation` takes only a data URL here.
 
 
@@ -230,6 +244,7 @@ class ToolCall(Strict):
 
 class Message(Strict):
     idle_values: ClassVar = {"tool_calls": [[]], "annotations": [[]]}
+    labels: ClassVar = ("cache_control", "provider_specific_fields")  # The second is litellm's.
     role: Literal["system", "developer", "user", "assistant", "tool"]
     tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
     content: Parts | str | None = Field(None, validate_default=True)
@@ -243,27 +258,36 @@ class Message(Strict):
     @field_validator("content")
     @classmethod
     def _present(cls, content: Any, info: ValidationInfo) -> Any:
-        if content is None and not info.data.get("tool_calls"):
-            raise ValueError("only a message with tool_calls may have no content")
-        return content
+        if content is None and info.data.get("role") != "assistant":
+            raise ValueError("only an assistant's message may have no content")
+        return "" if content is None else content
 
 
 class ChatBody(Body):
-    idle_values: ClassVar = {
-        "tools": [[]],
-        "parallel_tool_calls": [True],
-        "modalities": [["text"]],
-        "store": [False],
-    }
+    idle_values: ClassVar = {"tools": [[]], "modalities": [["text"]]}
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
     tools: list[dict[str, Any]] | None = Field(None, fail_fast=True)
     tool_choice: Any = "auto"  # `ChatOptions` checks it.
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # vLLM's clients turn it off to continue a message.
+    _source: Any = None
+
+    @classmethod
+    def translating(cls, source: Strict, fields: dict[str, Any]) -> "ChatBody":
+        body = cls.parse(fields)
+        body._source = source
+        return body
+
+    @property
+    def source(self) -> Any:
+        """The body of another API that this was made from, which then makes the reply."""
+        return self._source
 
     @property
     def parts(self) -> list[TextPart | ImagePart]:
@@ -278,12 +302,20 @@ class ChatBody(Body):
         if self.add_generation_prompt == self.continue_final_message:
             message = "add_generation_prompt must be the opposite of continue_final_message."
             raise Refusal(400, message, "add_generation_prompt")
+        variables = dict(defaults.chat_template_kwargs or {})
+        if self.reasoning_effort:
+            variables.pop("enable_thinking", None)
+            variables[EFFORT] = self.reasoning_effort
+        tools = [
+            {k: x for k, x in tool.items() if k not in Strict.labels} for tool in self.tools or ()
+        ]
         return ChatOptions(
             defaults.chat_template,
-            {**(defaults.chat_template_kwargs or {}), **(self.chat_template_kwargs or {})},
-            self.tools,
+            variables | (self.chat_template_kwargs or {}),
+            tools or None,
             self.continue_final_message,
             self.tool_choice,
+            self.parallel_tool_calls,
         )
 
     def _own_params(self, defaults: SamplingParams) -> dict[str, Any]:
@@ -292,7 +324,7 @@ class ChatBody(Body):
         fields: dict[str, Any] = {"logprobs": self.top_logprobs or 0 if self.logprobs else None}
         if self.max_completion_tokens is None:
             return fields
-        if self.max_tokens not in (None, self.max_completion_tokens):
+        if self.max_tokens not in (None, UNLIMITED, self.max_completion_tokens):
             raise Refusal(400, "Give max_completion_tokens or max_tokens, not both.", "max_tokens")
         return fields | {"max_tokens": self.max_completion_tokens}
 

@@ -1,4 +1,4 @@
-"""Error responses in OpenAI's format."""
+"""Error responses in OpenAI's format, and in Anthropic's."""
 
 from typing import Any
 
@@ -10,6 +10,13 @@ HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
     429: {"Retry-After": "1"},
+}
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
 }
 
 
@@ -30,8 +37,16 @@ class Refusal(Exception):
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self) -> Response:
-        return json_response(self.body, self.status, HEADERS.get(self.status))
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        usual = "invalid_request_error" if self.status < 500 else "api_error"
+        kind = ANTHROPIC_TYPES.get(self.status, usual)
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": kind, "message": str(self), **details}}
+
+    def response(self, path: str) -> Response:
+        body = self.anthropic_body if path.startswith("/v1/messages") else self.body
+        return json_response(body, self.status, HEADERS.get(self.status))
 
 
 def client_left() -> Refusal:

@@ -11,6 +11,9 @@ from typing import Any
 from jspec.api.job import text_stream, token_record
 from jspec.api.outputs import UNLIKELY, Chunk, Logprob, Stats, for_json, total
 from jspec.api.requests import Request
+from jspec.server.bodies import Body, StreamOptions
+from jspec.server.errors import Refusal
+from jspec.server.wire import DONE, event
 from jspec.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -28,21 +31,49 @@ def _name(record: Logprob) -> str:
 
 
 class Reply:
+    """What a route makes of the engine's chunks: events, or one whole response."""
+
+    def __init__(self, requests: Sequence[Request]):
+        self.requests = requests
+
+    def opening(self) -> str:
+        return ""
+
+    def events(self, index: int, chunk: Chunk) -> str:
+        raise NotImplementedError
+
+    def closing(self) -> str:
+        return ""
+
+    def failure(self, refusal: Refusal) -> str:
+        """Return the events that end a stream in the place of `closing`."""
+        raise NotImplementedError
+
+    def whole(self, chunks: Iterable[Sequence[Chunk]]) -> Json:
+        raise NotImplementedError
+
+
+class ChoicesReply(Reply):
     """A response with one choice per engine request. `n` consecutive requests share a prompt."""
 
     prefix: str
     whole_object: str
     piece_object: str
 
-    def __init__(self, model: str, requests: Sequence[Request]):
-        self.requests = requests
-        self._head = {
+    def __init__(self, model: str, requests: Sequence[Request], body: Body):
+        super().__init__(requests)
+        self._head: Json = {
             "id": f"{self.prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
+        self._options = body.stream_options or StreamOptions()
+        self._with_ids = body.return_token_ids
         self._begun: set[int] = set()
         self._stats: dict[int, Stats] = {}
+        self._generated = 0
+        firsts = requests[:: requests[0].params.n]  # A prompt counts once.
+        self._prompt_tokens = sum(len(request.prompt) for request in firsts)
 
     def piece(self, index: int, chunk: Chunk) -> tuple[str, dict[str, list[Any]] | None]:
         """Return a chunk's text, and its logprobs as lists that later chunks extend."""
@@ -51,27 +82,39 @@ class Reply:
     def said(self, index: int, text: str, chunks: Sequence[Chunk], streamed: bool) -> Json:
         raise NotImplementedError
 
-    def streamed(self, index: int, chunk: Chunk) -> Json:
-        choice = self._choice(index, [chunk], streamed=True)
-        return {**self._head, "object": self.piece_object, "choices": [choice]}
+    def events(self, index: int, chunk: Chunk) -> str:
+        head = {} if self._begun else self._prompt_ids()
+        head |= self._head | {"object": self.piece_object}
+        piece = head | {"choices": [self._choice(index, [chunk], streamed=True)]}
+        if self._options.continuous_usage_stats:
+            return event(piece | {"usage": self._counts()})
+        return event(piece | {"usage": None} if self._options.include_usage else piece)
 
-    def usage_piece(self) -> Json:
-        return {**self._head, "object": self.piece_object, "choices": [], "usage": self._usage()}
+    def closing(self) -> str:
+        last = {**self._head, "object": self.piece_object, "choices": [], "usage": self._usage()}
+        return event(last) * self._options.include_usage + DONE
+
+    def failure(self, refusal: Refusal) -> str:
+        return event(refusal.body) + DONE
 
     def whole(self, chunks: Iterable[Sequence[Chunk]]) -> Json:
         choices = [
             self._choice(index, of_choice, streamed=False) for index, of_choice in enumerate(chunks)
         ]
-        return {
-            **self._head,
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": self._usage(),
-        }
+        head = self._head | self._prompt_ids() | {"object": self.whole_object}
+        return head | {"choices": choices, "usage": self._usage()}
+
+    def _prompt_ids(self) -> Json:
+        """vLLM puts a chat's beside its choices, and a completion's in each."""
+        return {}
 
     def _choice(self, index: int, chunks: Sequence[Chunk], streamed: bool) -> Json:
         text = ""
         logprobs = dict[str, list[Any]]()
+        ids: Json = {"token_ids": [token for chunk in chunks for token in chunk.token_ids]}
+        self._generated += len(ids["token_ids"])
+        if index not in self._begun and not self._prompt_ids():
+            ids["prompt_token_ids"] = self.requests[index].prompt
         for chunk in chunks:
             new_text, lists = self.piece(index, chunk)
             text += new_text
@@ -83,24 +126,25 @@ class Reply:
         return {
             "index": index,
             **said,
+            **(ids if self._with_ids else {}),
             "logprobs": logprobs or None,
             "finish_reason": chunk.finish_reason,
         }
 
+    def _counts(self) -> Json:
+        counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._generated}
+        return counts | {"total_tokens": sum(counts.values())}
+
     def _usage(self) -> Json:
         stats = total(self._stats.values())
-        firsts = range(0, len(self.requests), self.requests[0].params.n)  # A prompt counts once.
-        prompt = sum(len(self.requests[index].prompt) for index in firsts)
+        firsts = range(0, len(self.requests), self.requests[0].params.n)
         cached = sum(self._stats[index].num_cached_tokens for index in firsts)
         accepted = stats.num_accepted_tokens
         rejected = stats.num_draft_tokens - accepted
         if self.requests[0].params.prediction is not None:
             accepted = stats.num_accepted_prediction_tokens
             rejected = stats.num_rejected_prediction_tokens
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": stats.num_output_tokens,
-            "total_tokens": prompt + stats.num_output_tokens,
+        return self._counts() | {
             "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": accepted,
@@ -109,14 +153,17 @@ class Reply:
         }
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     prefix = "chatcmpl"
     whole_object = "chat.completion"
     piece_object = "chat.completion.chunk"
 
-    def __init__(self, model: str, requests: Sequence[Request]):
-        super().__init__(model, requests)
+    def __init__(self, model: str, requests: Sequence[Request], body: Body):
+        super().__init__(model, requests, body)
         self._calls: dict[int, int] = {}  # how many each choice has sent, once it has begun
+
+    def _prompt_ids(self) -> Json:
+        return {"prompt_token_ids": self.requests[0].prompt} if self._with_ids else {}
 
     def piece(self, index: int, chunk: Chunk) -> tuple[str, dict[str, list[Any]] | None]:
         def entry(record: Logprob) -> Json:
@@ -141,7 +188,7 @@ class ChatReply(Reply):
         return {"delta" if streamed else "message": message}
 
 
-class TextReply(Reply):
+class TextReply(ChoicesReply):
     prefix = "cmpl"
     whole_object = "text_completion"
     piece_object = "text_completion"
@@ -150,11 +197,12 @@ class TextReply(Reply):
         self,
         model: str,
         requests: Sequence[Request],
+        body: Body,
         tokenizer: Tokenizer,
         echoes: Sequence[str] | None,
     ):
         """`echoes` has the text of each prompt, if replies start with it."""
-        super().__init__(model, requests)
+        super().__init__(model, requests, body)
         self._tokenizer = tokenizer
         self._echoes = echoes
         self._texts = [text_stream(tokenizer, x) for x in requests]  # only for `text_offset`

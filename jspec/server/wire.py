@@ -26,3 +26,7 @@ def json_response(
 
 def event(content: object) -> str:
     return f"data: {_dumps(content)}\n\n"
+
+
+def named_event(content: Mapping[str, object]) -> str:
+    return f"event: {content['type']}\n{event(content)}"

@@ -1,21 +1,23 @@
 """Telling an answer's reasoning and tool calls from its text, while it streams.
 
 transformers' response parser cuts at a marker wherever it stands, even inside a JSON string, which
-would break an output that its grammar allows. This one reads each call as JSON.
+would break an output that its grammar allows. This one reads each call to its own end.
 """
 
-import json
 import re
 import secrets
 import string
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from jspec.text import call_formats as formats
+from jspec.text.call_formats import HARMONY_THINKING, THINK_TAGS, Thinking
+from jspec.text.call_reading import Read, Unfinished, json_arguments, read_call
 from jspec.text.tool_calls import Calls
 
-THINK = "<think>"
-END_THINK = "</think>"
-REACH = 16  # the length of the longest marker
+REACH = 24  # the length of the longest marker
+LONGEST_HEADER = 256  # of a Harmony message
 ID_LENGTH = 9  # letters and digits, since Mistral's template refuses any other id
 
 ToolCall = dict[str, Any]  # in OpenAI's shape
@@ -27,12 +29,17 @@ class AnswerForm(NamedTuple):
 
     reasoning: Literal["none", "optional", "begun"] = "none"
     calls: Calls | None = None
-    unknown_calls: bool = False  # whether tools were given, whose calls cannot be told from text
     continues: bool = True  # whether it goes on from the prompt's text, or starts a message
+    thinking: Thinking = THINK_TAGS
+    ends: tuple[str, ...] = ()  # tokens that end it, beside the model's own
+
+    @property
+    def harmony(self) -> bool:
+        return self.reasoning != "none" and self.thinking is HARMONY_THINKING
 
     @property
     def markers(self) -> list[str]:
-        thinking = [] if self.reasoning == "none" else [THINK, END_THINK]
+        thinking = [] if self.reasoning == "none" else list(self.thinking)
         return thinking + (self.calls.format.markers if self.calls else [])
 
 
@@ -48,11 +55,12 @@ class Piece(NamedTuple):
 
 
 class Splitter:
-    """Holds back whatever may be the start of a marker, and a call until its JSON is whole."""
+    """Holds back whatever may be the start of a marker, and a call until it is whole."""
 
     def __init__(self, form: AnswerForm, structured: bool):
         """If the text is `structured`, a marker inside it is data."""
         self._calls = form.calls
+        self._thinking = form.thinking
         self._structured = structured
         self._held = ""
         self._over = False
@@ -60,6 +68,8 @@ class Splitter:
         self._pieces: list[Piece] = []
         first = {"none": self._start, "optional": self._may_think, "begun": self._start_thought}
         self._state: Callable[[], bool] = first[form.reasoning]  # It returns whether to go on.
+        if form.harmony:
+            self._state = self._header
 
     def push(self, text: str, last: bool) -> list[Piece]:
         self._held = self._held + text
@@ -97,26 +107,67 @@ class Splitter:
         return bool(self._held)
 
     def _may_think(self) -> bool:
-        if not self._held.lstrip().startswith(THINK):
-            return not self._undecided(self._held.lstrip(), [THINK]) and self._then(self._start)
-        self._take("markup", self._held.index(THINK) + len(THINK))
+        opener = self._thinking.opener.rstrip()
+        if not self._held.lstrip().startswith(opener):
+            return not self._undecided(self._held.lstrip(), [opener]) and self._then(self._start)
+        self._take_through(opener)
         return self._then(self._start_thought)
+
+    def _take_through(self, marker: str) -> None:
+        self._take("markup", self._held.index(marker) + len(marker))
 
     def _start_thought(self) -> bool:
         return self._skip_space() and self._then(self._think)
 
     def _think(self) -> bool:
-        if not self._until("reasoning", END_THINK):
+        if not self._until("reasoning", self._thinking.closer):
             return False
-        self._take("markup", self._held.index(END_THINK) + len(END_THINK))
+        self._take_through(self._thinking.closer)
         return self._then(self._end_thought)
 
     def _end_thought(self) -> bool:
         """Line breaks part reasoning from the answer. Under a grammar, further ones are its own."""
-        if self._undecided(self._held, ["\n\n"]):
+        gap = self._thinking.gap
+        if self._undecided(self._held, [gap]):
             return False
-        self._take("markup", len(self._held[:2]) - len(self._held[:2].lstrip("\n")))
+        start = self._held[: len(gap)]
+        self._take("markup", len(start) - len(start.lstrip("\n")))
         return self._then(self._start)
+
+    def _header(self) -> bool:
+        """Each of Harmony's messages says whether it holds reasoning, text or a call."""
+        header, found, _ = self._held.partition(formats.MESSAGE)
+        starts = (formats.NEXT_MESSAGE, formats.CHANNEL, " to=")
+        begun = self._held.startswith(starts) or any(x.startswith(self._held) for x in starts)
+        if not begun or len(header) > LONGEST_HEADER:
+            return self._then(self._only_text)
+        if not found:
+            self._take("markup", len(self._held) * self._over)
+            return False
+        if recipient := re.search(r" to=(?:functions\.)?([^\s<]+)", header):
+            return self._addressed(recipient[1], len(header + found))
+        self._take_through(formats.MESSAGE)
+        if f"{formats.CHANNEL}analysis" in header:
+            return self._then(partial(self._message, "reasoning"))
+        return self._then(self._only_text if self._structured else partial(self._message, "text"))
+
+    def _message(self, kind: Kind) -> bool:
+        if not self._until(kind, formats.END_MESSAGE):
+            return False
+        self._take_through(formats.END_MESSAGE)
+        return self._then(self._header)
+
+    def _addressed(self, name: str, start: int) -> bool:
+        """A message to anything but one of the tools stays in the text, with its header."""
+        try:
+            read = self._calls and json_arguments(self._held, start, name)
+        except Unfinished:
+            if not self._over:
+                return False
+            read = None
+        if read and (call := self._as_call(read)):
+            self._take("markup", read.end, call)
+        return self._then(self._only_text if self._structured else partial(self._message, "text"))
 
     def _start(self) -> bool:
         if self._calls is None:
@@ -141,28 +192,25 @@ class Splitter:
     def _call(self) -> bool:
         """Read markers and punctuation, and then a call. What turns out to be none is text."""
         assert self._calls is not None
-        markers = self._calls.format.markers
+        markers = self._calls.format.fences
         punctuation = re.match(rf"(?:{'|'.join(map(re.escape, markers))}|[\s\[\],;])*", self._held)
         assert punctuation is not None
         start = punctuation.end()
-        if self._held.startswith("{", start):
-            try:
-                value, end = json.JSONDecoder().raw_decode(self._held, start)
-            except (ValueError, RecursionError):
-                if not self._over:
-                    return False
-                value = {}
-                end = start + 1
-            if call := _as_call(value, self._held[start:end], self._calls):
-                self._take("markup", end, call)
+        tails = (self._held[i:] for i in range(max(start - REACH, 0), start + 1))
+        if any(self._undecided(tail, markers) for tail in tails):
+            return False
+        try:
+            read = read_call(self._held, start, self._calls) if self._held[start:] else None
+        except Unfinished:
+            if not self._over:
+                return False
+            read = Read(start + 1)
+        if read:
+            if call := self._as_call(read):
+                self._take("markup", read.end, call)
                 self._called = True
                 return True
-            self._take("text", end)
-        elif any(
-            self._undecided(self._held[i:], markers)
-            for i in range(max(start - REACH, 0), start + 1)
-        ):
-            return False
+            self._take("text", read.end)
         elif self._called or re.search(r"\[\s*]", punctuation[0]):  # an empty list of calls
             self._take("markup", self._calls.format.ending_in(self._held))
         else:
@@ -170,24 +218,13 @@ class Splitter:
         self._called = False
         return self._then(self._text)
 
-
-def _as_call(value: dict[str, Any], source: str, calls: Calls) -> ToolCall | None:
-    """The arguments stay as the model wrote them, since parsing may round a number."""
-    keys = [key for key in ("arguments", "parameters") if key in value]
-    name = value.get("name")
-    arguments = value[keys[0]] if keys else {}
-    known = any(name == tool.name for tool in calls.tools) and (keys or calls.format.opener)
-    if not known or not isinstance(arguments, dict):
-        return None
-    written = json.dumps(arguments)
-    for key in re.finditer(rf'(?<!\\)"{keys[0]}"\s*:\s*', source) if keys else ():
-        found, end = json.JSONDecoder().raw_decode(source, key.end())
-        if found == arguments:
-            written = source[key.end() : end]
-            break
-    alphabet = string.ascii_letters + string.digits
-    return {
-        "id": "".join(secrets.choice(alphabet) for _ in range(ID_LENGTH)),
-        "type": "function",
-        "function": {"name": name, "arguments": written},
-    }
+    def _as_call(self, read: Read) -> ToolCall | None:
+        assert self._calls is not None
+        if read.arguments is None or not any(read.name == x.name for x in self._calls.tools):
+            return None
+        alphabet = string.ascii_letters + string.digits
+        return {
+            "id": "".join(secrets.choice(alphabet) for _ in range(ID_LENGTH)),
+            "type": "function",
+            "function": {"name": read.name, "arguments": read.arguments},
+        }

@@ -23,6 +23,10 @@ def user_turn(text: str, images: Sequence[object] = ()) -> Conversation:
     return [{"role": "user", "content": parts if images else text}]
 
 
+def system_turn(text: str | None) -> Conversation:
+    return [] if text is None else [{"role": "system", "content": text}]
+
+
 def images_of(checked: Conversation) -> list[ImageSource]:
     lists = (x["content"] for x in checked if isinstance(x["content"], list))
     return [part["image"] for parts in lists for part in parts if part["type"] == "image"]
@@ -70,9 +74,10 @@ def _check_message(message: Any) -> dict[str, Any]:
         if not isinstance(calls, list | tuple):
             raise JspecError(f"tool_calls must be a list, not {_kind(calls)}.")
         checked["tool_calls"] = [_check_call(call) for call in calls]
-        content = "" if content is None else content
     else:  # Templates treat the key's presence as a tool call, even if its value is empty.
         checked.pop("tool_calls", None)
+    if content is None and (calls or role == "assistant"):
+        content = ""
     if isinstance(content, list):
         content = [_check_part(part) for part in content]
     elif not isinstance(content, str):

@@ -2,22 +2,23 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jspec.errors import JspecError, located, needs_extra
-from jspec.text.answers import END_THINK, THINK, AnswerForm
+from jspec.text import call_formats as formats
+from jspec.text.answers import AnswerForm
+from jspec.text.argument_rules import ANY_TEXT, BareKeyRules, XmlRules, quoted
+from jspec.text.call_formats import BareKeys, Body, JsonCall, NamedJson, XmlCall
 from jspec.text.guide import Guide
-from jspec.text.schemas import OVERLAP, for_llguidance
+from jspec.text.schemas import OVERLAP, for_llguidance, json_options
 from jspec.text.structured import check_schema
 from jspec.text.tokenizer import Tokenizer
-from jspec.text.tool_calls import UNKNOWN_FORMAT, Calls
+from jspec.text.tool_calls import Calls
 
 KEPT = 64  # grammars that are known to be sound
-# With one way to space it, JSON's punctuation and keys are forced text, and cannot run on for ever.
-SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-NO_SHORTCUTS = {"lenient": False, "coerce_one_of": False}  # They would let invalid output through.
-ANY_TEXT = "/(?s:.*)/"
+MARKER = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+])")  # what may be a token of its own
 
 Parts = dict[str, dict[str, Any]]  # grammars in llguidance's form, by their name in an error
 
@@ -43,9 +44,7 @@ class Grammars:
     ) -> Callable[[], Guide] | None:
         """Return what makes a guide for each completion, or `None` if nothing is constrained."""
         calls = form.calls
-        if structured and form.unknown_calls:
-            raise JspecError(f"structured_outputs would forbid every call, since {UNKNOWN_FORMAT}.")
-        if not (structured or (calls and (calls.required or any(x.strict for x in calls.tools)))):
+        if not (structured or (calls and calls.need_a_grammar)):
             return None
         if structured and calls and calls.required:
             raise JspecError(
@@ -53,10 +52,12 @@ class Grammars:
             )
         parts: Parts = {}
         rules = [f"start: {self._reasoning(form)} answer", f"TEXT: {ANY_TEXT}"]
-        rules.append(self._until("thought", END_THINK))
+        rules.append(self._until("thought", form.thinking.closer))
         if structured:
             parts["structured_outputs"] = self._structured(structured) | {"name": "own"}
-        if calls:
+        if form.harmony:
+            rules += self._harmony_rules(calls, bool(structured), parts)
+        elif calls:
             rules += self._call_rules(calls, bool(structured), parts)
         else:
             rules.append("answer: @own")
@@ -120,31 +121,79 @@ class Grammars:
         if kind == "regex":
             value = f"start: /{self._library.regex_to_lark(value, 'dw')}/"
         elif kind == "choice":
-            value = f"start: CHOICE\nCHOICE: {' | '.join(map(_quoted, value))}"
+            value = f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, value))}"
         return {"lark_grammar": value}
 
     def _reasoning(self, form: AnswerForm) -> str:
         """The grammar itself holds the reasoning, so it takes over at any token of a round."""
-        ending = r'thought "\n\n"'
+        opener, _, gap = form.thinking
+        ending = f"thought {self._literal(gap)}"
         return {"none": "", "begun": ending}.get(
-            form.reasoning, f"({self._literal(THINK)} {ending})?"
+            form.reasoning, f"({self._literal(opener)} {ending})?"
         )
 
-    def _call_rules(self, calls: Calls, structured: bool, parts: Parts) -> list[str]:
-        written = calls.format
-        each = []
+    def _arguments(self, calls: Calls, parts: Parts) -> dict[str, str]:
+        """Add a grammar for each tool's arguments, and return their names by the tools'."""
+        body = calls.format.body
+        names = {}
         for index, (name, parameters, strict) in enumerate(calls.tools):
             where = f"the parameters of {name!r:.80} in tools"
             schema = check_schema(f"The schema for {where}", parameters)
             schema = schema if strict or calls.required else {}
             if schema.get("type", "object") != "object":
                 raise JspecError(f'The schema for {where} must have the type "object".')
-            parts[where] = _json_grammar({"type": "object"} | schema) | {"name": f"tool{index}"}
-            start = f'{{"name": {_quoted(name)}, "{written.key}": '
-            each.append(f'{_quoted(start)} @tool{index} "}}"')
+            with located(f"The grammar for {where} is refused"):
+                grammar = self._arguments_in(body, {"type": "object"} | schema)
+            parts[where] = grammar | {"name": f"tool{index}"}
+            names[name] = f"@tool{index}"
+        return names
+
+    def _arguments_in(self, body: Body, schema: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(body, XmlCall | BareKeys):
+            return _json_grammar(schema)
+        kind: Any = XmlRules if isinstance(body, XmlCall) else BareKeyRules
+        try:
+            rules = kind(for_llguidance(schema), self._library, self._literal)
+            return {"lark_grammar": rules.arguments(body)}
+        except (TypeError, AttributeError, RecursionError):
+            raise JspecError(
+                "a keyword has a value of the wrong type, or it is too deep."
+            ) from None
+
+    def _call(self, body: Body, name: str, arguments: str) -> str:
+        match body:
+            case JsonCall(key):
+                start = f'{{"name": {quoted(name)}, "{key}": '
+                return f'{quoted(start)} {arguments} "}}"'
+            case NamedJson(marker, id_marker):
+                of_id = f"({self._literal(id_marker)} /[A-Za-z0-9]{{9}}/)?" if id_marker else ""
+                return f"{quoted(name)} {of_id} {self._literal(marker)} {arguments}"
+            case XmlCall():
+                return f"{quoted(body.function.replace('{}', name) + chr(10))} {arguments}"
+            case BareKeys(prefix):
+                return f"{quoted(prefix + name)} {arguments}"
+
+    def _harmony_rules(self, calls: Calls | None, structured: bool, parts: Parts) -> list[str]:
+        """The recipient of a call may stand before its channel or after it."""
+        channel, message = map(self._literal, (formats.CHANNEL, formats.MESSAGE))
+        as_json = f'(" " ({self._literal(formats.CONSTRAIN)})? "json")? {message}'
+        answers = []
+        for name, arguments in self._arguments(calls, parts).items() if calls else ():
+            to = quoted(formats.RECIPIENT + name)
+            header = f'({to} {channel} "commentary" | {channel} "commentary" {to})'
+            answers.append(f"{header} {as_json} {arguments}")
+        if structured:
+            answers.append(f'{channel} "final" {as_json} @own')
+        elif not (calls and calls.required):
+            answers.append(f'{channel} "final" {message} TEXT')
+        return [f"answer: {' | '.join(answers)}"]
+
+    def _call_rules(self, calls: Calls, structured: bool, parts: Parts) -> list[str]:
+        written = calls.format
+        each = [self._call(written.body, *x) for x in self._arguments(calls, parts).items()]
         more = ""
         if written.between and not calls.single:
-            more = f"({self._literal(*written.between)} call)*"
+            more = f"({self._literal(written.between)} call)*"
         run = f"{self._literal(written.first)} call {more} {self._literal(written.last)}"
         rules = [f"call: {' | '.join(each)}", f"calls: {run} {self._literal(written.closer)}"]
         answer = f"{self._literal(written.opener)} calls"
@@ -161,29 +210,23 @@ class Grammars:
 
     def _special(self, text: str) -> str | None:
         """Return the name of the special token for a marker. No text in a grammar matches those."""
-        token = self._tokenizer.inner.added_tokens_encoder.get(text)
+        token = self._tokenizer.id_of(text)
         special = token is not None and self._vocabulary.is_special_token(token)
         return f"<[{token}]>" if special else None
 
-    def _literal(self, *texts: str) -> str:
-        return " ".join(self._special(text) or _quoted(text) for text in texts if text)
+    def _literal(self, text: str) -> str:
+        return " ".join(self._special(x) or quoted(x) for x in MARKER.split(text) if x)
 
     def _until(self, name: str, marker: str) -> str:
         """Return rules for any text up to and with the first marker, as a token or spelled out."""
         token = self._special(marker)
         rule = f"{name}: {name}_spelled" + (f" | TEXT {token}" if token else "")
-        return f"{rule}\n{name}_spelled[lazy]: TEXT {_quoted(marker)}"
+        return f"{rule}\n{name}_spelled[lazy]: TEXT {quoted(marker)}"
 
 
 def _joined(*parts: dict[str, Any]) -> str:
     return json.dumps({"grammars": parts})
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _json_grammar(schema: dict[str, Any]) -> dict[str, Any]:
-    given = schema.get("x-guidance", {})
-    options = SPACING | given | NO_SHORTCUTS if isinstance(given, dict) else given
-    return {"json_schema": schema | {"x-guidance": options}}
+    return {"json_schema": json_options(schema)}

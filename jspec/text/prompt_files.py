@@ -41,6 +41,7 @@ class FilePrompt(NamedTuple):
     options: Mapping[str, Any] = {}  # Its own fields of `ChatOptions`,
     settings: Mapping[str, Any] = {}  # its own fields of `SamplingParams`,
     columns: Mapping[str, Any] = {}  # and whatever else its record holds.
+    raw: bool = False
 
     def chat_options(self, shared: ChatOptions) -> ChatOptions:
         merged = replace(shared, **self.options)
@@ -58,10 +59,11 @@ def read_prompts(path: Path, keep_answers: bool = False) -> list[FilePrompt]:
     prompts = []
     for line, record in _records(path, _read_text(path)):
         with located(where := f"{path}, line {line}"):
-            messages, *rest = read_record(record)
+            messages, options, settings, columns, raw = read_record(record)
             while messages and messages[-1]["role"] == "assistant" and not keep_answers:
                 messages.pop()
-            prompts.append(FilePrompt(where, _beside(path, check_conversation(messages)), *rest))
+            checked = _beside(path, check_conversation(messages))
+            prompts.append(FilePrompt(where, checked, options, settings, columns, raw))
     if not prompts:
         raise JspecError(f"{path} holds no prompts.")
     return prompts

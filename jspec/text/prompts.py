@@ -94,6 +94,7 @@ class PromptReader:
     ) -> Encoded:
         """With `raw`, or for a model with no chat template, the messages are plain text."""
         images = images_of(prompt.messages)
+        raw = raw or prompt.raw
         with located(prompt.where):
             options = prompt.chat_options(options)
             if raw and (images or options != NO_OPTIONS):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jspec.errors import JspecError
 from jspec.text.conversations import Messages, check_conversation, user_turn
+from jspec.text.openai_fields import UNLIMITED, from_batch_line, is_batch_line
 
 # The first of these that a record has holds its prompt.
 KEYS = ("messages", "prompt", "turns", "conversations", "conversation", "instruction", "question")
@@ -20,7 +21,7 @@ ROLES = {
     **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
-OPTIONS = {name: name for name in ("tool_choice", "chat_template_kwargs")}
+OPTIONS = {name: name for name in ("tool_choice", "parallel_tool_calls", "chat_template_kwargs")}
 # What a record cannot set: the value that asks for nothing, and what to do instead.
 REFUSED = {
     "n": (1, "repeat the record"),
@@ -51,7 +52,9 @@ def lower_keys(record: Any) -> Any:
 
 
 def is_record(value: object) -> bool:
-    return isinstance(value, dict) and not lower_keys(value).keys().isdisjoint(KEYS)
+    return isinstance(value, dict) and (
+        is_batch_line(value) or not lower_keys(value).keys().isdisjoint(KEYS)
+    )
 
 
 def is_conversation(value: object) -> bool:
@@ -67,10 +70,16 @@ class Record(NamedTuple):
     options: dict[str, Any]  # of the chat template
     settings: dict[str, Any]  # of sampling
     columns: dict[str, Any]  # all that is left, under the names that the file has
+    raw: bool = False  # whether it asks for a completion, with no chat template
 
 
 def read_record(record: Any) -> Record:
     """Each step removes the fields that it uses, so that none can be lost."""
+    if is_batch_line(record):
+        plain, columns, raw = from_batch_line(record, {*SETTINGS, *OPTIONS, "tools"})
+        read = read_record(plain)
+        unlimited = {"max_tokens": None} if read.settings.get("max_tokens") == UNLIMITED else {}
+        return read._replace(settings=read.settings | unlimited, columns=columns, raw=raw)
     fields = lower_keys(record) if isinstance(record, dict) else {"prompt": record}
     if isinstance(record, dict):
         names = [key.lower() for key in record]

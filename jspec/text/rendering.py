@@ -29,9 +29,9 @@ class Rendering(NamedTuple):
 
         A template is arbitrary Jinja code, so this can raise any exception.
         """
-        unparsed = self._replace(messages=list(map(_with_reasoning, self.messages)))
+        unparsed = self._replace(messages=list(map(with_reasoning, self.messages)))
         _check_size(self[1:], check_length)
-        parsed = unparsed._replace(messages=list(map(_with_parsed_arguments, unparsed.messages)))
+        parsed = unparsed._replace(messages=list(map(with_parsed_arguments, unparsed.messages)))
         _check_size([x.get("tool_calls") for x in parsed.messages], check_length)
         try:
             return parsed._fitted()
@@ -140,7 +140,7 @@ def with_texts(message: dict[str, Any], change: Callable[[str], str]) -> dict[st
     return message | {"content": parts}
 
 
-def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+def with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
     """Templates read `reasoning_content`, or `thinking`. Only later transformers fill those in."""
     given = [message[key] for key in REASONING_KEYS if message.get(key) is not None]
     return {"thinking": given[0], **message, "reasoning_content": given[0]} if given else message
@@ -159,7 +159,7 @@ def _with_calls(
     return message | {"tool_calls": list(map(changed, message["tool_calls"]))}
 
 
-def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
+def with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
     """OpenAI sends a tool call's arguments as a JSON string, but templates expect a mapping."""
 
     def parsed(function: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,9 @@ OVERLAP = (
     "it has a oneOf whose branches may overlap. Give each branch a property with a const of its "
     "own, or write anyOf."
 )
+# With one way to space it, JSON's punctuation and keys are forced text, and cannot run on for ever.
+SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+NO_SHORTCUTS = {"lenient": False, "coerce_one_of": False}  # They would let invalid output through.
 MOST_COMPARISONS = 200_000  # of two branches, in one schema
 ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "deprecated"}
 # Any string is of these formats.
@@ -55,7 +58,7 @@ class Case(NamedTuple):
 
 def for_llguidance(schema: Schema) -> Schema:
     """Rewrite `schema` in place. What is left, llguidance enforces or refuses."""
-    parts = list(_subschemas(schema))
+    parts = list(subschemas(schema))
     # An inner $id changes what references point to.
     if not any("$id" in part for part in parts[1:]):
         _rewrite_unions(schema, parts)
@@ -66,19 +69,25 @@ def for_llguidance(schema: Schema) -> Schema:
     return schema
 
 
-def _subschemas(part: Any) -> Iterator[Schema]:
+def json_options(schema: Schema) -> Schema:
+    given = schema.get("x-guidance", {})
+    options = SPACING | given | NO_SHORTCUTS if isinstance(given, dict) else given
+    return schema | {"x-guidance": options}
+
+
+def subschemas(part: Any) -> Iterator[Schema]:
     if isinstance(part, list):
         for item in part:
-            yield from _subschemas(item)
+            yield from subschemas(item)
     elif isinstance(part, dict):
         yield part
         for key, value in part.items():
             if key not in (*DATA, "discriminator"):
                 named = key in BY_NAME and isinstance(value, dict)
-                yield from _subschemas(list(value.values()) if named else value)
+                yield from subschemas(list(value.values()) if named else value)
 
 
-def _target(root: Schema, reference: Any) -> Any:
+def target(root: Schema, reference: Any) -> Any:
     """Return what a JSON pointer names, or else the schema that allows everything."""
     start, *steps = unquote(str(reference)).split("/")
     found: Any = root
@@ -107,7 +116,7 @@ def _rewrite_names(root: Schema, part: Schema) -> None:
     """Say with `properties` or `patternProperties` what `propertyNames` says."""
     names = part.get("propertyNames")
     if isinstance(names, dict) and names.keys() - ANNOTATIONS == {"$ref"}:
-        names = _target(root, names["$ref"]) or names
+        names = target(root, names["$ref"]) or names
         names = None if names is True else names  # A broken reference must stay an error.
     names = {} if names is True else names
     if not isinstance(names, dict) or names.get("type", "string") != "string":
@@ -164,7 +173,7 @@ def _rewrite_unions(root: Schema, parts: list[Schema]) -> None:
     for part in parts:
         steps = str(part.get("$ref")).split("/")
         if "oneOf" in steps:
-            targets = (_target(root, "/".join(steps[: i + 1])) for i in range(len(steps)))
+            targets = (target(root, "/".join(steps[: i + 1])) for i in range(len(steps)))
             pairs = zip(steps, targets, strict=True)
             part["$ref"] = "/".join("anyOf" if id(x) in moved else step for step, x in pairs)
     for union in proven:
@@ -210,7 +219,7 @@ class _Proof:
             self._cases[id(schema)] = (schema, [_case({})])  # for a reference to itself
             branches = schema.get("oneOf") or schema.get("anyOf")
             if "$ref" in schema:
-                branches = [_target(self._root, schema["$ref"])]
+                branches = [target(self._root, schema["$ref"])]
             found = [_case(schema)]
             if isinstance(branches, list) and "properties" not in schema:
                 each = (case for x in branches for case in self.cases(x, depth + 1))

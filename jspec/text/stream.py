@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from jspec.text.answers import END_THINK, PLAIN_TEXT, AnswerForm, Splitter
+from jspec.text.answers import PLAIN_TEXT, AnswerForm, Splitter
 from jspec.text.tokenizer import Tokenizer
 
 # Stop strings can match special tokens that the output skips. For matching, each such token
@@ -72,7 +72,7 @@ class Stops:
         self._include_stop = include_stop
         self._held = ""
         self._searched = 0  # characters from `_held`'s start
-        self.found = False
+        self.found: str | None = None
 
     def push(self, new: str, tentative: str, may_stop: bool) -> str:
         """Return the text that is now certain. `tentative` follows `new`, but may still change."""
@@ -89,8 +89,8 @@ class Stops:
             if match.end(1) > self._searched
         ]
         if found:
-            self.found = True
             _, at, stop = min(found)
+            self.found = stop
             return _MARKS.sub("", so_far[:at]) + (stop if self._include_stop else "")
         certain = next((i for i in range(len(text)) if self._may_start_a_stop(text[i:])), len(text))
         self._held = text[certain:]
@@ -111,7 +111,8 @@ class Stops:
 class TextStream:
     """Holds back an unfinished character, and whatever may be the start of a stop string.
 
-    Stop strings are for the answer. Only one that holds `</think>` can end the reasoning before it.
+    Stop strings are for the answer. Only one that holds the reasoning's end, such as `</think>`,
+    can stop it before that.
     """
 
     def __init__(
@@ -127,7 +128,7 @@ class TextStream:
         """The markers of `form` are never skipped, since they tell the parts of the answer."""
         skipped = tokenizer.special_tokens if skip_special_tokens else {}
         if shown := form.markers:
-            skipped = {token: x for token, x in skipped.items() if x not in shown}
+            skipped = {token: x for token, x in skipped.items() if not any(x in y for y in shown)}
         self._detokenizer = Detokenizer(tokenizer, prompt, skipped)
         skipped = skipped if stops else {}
         named = [token for token, text in skipped.items() if any(text in stop for stop in stops)]
@@ -135,16 +136,19 @@ class TextStream:
         self._marks = dict(zip(named, map(chr, SURROGATES), strict=False))
         marks = {skipped[token]: mark for token, mark in self._marks.items()}
         self._in_answer = Stops(stops, marks, include_stop)
-        self._in_reasoning = Stops([x for x in stops if END_THINK in x], marks, include_stop)
+        self._in_reasoning = Stops(
+            [x for x in stops if form.thinking.closer in x], marks, include_stop
+        )
         # It tells where the answer starts, and is dropped there.
         self._splitter: Splitter | None = None
         if stops and form.reasoning != "none":
-            self._splitter = Splitter(AnswerForm(form.reasoning), structured=True)
+            self._splitter = Splitter(form._replace(calls=None), structured=True)
         self._undecided = ""  # what the splitter holds
         self._decoded = 0
 
     @property
-    def stopped(self) -> bool:
+    def stopped(self) -> str | None:
+        """The stop string that was found, if any."""
         return self._in_answer.found or self._in_reasoning.found
 
     @property

@@ -11,13 +11,16 @@ from typing import Any
 
 from jspec.errors import JspecError, check_flag, check_object, first_line
 from jspec.text import tool_calls
-from jspec.text.answers import END_THINK, THINK, AnswerForm
+from jspec.text.answers import AnswerForm
+from jspec.text.call_formats import FORMATS, THINK_TAGS, Thinking
 from jspec.text.conversations import Messages, joined
+from jspec.text.dialects import dialect_of
 from jspec.text.literal import ChatEncoder
 from jspec.text.rendering import Rendering
 from jspec.text.tokenizer import Tokenizer, check_unicode
 from jspec.text.tool_calls import ToolChoice, Tools
 
+EFFORT = "reasoning_effort"
 RESERVED = ("messages", "conversations")  # besides the arguments of `apply_chat_template`
 
 
@@ -30,6 +33,7 @@ class ChatOptions:
     tools: Tools | None = None
     continue_final_message: bool = False
     tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.chat_template, str | None):
@@ -45,9 +49,8 @@ class ChatOptions:
         if len(self.tools or ()) > tool_calls.MOST_TOOLS:
             raise JspecError(f"tools may hold {tool_calls.MOST_TOOLS} at most.")
         check_flag("continue_final_message", self.continue_final_message)
-        if (tool_calls.chosen_name(self.tool_choice) or self.tool_choice == "required") and (
-            not self.tools
-        ):
+        check_flag("parallel_tool_calls", self.parallel_tool_calls)
+        if tool_calls.read_choice(self.tool_choice).mode == "required" and not self.tools:
             raise JspecError("tool_choice asks for a call, but no tools are given.")
 
 
@@ -80,7 +83,11 @@ class Templates:
         template = self._choose(messages, options.chat_template, tools)
         given = dict(options.chat_template_kwargs or {})
         self._check_variables(given, template)
+        if EFFORT in given:  # Most templates can only switch reasoning on and off.
+            given = {"enable_thinking": given[EFFORT] != "none"} | given
         variables = self._tokenizer.special_tokens_map | given
+        dialect = dialect_of(template)
+        messages = list(map(dialect.fitted, messages))
         rendering = Rendering(template, messages, tools, options.continue_final_message, variables)
         try:
             rendering, text = rendering.fitted(partial(self._check_length, limit=limit))
@@ -89,13 +96,21 @@ class Templates:
             raise
         except Exception as error:
             raise JspecError(f"The chat template refused this: {first_line(error)}") from error
-        written = tool_calls.format_of(template)
-        calls = tool_calls.calls_for(written, tools, options.tool_choice) if tools else None
+        calls = None
+        if tools:
+            if dialect.calls is None:
+                raise JspecError(
+                    "tools cannot be used, since jspec does not know this chat template's format "
+                    f"for calls. It knows those of {', '.join(FORMATS)}."
+                )
+            choice = (options.tool_choice, options.parallel_tool_calls)
+            calls = tool_calls.calls_for(dialect.calls, tools, *choice)
         form = AnswerForm(
-            _reasoning(rendering, text),
+            _reasoning(rendering, text, dialect.thinking),
             calls,
-            unknown_calls=bool(tools) and not calls,
             continues=options.continue_final_message,
+            thinking=dialect.thinking or THINK_TAGS,
+            ends=dialect.calls.ends if dialect.calls else (),
         )
         return self._encoder.encode(masked, limit), form
 
@@ -124,7 +139,8 @@ class Templates:
                 f"chat_template_kwargs cannot set {taken[0]}, which jspec sets itself."
             )
         # Not an error, since clients send `enable_thinking` to every model.
-        if (unused := [name for name in given if name not in template]) and not self._warned:
+        used = template + EFFORT * ("enable_thinking" in template)
+        if (unused := [name for name in given if name not in used]) and not self._warned:
             self._warned = True
             warnings.warn(
                 f"The chat template does not use {unused[0]!r:.80}, so that key of "
@@ -133,14 +149,14 @@ class Templates:
             )
 
 
-def _reasoning(rendering: Rendering, text: str) -> Any:
+def _reasoning(rendering: Rendering, text: str, thinking: Thinking | None) -> Any:
     """Return `AnswerForm.reasoning`. A template may open the reasoning itself, or close it."""
-    if END_THINK not in rendering.template and THINK not in rendering.template:
+    if thinking is None:
         return "none"
+    opener = thinking.opener.rstrip()
     if rendering.continue_final_message:
-        begun = str(joined(rendering.messages[-1])["content"]).rpartition(END_THINK)[2]
-        return "begun" if THINK in begun else "none"
+        begun = str(joined(rendering.messages[-1])["content"]).rpartition(thinking.closer)[2]
+        return "begun" if opener in begun else "none"
     ending = text.rstrip()
-    return (
-        "begun" if ending.endswith(THINK) else "none" if ending.endswith(END_THINK) else "optional"
-    )
+    closed = ending.endswith(thinking.closer)
+    return "begun" if ending.endswith(opener) else "none" if closed else "optional"

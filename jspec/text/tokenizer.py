@@ -54,6 +54,9 @@ class Tokenizer:
         named = any(read_json(path).get("eos_token") for path in paths if path.exists())
         return end if named or (end is not None and end < self.inner.vocab_size) else None
 
+    def id_of(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
     def vocabulary(self) -> dict[str, int]:
         """Return the vocabulary without added tokens, whose names vary within a model family."""
         return self._backend.get_vocab(with_added_tokens=False)

@@ -1,54 +1,15 @@
-"""How each family of models writes a tool call, and which calls a request asks for."""
+"""A request's tools, and which calls it asks for."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jspec.errors import JspecError, first_line
-from pallas_kernels.backends import warn_once
+from jspec.text.call_formats import CallFormat
 
 Tools = Sequence[Any]  # JSON schemas, or functions with type hints and a docstring
-ToolChoice = str | Mapping[str, Any]  # one of `MODES`, a tool's name, or OpenAI's form of a name
+ToolChoice = str | Mapping[str, Any]  # one of `MODES`, a tool's name, or one of OpenAI's objects
 MODES = ("auto", "none", "required")
 MOST_TOOLS = 512
-UNKNOWN_FORMAT = "jspec does not know this chat template's format for tool calls"
-
-
-@dataclass(frozen=True)
-class CallFormat:
-    """A call is `{"name": ..., KEY: {...}}`. A run of calls is written as the fields are listed."""
-
-    opener: str  # empty if a call is bare JSON, which must then be the whole answer
-    first: str = ""
-    between: tuple[str, ...] | None = None  # `None` if an answer holds one call at most
-    last: str = ""
-    closer: str = ""
-    key: str = "arguments"
-    optional_opener: str = ""
-
-    @property
-    def markers(self) -> list[str]:
-        return [x for x in (self.opener, self.optional_opener, self.closer) if x]
-
-    def ending_in(self, text: str) -> int:
-        """Return how much of the text's start ends a run of calls, or is an empty run."""
-        opener, last, closer = (re.escape(x.strip()) for x in (self.opener, self.last, self.closer))
-        empty = rf"(\s*{opener}\s*\[\s*])?" if opener else ""
-        return len(text) - len(re.sub(rf"^{empty}\s*({last})?\s*({closer})?\s*", "", text))
-
-
-OPEN = "<tool_call>"
-CLOSE = "</tool_call>"
-# The first format whose signs are all in the chat template is the model's.
-FORMATS: dict[tuple[str, ...], CallFormat | None] = {
-    (f"{OPEN}[",): CallFormat(OPEN, "[", (", ",), "]", CLOSE),  # SmolLM2
-    ("<function=",): None,  # Qwen3-Coder writes XML between Qwen's markers.
-    ("[ARGS]",): None,  # Later Mistral models write the name outside the JSON.
-    (OPEN, "arguments"): CallFormat(OPEN, "\n", ("\n", CLOSE, "\n", OPEN, "\n"), "\n", CLOSE),
-    ("[TOOL_CALLS]",): CallFormat("[TOOL_CALLS]", "[", (", ",), "]"),  # Mistral
-    ("ipython", '"parameters"'): CallFormat("", key="parameters", optional_opener="<|python_tag|>"),
-}
 
 
 class Tool(NamedTuple):
@@ -57,17 +18,25 @@ class Tool(NamedTuple):
     strict: bool
 
 
+class Choice(NamedTuple):
+    mode: str
+    names: tuple[str, ...] | None = None  # of the tools that may be called, unless all may
+    single: bool = False
+
+
 class Calls(NamedTuple):
     """The calls that an answer may hold."""
 
     format: CallFormat
     tools: tuple[Tool, ...]
     required: bool
-    single: bool  # whether a tool was named, which is then called once
+    single: bool
+    limited: bool = False  # whether the prompt shows tools that may not be called
 
-
-def format_of(template: str) -> CallFormat | None:
-    return next((x for signs, x in FORMATS.items() if all(y in template for y in signs)), None)
+    @property
+    def need_a_grammar(self) -> bool:
+        one_of_many = self.single and self.format.between is not None
+        return self.required or self.limited or one_of_many or any(x.strict for x in self.tools)
 
 
 def as_schemas(tools: Tools) -> list[dict[str, Any]]:
@@ -79,38 +48,45 @@ def as_schemas(tools: Tools) -> list[dict[str, Any]]:
         raise JspecError(f"A function in tools has no schema: {first_line(error)}") from None
 
 
-def chosen_name(choice: object) -> str | None:
-    """Return the tool that `tool_choice` names, if it names one."""
-    if isinstance(choice, Mapping) and isinstance(function := choice.get("function"), Mapping):
-        choice = function.get("name")
-    elif choice in MODES:
-        return None
-    if not isinstance(choice, str) or not choice:
+def read_choice(choice: object) -> Choice:
+    if choice in MODES:
+        return Choice(str(choice))
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        allowed = choice.get("allowed_tools", choice)
+        tools = allowed.get("tools") if isinstance(allowed, Mapping) else None
+        if isinstance(tools, list) and tools and allowed.get("mode") in ("auto", "required"):
+            return Choice(allowed["mode"], tuple(map(_named, tools)))
+        raise JspecError(
+            'In tool_choice, allowed_tools needs tools, and "auto" or "required" as mode.'
+        )
+    return Choice("required", (_named(choice),), single=True)
+
+
+def _named(tool: object) -> str:
+    if isinstance(tool, Mapping):
+        function = tool.get("function", tool)
+        tool = function.get("name") if isinstance(function, Mapping) else None
+    if not isinstance(tool, str) or not tool:
         raise JspecError(
             'tool_choice must be "auto", "none", "required", the name of a tool, or '
             '{"type": "function", "function": {"name": ...}}.'
         )
-    return choice
+    return tool
 
 
 def calls_for(
-    written: CallFormat | None, schemas: Sequence[Any], choice: ToolChoice
-) -> Calls | None:
-    """Return `None` if the format is unknown, and the request promises nothing about calls."""
+    written: CallFormat, schemas: Sequence[Any], choice: ToolChoice, parallel: bool = True
+) -> Calls:
     tools = [_tool(index, schema) for index, schema in enumerate(schemas)]
-    if written is None:
-        if choice != "auto" or any(tool.strict for tool in tools):
-            raise JspecError(f"tool_choice and strict tools cannot be enforced: {UNKNOWN_FORMAT}.")
-        warn_once(f"Calls stay in the text, since {UNKNOWN_FORMAT}.")
-        return None
     names = [tool.name for tool in tools]
-    named = chosen_name(choice)
+    mode, allowed, single = read_choice(choice)
     if twice := [name for name in names if names.count(name) > 1]:
         raise JspecError(f"Two of the tools are named {twice[0]!r:.80}.")
-    if named is not None and named not in names:
-        raise JspecError(f"tool_choice names {named!r:.80}, which is none of {names!r:.200}.")
-    offered = tuple(tool for tool in tools if named in (None, tool.name))
-    return Calls(written, offered, required=choice != "auto", single=named is not None)
+    if unknown := [name for name in allowed or () if name not in names]:
+        raise JspecError(f"tool_choice names {unknown[0]!r:.80}, which is none of {names!r:.200}.")
+    offered = tuple(tool for tool in tools if tool.name in (allowed or names))
+    limited = len(offered) < len(tools)
+    return Calls(written, offered, mode == "required", single or not parallel, limited)
 
 
 def _tool(index: int, schema: Mapping[str, Any]) -> Tool:

@@ -188,7 +188,7 @@ def test_the_context_is_what_the_cache_holds(model, monkeypatch, kernels, channe
     "setting",
     [
         *({"temperature": value} for value in (-1, float("nan"), float("inf"), "1")),
-        *({"top_p": 0}, {"top_p": 1.5}, {"top_k": -2}, {"top_k": 1.5}, {"min_p": 2}),
+        *({"top_p": -0.1}, {"top_p": 1.5}, {"top_k": -2}, {"top_k": 1.5}, {"min_p": 2}),
         *({"max_tokens": 0}, {"logprobs": 21}, {"logprobs": True}, {"ignore_eos": "no"}),
         *({"seed": 2**64}, {"seed": "a"}, {"stop": ""}, {"stop": [1]}, {"stop_token_ids": 3}),
         *({"repetition_penalty": 0}, {"presence_penalty": 3}, {"frequency_penalty": None}),

@@ -130,7 +130,7 @@ def test_a_grammar_begins_where_reasoning_ends_even_inside_a_round(llm, model, o
         ({"tool_choice": {"type": "function"}}, "tool_choice must be"),
         ({"tools": TOOLS * 2}, "Two of the tools are named 'tides'"),
         ({"tools": [{"function": {}}]}, "tools[0] must look like"),
-        ({"chat_template": tiny.TOOL_TEMPLATE, "tool_choice": "required"}, "does not know"),
+        ({"chat_template": tiny.UNKNOWN_CALLS}, "does not know"),
         (
             {"tools": [{"name": "f", "parameters": {"not": {}}}], "tool_choice": "f"},
             "The grammar for the parameters of 'f' in tools is refused",

@@ -175,7 +175,6 @@ def image(url):
         ({"n": 9}, "n"),
         ({"seed": 2**64}, "seed"),
         ({"stop": ["a"] * 17}, "stop"),
-        ({"stop": ""}, "stop"),
         ({"stop_token_ids": [1] * 257}, "stop_token_ids"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),

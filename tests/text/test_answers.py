@@ -6,7 +6,8 @@ import re
 import pytest
 
 from jspec.text.answers import AnswerForm, Splitter
-from jspec.text.tool_calls import calls_for, format_of
+from jspec.text.dialects import dialect_of
+from jspec.text.tool_calls import calls_for
 from tests import tiny
 
 TOOLS = [{"name": "tides"}, {"name": "moon"}]
@@ -22,7 +23,7 @@ def in_tags(*calls):
 
 
 def split(text, family, reasoning="none", size=1, structured=False):
-    calls = family and calls_for(format_of(tiny.calling_template(family)), TOOLS, "auto")
+    calls = family and calls_for(dialect_of(tiny.calling_template(family)).calls, TOOLS, "auto")
     splitter = Splitter(AnswerForm(reasoning, calls), structured)
     pieces = [
         x for i in range(0, len(text), size) for x in splitter.push(text[i : i + size], False)
@@ -116,14 +117,14 @@ def test_an_answer_parses_as_it_does_in_transformers():
 
 
 def test_a_call_has_an_id_that_mistrals_template_takes():
-    calls = calls_for(format_of(tiny.calling_template("qwen")), TOOLS, "auto")
+    calls = calls_for(dialect_of(tiny.calling_template("qwen")).calls, TOOLS, "auto")
     pieces = Splitter(AnswerForm(calls=calls), False).push(in_tags(MOON, MOON), True)
     first, second = (piece.call["id"] for piece in pieces if piece.call)
     assert first != second and re.fullmatch("[A-Za-z0-9]{9}", first)
 
 
 def test_arguments_stay_as_they_were_written():
-    calls = calls_for(format_of(tiny.calling_template("llama")), TOOLS, "auto")
+    calls = calls_for(dialect_of(tiny.calling_template("llama")).calls, TOOLS, "auto")
     arguments = '{"parameters": 0.99999999999999999999,"far": 1e999}'
     text = f'{{"name": "moon", "parameters": {arguments}}}'
     (piece,) = Splitter(AnswerForm(calls=calls), False).push(text, True)

@@ -74,9 +74,9 @@ def test_chat_and_stream_read_the_prompt_that_transformers_makes(llm_with, messa
 
 def test_a_calls_arguments_may_be_a_json_string(rendered):
     messages = called('{"port": "Oban"}')
-    assert 'tides{"port": "Oban"}' in rendered(messages, chat_template=tiny.TOOL_TEMPLATE)
-    assert "tides{}" in rendered(called(""), chat_template=tiny.TOOL_TEMPLATE)
-    assert 'tides"cut"' in rendered(called("cut"), chat_template=tiny.TOOL_TEMPLATE)
+    assert 'tides{"port": "Oban"}' in rendered(messages, chat_template=tiny.UNKNOWN_CALLS)
+    assert "tides{}" in rendered(called(""), chat_template=tiny.UNKNOWN_CALLS)
+    assert 'tides"cut"' in rendered(called("cut"), chat_template=tiny.UNKNOWN_CALLS)
     adding = (
         "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
         "{{ call.function.name + call.function.arguments }}{% endfor %}{% endfor %}"
@@ -90,7 +90,7 @@ def test_messages_of_the_openai_client_are_taken(rendered):
 
     question, asked, result = called("{}")
     messages = [question, ChatCompletionMessage(**asked), result]
-    assert "tides{}" in rendered(messages, chat_template=tiny.TOOL_TEMPLATE)
+    assert "tides{}" in rendered(messages, chat_template=tiny.UNKNOWN_CALLS)
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,9 @@ HEADS = {
 @pytest.mark.parametrize("kind", tiered(HEADS, quick=["few tokens"], slow=["dspark", "mtp"]))
 def test_a_head_learns_the_models_text_and_is_saved(model, tmp_path, kind):
     folder = HEADS[kind](tmp_path / "head")
+    if kind == "mtp":  # As in the other tiny model, the last token must matter most.
+        tables = {"model.embed_tokens.weight": 100, "lm_head.weight": 3}
+        tiny.edit_tensors(folder, lambda x: x.update({k: n * x[k] for k, n in tables.items()}))
     llm = LLM(folder, **SIZES) if kind == "mtp" else LLM(model, drafter=folder, **SIZES)
     completions = llm.generate(PROMPTS[:40], GREEDY)
     ids, before = fresh(llm)

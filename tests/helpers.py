@@ -102,7 +102,8 @@ def _draft_logits(models, ids, length, capacity):
         return ids[:, min(length + len(earlier), ids.shape[1] - 1)], logits
 
     count = ids.shape[1] - length + 1
-    return models.drafter.propose(state.drafter, state.context, count, forced)[0].probs[0]
+    own = models.drafter.borrowing(state.drafter, state.cache)
+    return models.drafter.propose(own, state.context, count, forced)[0].probs[0]
 
 
 def small_pool(llm, tokens, **changes):
@@ -115,7 +116,8 @@ def small_pool(llm, tokens, **changes):
 def assert_no_page_is_held(engine):
     while engine.busy:
         engine.step()
-    for pool in engine.core.scheduler.pools:
+    scheduler = engine.core.scheduler
+    for pool in (*scheduler.pools, *(x.pool for x in scheduler.windows)):
         assert (sorted(pool.free), any(pool.holders)) == (list(range(1, pool.size)), False)
 
 

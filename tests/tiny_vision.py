@@ -32,15 +32,27 @@ CONFIG = {
 }
 
 
-def new_model(noise=0.2):
-    import torch
-    from transformers import AutoConfig, Qwen2_5_VLForConditionalGeneration
+def qwen3(model_type, **text):
+    rope = ROPE | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    vision = {"depth": 3, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
+    vision |= {"num_position_embeddings": 25, "out_hidden_size": tiny.HIDDEN}
+    own = {"model_type": f"{model_type}_text", "head_dim": 16, "rope_parameters": rope}
+    return CONFIG | {
+        "model_type": model_type,
+        "text_config": own | text,
+        "vision_config": PATCHES | vision | {"deepstack_visual_indexes": [0, 2]},
+    }
 
-    keys = copy.deepcopy(CONFIG)
+
+def new_model(noise=0.2, keys=CONFIG):
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    keys = copy.deepcopy(keys)
     keys["text_config"] = tiny.llama_config(**keys["text_config"])
     torch.manual_seed(0)
     config = AutoConfig.for_model(**keys)
-    model = Qwen2_5_VLForConditionalGeneration(config).eval()
+    model = AutoModelForImageTextToText.from_config(config).eval()
     for weight in model.parameters():
         weight.data += noise * torch.randn_like(weight)
     return model

@@ -19,7 +19,7 @@ def race(setups: Sequence[Setup]) -> list[float]:
     """Return the tokens a second of each. They take turns, since a machine's speed drifts."""
     engines = [LLMEngine(setup) for setup in setups]
     room = setups[0].limits.max_model_len // 2
-    prompts = [ids[-room:] or [0] for ids, _ in questions(setups[0].reader, setups[0].verifier)]
+    prompts = [x.prompt[-room:] or [0] for x in questions(setups[0].reader, setups[0].verifier)]
 
     def answer(engine: LLMEngine, prompt: list[int], count: int) -> Stats:
         params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)

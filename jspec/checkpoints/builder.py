@@ -177,7 +177,9 @@ class Builder:
             gate_up, self.row_parallel(f"{name}.down_proj", hidden, inner, bias, picks, unit)
         )
 
-    def experts(self, name: str, count: int, hidden: int, inner: int) -> Stacks:
+    def experts(
+        self, name: str, count: int, hidden: int, inner: int, transposed: bool = False
+    ) -> Stacks:
         """Each shard gets some of the experts, whole."""
         shards = self.shards
         if count % shards.count:
@@ -200,11 +202,20 @@ class Builder:
         arrays = jax.tree.leaves(stacks)
         for number, (ending, location) in product(range(count), inside.items()):
             self.locations[f"{name}.{number}{ending}"] = location._replace(
-                target=[arrays[index] for index in location.target], expert=number
+                target=[arrays[index] for index in location.target],
+                expert=number,
+                transposed=transposed,
             )
         if jax.process_count() > 1:  # Other processes read the rest.
-            self.tensors.discard_under(f"{name}.")
+            self.tensors.discard_under(*(f"{name}.{number}." for number in range(count)))
         return stacks
+
+    def expert_vectors(self, name: str, count: int, size: int) -> Array:
+        """Read a vector for each expert, in float32. They are shared out as the experts are."""
+        arrange = partial(_vector, cut=lambda whole: whole)
+        placed = self.shards.place(arrange(self.tensors.read(name, count, size)), axis=0)
+        self.locations[name] = Location((count, size), arrange, placed)
+        return placed
 
     def _matrix(
         self, name: str, outputs: int, inputs: int, unit: int | None, cut: Callable[[Any], Weight]

@@ -24,6 +24,7 @@ class Location(NamedTuple):
     axis: int = 0
     offset: float = 0.0  # that was added to it
     expert: int | None = None  # its index in a stack
+    transposed: bool = False  # whether transformers holds that stack's matrices so
 
     def laid_out(self, array: Array) -> Array:
         """Do all that `arrange` does but cast and quantize. An expert's is laid out already."""

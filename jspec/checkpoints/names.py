@@ -18,10 +18,13 @@ RENAMED = {
     r"^(?=(embed_tokens|layers|norm)\.)": "model.",  # a base model, saved without its lm_head
 }
 # One tensor for all the experts of a layer, as `save_original_format=False` writes them.
-FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_activation_scale)?")
+FUSED_EXPERTS = re.compile(
+    r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_activation_scale|_blocks|_scales)?"
+)
 VALUE_HEAD = "v_head."  # TRL's value head, which generation never uses
 MTP = "mtp."  # a head that is stored with its model
 VISUAL = "visual."  # a vision tower
+SIDE_EMBEDDING = ("model.embed_tokens_per_layer.", "model.per_layer_")
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 
@@ -31,6 +34,7 @@ class Naming(NamedTuple):
 
     renamed: Mapping[str, str] = {}  # by pattern
     unused: tuple[str, ...] = ()  # the starts of common names
+    transposed_experts: bool = False  # whether transformers holds each as inputs by outputs
     # From common names to transformers' own, in a model that has a `text_config` or a tower
     wrapped: Mapping[str, str] = {r"^model\.": "model.language_model.", f"^(?={VISUAL})": "model."}
 
@@ -46,14 +50,26 @@ def with_common_names(tensors: Tensors, naming: Naming, tied: bool) -> Tensors:
     # Of two tied tensors, `safetensors.torch.save_model` keeps the alphabetically first: `lm_head`.
     if tied and not any(name.startswith("model.embed_tokens.") for name in tensors):
         tensors.rename(lambda name: re.sub(r"^lm_head\.", "model.embed_tokens.", name))
-    for fused in filter(None, map(FUSED_EXPERTS.fullmatch, tensors)):
+    stacks = list(filter(None, map(FUSED_EXPERTS.fullmatch, tensors)))
+    flipped = {x[1] for x in stacks if _fit_only_transposed(tensors, x[1])}
+    for fused in stacks:
         experts, kinds, suffix = fused.groups("")
         if suffix == "_activation_scale":  # jspec does not use static activation scales.
             tensors.discard(fused[0])
         else:
             parts = [f"{experts}.{{}}.{kind}_proj.weight{suffix}" for kind in kinds.split("_")]
-            tensors.unstack(fused[0], parts)
+            transposed = experts in flipped or (naming.transposed_experts and not suffix)
+            tensors.unstack(fused[0], parts, transposed)
     return tensors
+
+
+def _fit_only_transposed(tensors: Tensors, experts: str) -> bool:
+    """Qwen3-VL's were published so, and transformers now writes them the other way round."""
+    names = [f"{experts}.{kind}_proj" for kind in ("gate_up", "down")]
+    match [tensors.shape(name) for name in names if name in tensors]:
+        case [(_, hidden, both), (_, inner, width)]:
+            return (hidden, both) == (width, 2 * inner)
+    return False
 
 
 def drop_tied_copy(tensors: Tensors) -> None:

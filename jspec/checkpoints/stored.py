@@ -24,12 +24,21 @@ class Stored(NamedTuple):
             return math.prod(self.shape)
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def _steps(self) -> tuple[int, ...]:
+        return self.strides or tuple(math.prod(self.shape[i + 1 :]) for i in range(len(self.shape)))
+
+    def transposed(self) -> "Stored":
+        """Return a stack with each of its matrices transposed, still unread."""
+        shape, strides = ((x[0], x[2], x[1]) for x in (self.shape, self._steps))
+        return self._replace(shape=shape, strides=strides)
+
     def part(self, index: int, rows: range) -> "Stored":
         """Return `tensor[index, rows]`, still unread."""
-        steps = self.strides or [math.prod(self.shape[i + 1 :]) for i in range(len(self.shape))]
+        steps = self._steps
         skipped = (index * steps[0] + rows.start * steps[1]) * jnp.dtype(self.dtype).itemsize
         shape = (len(rows), *self.shape[2:])
-        return Stored(self.path, self.offset + skipped, self.dtype, shape, tuple(steps[1:]))
+        return Stored(self.path, self.offset + skipped, self.dtype, shape, steps[1:])
 
     def read(self) -> np.ndarray:
         # Avoid mmap, because mapped pages would count towards the process's memory use.

@@ -51,6 +51,9 @@ class Given(NamedTuple):
     def dtype(self) -> str:
         return str(self.array.dtype)
 
+    def transposed(self) -> "Given":
+        return self._replace(array=self.array.swapaxes(1, 2))
+
     def part(self, index: int, rows: range) -> "Given":
         return self._replace(selection=(index, slice(rows.start, rows.stop)))
 
@@ -109,13 +112,14 @@ class Tensors:
                 self._unread[new] = self._unread.pop(name)
                 self._names_in_file[new] = self._names_in_file[name]
 
-    def unstack(self, name: str, new_names: Sequence[str]) -> None:
+    def unstack(self, name: str, new_names: Sequence[str], transposed: bool = False) -> None:
         """Replace a stack of matrices by its parts, without reading it.
 
         The rows of matrix `i` are divided evenly among `new_names`, in which `{}` stands for `i`.
         """
-        whole = self.peek(name)
-        if len(whole.shape) != 3 or whole.shape[1] % len(new_names):
+        whole: Any = self.peek(name)
+        whole = whole.transposed() if transposed and len(whole.shape) == 3 else whole
+        if len(whole.shape) < 3 or whole.shape[1] % len(new_names):
             raise JspecError(
                 f"{self.describe(name)} has shape {whole.shape}, which does not divide into "
                 f"{len(new_names)} matrix(es) for each expert."

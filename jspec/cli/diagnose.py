@@ -26,7 +26,8 @@ def diagnose(engine: LLMEngine) -> None:
             _show("" if index else "Assumed", assumption)
     answers = diagnosis.answer(engine)
     print(f"\nOn {len(answers)} prompts, greedy: {_acceptance(answers)}", flush=True)
-    if checkpoint is None or checkpoint.layout in (HeadLayout.MODEL, HeadLayout.MTP):
+    settled = (HeadLayout.MODEL, HeadLayout.MTP, HeadLayout.ASSISTANT)
+    if checkpoint is None or checkpoint.layout in settled:
         return  # There is no head's config to doubt.
 
     print("\nOverlap of the head's distribution with the model's, on those answers:", flush=True)

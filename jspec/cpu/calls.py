@@ -17,7 +17,7 @@ from jspec.cpu.panels import PANEL, TILE_COLUMNS
 from pallas_kernels.attention import Visibility
 
 # The types of codes, in the order of `Codes` in `src/product.h`, with the inputs in a step of each.
-# uint8 stands for 4-bit codes.
+# uint8 stands for 4-bit integers, and fp4 for the codes of `Weights.fp4`.
 CODES = {
     "float32": 1,
     "bfloat16": 2,
@@ -25,6 +25,7 @@ CODES = {
     "uint8": 8,
     "float8_e4m3fn": 1,
     "float8_e5m2": 1,
+    "fp4": 8,
 }
 ROW_TYPES = ("float32", "bfloat16", "int8", "int16")  # in the order of `RowType`
 
@@ -87,7 +88,7 @@ def product(
     )
     assert scales is None or scales.dtype in ("float32", "uint16")
     assert zeros is None or zeros.dtype == "int8"
-    if kind == "uint8" and row_type in ("int8", "int16"):
+    if kind in ("uint8", "fp4") and row_type in ("int8", "int16"):
         assert scales is not None and (row_type == "int16" or group_size <= 32)
     assert residual is None or residual.shape == result.shape
     arrays = [*map(_as_floats, (x, how.norm)), codes, scales, zeros, _as_floats(residual)]
@@ -112,12 +113,13 @@ def attention(
     visible: Visibility,
     live: Bool[Array, "B T"] | None,
     window: int | None,
+    sinks: Float[Array, " queries"] | None = None,
 ) -> tuple[Array, Float[Array, "B T Q"]]:
     """Rotate by `waves` (cos and sin), store at `indices`, attend. Return the pages and outputs.
 
     `qkv` has the query heads, the key heads and the value heads side by side, each of `dim`
     channels. The pages are in the layout of `src/pages.h`. A token that is not `live`, or is in an
-    idle row, is not stored and gives zeros.
+    idle row, is not stored and gives zeros. One with the index -1 only attends.
     """
     rows, count, width = qkv.shape
     tables, lengths, positions, mask = visible
@@ -127,7 +129,8 @@ def attention(
     waves = [jnp.broadcast_to(_as_floats(x), (rows, count, x.shape[-1])) for x in waves]
     results = [_like(pages), _floats(rows, count, width - pages.shape[2] * dim)]
     arrays = [pages, *map(_as_ints, (tables, layer)), _as_floats(qkv), *waves]
-    arrays += [*map(_as_ints, (indices, lengths, positions)), mask, live]
+    arrays += [*map(_as_ints, (indices, lengths, positions)), mask, live, _as_floats(sinks)]
+    assert sinks is None or sinks.size * dim == results[1].shape[2]
     options = _page_options(pages, layers) | {"dim": dim, "window": window or 0}
     return call("attention", results, arrays, options, in_place=True)
 

@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from jspec.decoding.logits import Logprobs, logprobs
 from jspec.decoding.state import BACKLOG, Models, State
-from jspec.decoding.visual import Visual
+from jspec.decoding.visual import Visual, before_deepstack
 from jspec.drafters.base import Verified
 from jspec.ops import buffers
 from jspec.ops.sampling import log_softmax
@@ -51,13 +51,16 @@ def prefill_chunk(
         embeddings = verifier.embed(tokens)
         next_positions = at.positions + 1
         if visual is not None:
-            embeddings = jnp.where(visual.in_image[..., None], visual.embeddings, embeddings)
+            embeddings = visual.over(embeddings)
             positions = jnp.asarray(visual.positions)
             at = at._replace(positions=positions[:, :-1])
             next_positions = positions[:, 1:]
         output = verifier(embeddings, at, state.cache, drafter.taps)
         seen = (state.drafter_tables, start, state.if_drafted(count))
-        block = Verified(*seen, output.features, tokens, next_tokens, next_positions)
+        features = output.features
+        if drafter.taps_before_deepstack:
+            features = before_deepstack(features, drafter.taps, verifier.split(embeddings)[1:])
+        block = Verified(*seen, features, tokens, next_tokens, next_positions)
         scores = logprobs(
             state.settings.prompt_logprobs,
             lambda: log_softmax(verifier.logits(output.hidden)),

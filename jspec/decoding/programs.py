@@ -39,6 +39,7 @@ from jspec.drafters.tree import Tree
 from jspec.ops.buffers import when
 from jspec.ops.meshes import DATA, MODEL
 from jspec.stores.base import is_store
+from jspec.stores.pages import with_window_tables
 
 GPU_OPTIONS = {
     # This pass counts the page pool several times, and then repeats products to save memory.
@@ -150,6 +151,7 @@ class Batch(NamedTuple):
     hints: Hints = NO_HINTS
     checked: guided.Checked | None = None  # if any row has a grammar
     reuse: Reuse | None = None  # in prefill
+    window_tables: Int[Array, "*D R W"] | None = None  # of the verifier's sliding layers
 
     def rows_of(self, state: State) -> State:
         rows = take_rows(state, self.slots)
@@ -163,6 +165,7 @@ class Batch(NamedTuple):
         return rows._replace(
             settings=settings,
             page_tables=self.page_tables,
+            cache=with_window_tables(rows.cache, self.window_tables),
             status=status,
             slots=self.slots,
             drafted=self.drafted,
@@ -180,12 +183,23 @@ class Progress(NamedTuple):
     emitted: Emitted
 
 
-@partial(jax.jit, static_argnames=("model", "rows", "capacity", "pages"), keep_unused=True)
+@partial(
+    jax.jit,
+    static_argnames=("model", "rows", "capacity", "pages", "window_pages"),
+    keep_unused=True,
+)
 def empty(
-    model: ModelDef, weights: Weights, rows: int, capacity: int, pages: int | None = None
+    model: ModelDef,
+    weights: Weights,
+    rows: int,
+    capacity: int,
+    pages: int | None = None,
+    window_pages: int | None = None,
 ) -> State:
     """Give each data shard `rows` and `pages`, as `empty_state` does."""
-    make = partial(empty_state, model.structure.unflatten(weights), rows, capacity, pages)
+    make = partial(
+        empty_state, model.structure.unflatten(weights), rows, capacity, pages, window_pages
+    )
     return model.sharded(make, (), model.state_specs(jax.eval_shape(make)))()
 
 
@@ -237,7 +251,7 @@ def prefill(
         nowhere = len(state.length)
         last = jnp.where(slots == jnp.append(slots[1:], nowhere), nowhere, slots)
         drafter = put_rows(state.drafter, last, after.drafter)
-        return state._replace(cache=after.cache, drafter=drafter), scores
+        return state._replace(cache=with_window_tables(after.cache, None), drafter=drafter), scores
 
     return model.update(step, weights, state, segments, starts, visual)
 
@@ -277,7 +291,7 @@ def rounds(
         new = put_rows(whole, batch.slots, rows)
         backlog = Backlog(new.backlog.size, after.backlog.features)
         new = new._replace(settings=state.settings, page_tables=state.page_tables, backlog=backlog)
-        return new, (progress, done)
+        return new._replace(cache=with_window_tables(new.cache, None)), (progress, done)
 
     return model.update(step, weights, state, batch, count)
 
@@ -299,7 +313,8 @@ def draft(
         with models.verifier.kernels.in_use():
             tree, probs, after = guided.draft(models, batch.rows_of(state), plan, given)
         drafter = put_rows(state.drafter, batch.slots, after.drafter)
-        return state._replace(drafter=drafter, cache=after.cache), (tree, probs)
+        cache = with_window_tables(after.cache, None)
+        return state._replace(drafter=drafter, cache=cache), (tree, probs)
 
     return model.update(step, weights, state, batch, opening)
 

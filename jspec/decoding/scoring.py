@@ -16,6 +16,7 @@ from jspec.ops.kernels import Kernels
 from jspec.ops.matrices import Matrix
 from jspec.ops.meshes import DATA
 from jspec.ops.packed import is_matrix
+from jspec.ops.rows import softcapped
 from jspec.ops.spliced import Part, Spliced, is_spliced, spliced
 
 LOGITS_AT_ONCE = 256  # positions
@@ -46,7 +47,8 @@ def next_logprobs(
     leaves, structure = jax.tree.flatten(model.lm_head, is_spliced)
     head = jax.tree.unflatten(structure, [x.for_a_loop() for x in leaves])
     trained = any(x.parts for x in leaves)
-    score = jax.checkpoint(_scores, prevent_cse=False) if trained else _scores_by_frozen_head
+    score = jax.checkpoint(_scores, prevent_cse=False, static_argnums=(0,))
+    score = score if trained else _scores_by_frozen_head
     targets = ids[:, 1:]
     count = targets.size
     chunks = max(-(-count // LOGITS_AT_ONCE), 1)
@@ -57,25 +59,29 @@ def next_logprobs(
         return padded.reshape(chunks, -(-count // chunks), *flat.shape[1:])
 
     inputs = (in_chunks(model.norm(hidden[:, :-1])), in_chunks(targets))
-    scores = lax.map(lambda chunk: score(head, *chunk), inputs)
+    scores = lax.map(lambda chunk: score(model.config.softcap, head, *chunk), inputs)
     return jnp.where(live[:, 1:], scores.ravel()[:count].reshape(targets.shape), 0)
 
 
 def _scores(
-    head: Matrix, normed: Float[Array, "N H"], targets: Int[Array, " N"]
+    softcap: float, head: Matrix, normed: Float[Array, "N H"], targets: Int[Array, " N"]
 ) -> Float[Array, " N"]:
-    logits = head.project(normed)
+    logits = softcapped(head.project(normed), softcap)
     return jnp.take_along_axis(logits, targets[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
 
 
-def _scores_and_slopes(head: Matrix, normed: Array, targets: Array) -> tuple[Array, Array]:
+def _scores_and_slopes(
+    softcap: float, head: Matrix, normed: Array, targets: Array
+) -> tuple[Array, Array]:
     """A score depends on one row, so its gradient can be had now, without the logits again."""
-    scores, backward = jax.vjp(lambda x: _scores(head, x, targets), normed)
+    scores, backward = jax.vjp(lambda x: _scores(softcap, head, x, targets), normed)
     return scores, backward(jnp.ones_like(scores))[0]
 
 
-_scores_by_frozen_head = jax.custom_vjp(_scores)
-_scores_by_frozen_head.defvjp(_scores_and_slopes, lambda x, grad: (None, grad[:, None] * x, None))
+_scores_by_frozen_head = jax.custom_vjp(_scores, nondiff_argnums=(0,))
+_scores_by_frozen_head.defvjp(
+    _scores_and_slopes, lambda _, x, grad: (None, grad[:, None] * x, None)
+)
 
 
 @partial(jax.jit, static_argnames=("model", "finish"))
@@ -96,7 +102,7 @@ def whole_pass(
         valid = known.all(1, where=live) & (lengths >= 0) & (lengths <= ids.shape[1])
         ids = jnp.where(live & known, ids, 0)
         keeps = model.platform == "cpu" and _product_bytes(verifier, ids.size) <= KEPT_BYTES_ON_CPU
-        with Kernels(model.platform, gradients=True, keeps_products=keeps).in_use():
+        with Kernels(model.platform, gradients=True, keeps_activations=keeps).in_use():
             results = finish(verifier, verifier.uncached(ids, live), ids, live)
         poison = jnp.where(valid, 1, jnp.nan)  # As a factor, it reaches the gradients too.
         return jax.tree.map(lambda x: x * jnp.expand_dims(poison, range(1, x.ndim)), results)

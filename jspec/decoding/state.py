@@ -159,7 +159,13 @@ def put_rows(tree: Rows, slots: Int[Array, " R"], rows: Rows) -> Rows:
     )
 
 
-def empty_state(models: Models, rows: int, capacity: int, pages: int | None = None) -> State:
+def empty_state(
+    models: Models,
+    rows: int,
+    capacity: int,
+    pages: int | None = None,
+    window_pages: int | None = None,
+) -> State:
     """Return idle rows of up to `capacity` tokens.
 
     They share a pool of `pages`, for which the caller makes page tables. By default each row gets
@@ -181,7 +187,7 @@ def empty_state(models: Models, rows: int, capacity: int, pages: int | None = No
             status=zeros + RUNNING,
             counts=jnp.zeros((rows, config.vocab_size), jnp.int32),
             page_tables=tables if pages is None else jnp.zeros_like(tables),
-            cache=verifier.empty_cache(pages or enough, slots),
+            cache=verifier.empty_cache(pages or enough, slots, window_pages),
             drafter=drafter.empty_state(rows, pages or enough),
             backlog=Backlog(zeros, tuple(jnp.zeros(unseen, jnp.float32) for _ in drafter.taps)),
             learned=drafter.empty_memory(1 if pages is None else scopes_for(rows)),

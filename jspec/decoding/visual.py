@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jspec.layers.vision import Tile
@@ -27,9 +29,21 @@ class Picture(NamedTuple):
 class Visual(NamedTuple):
     """Runs of T tokens."""
 
-    embeddings: Float[np.ndarray, "*batch T H"]
+    embeddings: Float[np.ndarray, "*batch T E"]  # with any side inputs
     in_image: Bool[np.ndarray, "*batch T"]
     positions: Int[np.ndarray, "*batch T+1 3"]  # time, row and column; of the next token too
+
+    def over(self, text: Float[Array, "B T H"]) -> Float[Array, "B T E"]:
+        wide = jnp.pad(text, ((0, 0), (0, 0), (0, self.embeddings.shape[-1] - text.shape[-1])))
+        return jnp.where(self.in_image[..., None], self.embeddings, wide)
+
+
+def before_deepstack(
+    features: Sequence[Array], taps: Sequence[int], sides: Sequence[Array]
+) -> tuple[Array, ...]:
+    """Return the taps as they were before an image's features were added to the layers' outputs."""
+    pairs = zip(features, taps, strict=True)
+    return tuple(x - sides[tap - 1] if 0 < tap <= len(sides) else x for x, tap in pairs)
 
 
 def position_shift(pictures: Sequence[Picture]) -> int:

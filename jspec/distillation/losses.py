@@ -4,6 +4,7 @@ Two of the losses are those of arXiv 2602.23881. They use `sum(min(p, q))`, the 
 sampled draft is accepted.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -17,7 +18,7 @@ from jspec.drafters.block import BlockHead
 from jspec.drafters.eagle import Head
 from jspec.drafters.unrolled.steps import Borrowed, Examples, ahead
 from jspec.drafters.unrolled.unroll import unroll
-from jspec.ops.matrices import Dense, Matrix
+from jspec.ops.matrices import Dense
 from jspec.ops.products import project
 
 STEP_DECAY = 0.8  # Later drafts count only if the earlier ones were accepted.
@@ -55,7 +56,7 @@ def _distances(
     final: Float[Array, "B T H"],
     weights: Float[Array, "B J T"],
     rows: Float[Array, "W H"],
-    teacher: Matrix,
+    teacher: Callable[[Array], Array],
     markov: tuple[Float[Array, "B J T R"], Float[Array, "W R"]] | None,
 ) -> tuple[Float[Array, ""], Float[Array, "B J T"]]:
     """Return the weighted sum of the losses, and each position's chance of acceptance.
@@ -69,7 +70,7 @@ def _distances(
     columns = lax.optimization_barrier(all_rows.T)
 
     def one(of_extra: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Any]:
-        p, _ = _softmax(teacher.project(row[0]))
+        p, _ = _softmax(teacher(row[0]))
 
         def step(of_extra: Array, of_slot: tuple[Array, Array]) -> tuple[Array, Any]:
             x, weight = of_slot
@@ -113,7 +114,7 @@ def loss(
     markov = None
     if isinstance(head, BlockHead) and head.markov is not None:
         markov = (latent, cast(Dense, head.markov.rows).weight)
-    tables = (borrowed.lm_head.weight, borrowed.teacher or borrowed.lm_head)
+    tables = (borrowed.lm_head.weight, borrowed.taught)
     total, acceptance = _distances(kind, hidden, final, weights, *tables, markov)
     if head.config.method == "eagle1":
         gap = jnp.abs(hidden - final[:, None])

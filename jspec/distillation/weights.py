@@ -149,7 +149,9 @@ class _Traced(Builder):
     def router(self, name: str, experts: int, inputs: int) -> Dense:
         return Dense(self._weights[f"{name}.weight"])
 
-    def experts(self, name: str, count: int, hidden: int, inner: int) -> Stacks:
+    def experts(
+        self, name: str, count: int, hidden: int, inner: int, transposed: bool = False
+    ) -> Stacks:
         each: list[Any] = [self.mlp(f"{name}.{i}", hidden, inner, False) for i in range(count)]
         experts = (Stacks(x.gate_up.matrices, x.down.matrices) for x in each)
         return jax.tree.map(lambda *x: jnp.stack(x), *experts)

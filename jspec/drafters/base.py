@@ -95,6 +95,10 @@ class Drafter(nnx.Module):
         return self.step_bytes > 0
 
     @property
+    def taps_before_deepstack(self) -> bool:
+        return False
+
+    @property
     def block_size(self) -> int:
         """The positions of the one pass that makes a draft, or 0 if it is made step by step."""
         return 0

@@ -26,7 +26,7 @@ class BlockConfig:
 
 @dataclass(frozen=True)
 class HeadConfig:
-    method: Literal["eagle1", "eagle3", "dflash", "dspark", "mtp"]
+    method: Literal["eagle1", "eagle3", "dflash", "dspark", "mtp", "assistant"]
     layer: DecoderConfig
     taps: tuple[int, ...]  # the hidden states that the head reads; `b` is the input of layer `b`
     reads_final_state: bool  # whether it reads only the output of the verifier's final norm
@@ -38,3 +38,5 @@ class HeadConfig:
     fc_norm: bool = False
     norm_output: bool = False
     block: BlockConfig | None = None
+    taps_before_deepstack: bool = False  # as transformers records them; vLLM's come after
+    position_offset: int = 0  # of an assistant's drafts, from the count of cached tokens

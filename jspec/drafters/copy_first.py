@@ -36,6 +36,10 @@ class CopyFirstDrafter(Drafter):
     def follows_text(self) -> bool:
         return self.other.follows_text
 
+    @property
+    def taps_before_deepstack(self) -> bool:
+        return self.other.taps_before_deepstack
+
     def empty_memory(self, scopes: int) -> Learned:
         """Successors add nothing to a head's tree, but they save a model some of its steps."""
         return Learned.empty(scopes, successors=isinstance(self.other, ModelDrafter))

@@ -54,6 +54,10 @@ class HeadDrafter(Drafter):
     def step_bytes(self) -> int:
         return size_in_bytes((self.head, self.lm_head))
 
+    @property
+    def taps_before_deepstack(self) -> bool:
+        return self.head.config.taps_before_deepstack
+
     def _fuse(self, features: Sequence[Float[Array, "B T F"]]) -> Float[Array, "B T H"]:
         if self.rotation is not None:
             features = [project(x, self.rotation) for x in features]

@@ -54,11 +54,14 @@ def batch(by_shard: Sequence[Sequence[Row]], size: int, limits: Limits) -> Batch
     slots: Any = np.full((limits.shards, size), limits.slots, np.int32)
     tables: Any = np.full((*slots.shape, pages_for(limits.max_model_len)), NULL_PAGE, np.int32)
     drafted: Any = np.zeros(slots.shape, bool)
+    windows: Any = tables.copy() if limits.window else None
     for place, row in places(by_shard):
         slots[place] = row.slot
         drafted[place] = row.drafted
         tables[place][: len(row.pages)] = row.pages
-    return Batch(slots, tables, drafted)
+        if limits.window:
+            windows[place][: len(row.window_pages)] = row.window_pages
+    return Batch(slots, tables, drafted, window_tables=windows)
 
 
 def predicted(

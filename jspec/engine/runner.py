@@ -104,7 +104,7 @@ class Runner:
             self._state = None  # Ctrl-C may have left a call running that `free` never saw.
             with self._on_device():
                 empty = self._programs.bound(
-                    Call(programs.empty, sizes, static=3), (), self._weights
+                    Call(programs.empty, sizes, static=4), (), self._weights
                 )()
                 self._state = jax.block_until_ready(empty)
 
@@ -121,16 +121,14 @@ class Runner:
 
         return self._launcher.run(find)
 
-    def _sizes_for(self, pages: int) -> tuple[int, int, int]:
-        return self.limits.slots, self.limits.max_model_len, pages
+    def _sizes_for(self, pages: int) -> tuple[int, int, int, int]:
+        limits = self.limits
+        return limits.slots, limits.max_model_len, pages, limits.window_pages_beside(pages)
 
     def encode_image(self, tile: Tile) -> Float[np.ndarray, "T H"]:
         """The host waits for this."""
-        tower = self._verifier.vision
-        assert tower is not None
-        kernels = self._verifier.kernels.outside_shard_map()
-        with self._on_device(), kernels.in_use(), announcing_compilation("the vision tower"):
-            return tower.encode(tile)
+        with self._on_device(), announcing_compilation("the vision tower"):
+            return self._verifier.encode_image(tile)
 
     def give_way(self) -> None:
         self._launcher.give_way()
@@ -254,7 +252,7 @@ class Runner:
             with self._on_device():
                 self._programs.compile(traced)
 
-        found = self.read_ahead(calls, self._sizes[-1])
+        found = self.read_ahead(calls, self._sizes[2])
         # The processes of one mesh must compile in the same order.
         pool = ThreadPoolExecutor(THREADS if jax.process_count() == 1 else 1)
         try:
@@ -285,7 +283,7 @@ class Runner:
     def prefill_call(
         self, chunk: packing.Chunk, shape: ChunkShape, images: Mapping[Row, Images]
     ) -> Call:
-        width = self._verifier.config.hidden_size
+        width = self._verifier.image_width
         inputs = packing.prefill_inputs(chunk, shape, self.limits, width, images)
         return Call(programs.prefill, (*inputs, shape.size))
 

@@ -18,10 +18,11 @@ from jspec.drafters.growth import lookahead
 from jspec.engine.draft_sizer import DraftSizer
 from jspec.engine.measurements import Load
 from jspec.engine.queue import Queue, Shares
+from jspec.engine.windows import Windows
 from jspec.engine.work import Rounds, Row, Span, Submission, Work, busiest_shard
 from jspec.loading.limits import Limits
 from jspec.ops.attention import PAGE_SIZE, pages_for
-from jspec.stores.page_pool import PagePool, new_pool
+from jspec.stores.page_pool import MOST_AHEAD, PagePool, new_pool
 
 
 class Scheduler:
@@ -44,11 +45,13 @@ class Scheduler:
         self._predicting_lookahead = lookahead(sizer.predicting(1, 1).plan.shape)
         # A neighbour's prediction can lengthen a round, and forced tokens may then fill it.
         self._guided_lookahead = max(block_size, self._predicting_lookahead, *after_forced)
+        assert self._guided_lookahead + self._predicting_lookahead <= MOST_AHEAD
         self._follows_text = follows_text
         self._drafting = True  # whether the drafter's weights pay in the batch that is forming
         self.waiting = Queue()
         self.running: list[Row] = []  # oldest first
         self.pools: list[PagePool] = []  # one for each data shard
+        self.windows: list[Windows] = []
         self.shrinks = False  # whether a smaller batch is worth a program that may have to compile
         self._largest_batch = 0  # since the scheduler was last idle
         self.reset(limits.first_pages)
@@ -73,6 +76,7 @@ class Scheduler:
             self.pause(row)
         limits = self._limits
         self.pools = [new_pool(pool_size, limits.slots, limits.paged) for _ in range(limits.shards)]
+        self.windows = [Windows(limits, pool_size) for _ in range(limits.shards)]
 
     def drop_ended(self) -> None:
         """Drop the requests that were cancelled, or that a stop string has ended."""
@@ -107,6 +111,7 @@ class Scheduler:
     def release(self, row: Row) -> None:
         self.running.remove(row)
         self.pools[row.shard].release(row.pages)
+        self.windows[row.shard].release(row)
         row.pages = []
         row.passed = ()
 
@@ -123,12 +128,22 @@ class Scheduler:
 
     def _grow(self, row: Row, count: int) -> None:
         row.pages += self.pools[row.shard].allocate(max(count - len(row.pages), 0))
+        self.windows[row.shard].grow(row, count)
+
+    def _have_room(self, rows: Sequence[Row], new_tokens: int = 0) -> bool:
+        for shard, (pool, windows) in enumerate(zip(self.pools, self.windows, strict=True)):
+            needs = [(row, self._needed(row, new_tokens)) for row in rows if row.shard == shard]
+            lacking = sum(max(count - len(row.pages), 0) for row, count in needs)
+            if lacking > len(pool.free) or not windows.have_room(needs):
+                return False
+        return True
 
     def _make_room(self) -> None:
-        """Give each row the pages for its next round, pausing rows if there are too few."""
+        """Give each row the pages for its next step, pausing rows if there are too few."""
+        for row in self.running:
+            self.windows[row.shard].slide(row)
         for row in list(self.running):
-            pool = self.pools[row.shard]
-            while row.pages and self._needed(row) - len(row.pages) > len(pool.free):
+            while row.pages and not self._have_room([row]):
                 neighbours = [x for x in self.running if x.shard == row.shard]
                 self.pause(Shares(self.running).largest(neighbours))
             if row.pages:
@@ -232,8 +247,12 @@ class Scheduler:
             if load[shard] < self._limits.slots:
                 whole = self._follows_text and self._is_drafted(row)
                 reused = pool.lookup(pool.drafted_part(keys) if whole else keys)
+                windows = self.windows[shard]
+                reused = reused[: windows.reusable(keys[: len(reused)])]
+                needed = self._needed(row)
                 # A page is left for each running row, or the newcomer would soon be paused.
-                if self._needed(row) - len(reused) + load[shard] <= pool.free_beside(reused):
+                fits = needed - len(reused) + load[shard] <= pool.free_beside(reused)
+                if fits and windows.admits(row, len(reused), needed, load[shard]):
                     places.append((shard, reused))
         return min(places, key=lambda x: (load[x[0]], -len(x[1])), default=None)
 
@@ -271,6 +290,7 @@ class Scheduler:
             row.cached_tokens = row.prefilled
         self._plan_snapshots(row)
         self.pools[shard].hold(reused)
+        self.windows[shard].reuse(row, len(reused))
         self._grow(row, self._needed(row))
         self.running.append(row)
         return row
@@ -281,6 +301,7 @@ class Scheduler:
             _extend_keys(row)
             for number in range(row.published, cached // PAGE_SIZE):
                 self.pools[row.shard].publish(row.keys[number], row.pages[number], row.drafted)
+                self.windows[row.shard].publish(row, number)
                 row.published = number + 1
 
     def _coming_load(self) -> Load:
@@ -333,10 +354,7 @@ class Scheduler:
 
     def _reserve(self, rows: list[Row], new_tokens: int) -> bool:
         """Take the pages for several rounds, so that they run without the host, if all are free."""
-        lacking = Counter[int]()
-        for row in rows:
-            lacking[row.shard] += max(self._needed(row, new_tokens) - len(row.pages), 0)
-        if any(count > len(self.pools[shard].free) for shard, count in lacking.items()):
+        if not self._have_room(rows, new_tokens):
             return False
         for row in rows:
             self._grow(row, self._needed(row, new_tokens))

@@ -63,6 +63,8 @@ class Row:
     shard: int = 0
     slot: int = 0
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)  # null where the window has passed
+    passed_pages: int = 0  # how many of those are
     published: int = 0  # pages that were offered for reuse
     prefilled: int = 0  # tokens that were reused, or that prefill has been scheduled for
     decoding: bool = False

@@ -13,6 +13,11 @@ from jspec.layers.config import DecoderConfig
 
 # transformers' `model_type` -> the file whose `FAMILY` describes it
 FAMILIES = {
+    "gemma4": "gemma4",
+    "gemma4_text": "gemma4",
+    "gemma4_unified": "gemma4_unified",
+    "gemma4_unified_text": "gemma4_unified",
+    "gpt_oss": "gpt_oss",
     "idefics3": "idefics3",
     "llama": "llama",
     "minimax_m2": "minimax_m2",
@@ -26,8 +31,11 @@ FAMILIES = {
     "qwen3_5_moe_text": "qwen3_5_moe",
     "qwen3_moe": "qwen3_moe",
     "qwen3_next": "qwen3_next",
+    "qwen3_vl": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl_moe",
     "smollm3": "smollm3",
 }
+TIED = "tie_word_embeddings"
 DUAL_CHUNKS = "dual_chunk_attention_config"
 
 
@@ -49,17 +57,23 @@ def decoder_config(written: Mapping[str, Any], length: int | None = None) -> Dec
 
 def model_config(written: Mapping[str, Any], length: int | None = None) -> DecoderConfig:
     """Read a whole model's config. `length` is the context that the user asked for."""
-    if "transformer_layer_config" in written or "draft_vocab_size" in written:
+    if (
+        "transformer_layer_config" in written
+        or "draft_vocab_size" in written
+        or "backbone_hidden_size" in written
+    ):
         raise JspecError("This is a draft head, not a model; pass it as the drafter.")
     classes = str(written.get("architectures"))
     if name := re.search(r"\w*(Classification|QuestionAnswering|Reward)\w*", classes):
         raise JspecError(f"A {name[0]} scores text, and has no LM head to generate with.")
     if text := check_object("text_config", written.get("text_config")):
         rope = rope_settings(text, written)
-        tied = written.get("tie_word_embeddings") or text.get("tie_word_embeddings")
-        written = {**text, "model_type": written.get("model_type"), "tie_word_embeddings": tied}
+        stated = [x[TIED] for x in (written, text) if x.get(TIED) is not None]
+        written = {**text, "model_type": written.get("model_type")}
+        written |= {TIED: any(stated)} if stated else {}
         written |= {"rope_parameters": rope, "rope_scaling": None}
-    if written.get("is_causal") is False or written.get("use_bidirectional_attention"):
+    bidirectional = written.get("use_bidirectional_attention") not in (None, False, "vision")
+    if written.get("is_causal") is False or bidirectional:
         raise JspecError("Bidirectional attention (is_causal: false) is not supported.")
     if written.get("logit_scale") not in (None, 1):  # vLLM applies it, and transformers does not.
         raise JspecError("A logit_scale other than 1 is not supported.")

@@ -18,7 +18,7 @@ from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.generation import end_token_ids, sampling_settings
 from jspec.checkpoints.hub import GENERATION_CONFIG, Source, read_json
 from jspec.checkpoints.locations import Location, Locations, as_parameters, by_leaf
-from jspec.checkpoints.names import MTP, Naming, drop_tied_copy, with_common_names
+from jspec.checkpoints.names import MTP, VISUAL, Naming, drop_tied_copy, with_common_names
 from jspec.checkpoints.quantization.choice import choose_scheme
 from jspec.checkpoints.quantization.modelslim import read_rotation
 from jspec.checkpoints.quantization.scheme import AtLoad, Scheme
@@ -171,11 +171,15 @@ class Checkpoint:
             if self.config.tied_head:
                 drop_tied_copy(tensors)
         tensors.discard_under(MTP)  # The drafter reads these.
+        if self.vision is None and family_of(self.config.family).vision:
+            tensors.discard_under(VISUAL)
         builder = Builder(tensors, self.dtype, self.scheme, Shards(mesh))
         rotation = read_rotation(self.source, self.config.hidden_size)
         with builder.building("Loading the model"):
             decoder = build_decoder(self.config, builder)
-            if self.vision is not None:  # It runs once for each image, so int8 would gain little.
+            # A fine-tune on text may have been saved without its tower.
+            if self.vision is not None and builder.has_matrix(VISUAL[:-1]):
+                # It runs once for each image, so int8 would gain little.
                 builder.scheme = Scheme() if isinstance(self.scheme, AtLoad) else self.scheme
                 decoder.vision = self.vision.build(builder, self.config.hidden_size)
         decoder.mesh = mesh

@@ -27,7 +27,7 @@ from jspec.families.common.rope import DEFAULT_THETA, rope_settings
 from jspec.families.common.vision import Encode, ImageProcessor
 from jspec.layers.config import DecoderConfig
 from jspec.layers.linear import FeedForward, Linear, Mlp, RMSNorm
-from jspec.layers.vision import Tile, Tower
+from jspec.layers.vision import LayerNorm, Tile, Tower
 from jspec.ops import kernels
 from jspec.ops.attention import MASKED, Rotary
 from jspec.ops.float16 import cast_activation
@@ -227,7 +227,7 @@ class _Heads(NamedTuple):
 
 
 class VisionBlock(nnx.Module):
-    def __init__(self, norm: RMSNorm, qkv: Linear, out: Linear, feed_forward: FeedForward):
+    def __init__(self, norm: RMSNorm | LayerNorm, qkv: Linear, out: Linear, feed_forward: Any):
         self.norm = norm
         self.qkv = qkv
         self.out = out
@@ -275,7 +275,7 @@ def _across_windows(q: Float[Array, "W N P D"], sums: _Sums, other: _Heads) -> _
 
 
 class PatchMerger(nnx.Module):
-    def __init__(self, norm: RMSNorm, first: Linear, second: Linear, patches: int):
+    def __init__(self, norm: RMSNorm | LayerNorm, first: Linear, second: Linear, patches: int):
         self.norm = norm
         self.first = first
         self.second = second
@@ -283,7 +283,9 @@ class PatchMerger(nnx.Module):
 
     @jax.jit
     def __call__(self, x: Float[Array, "W P H"]) -> Float[Array, "T E"]:
-        merged = self.norm(x).reshape(-1, self.patches * x.shape[-1])
+        """The norm is as wide as one patch, or as all those of a token."""
+        normed = self.norm(x.reshape(-1, len(self.norm.scale[...])))
+        merged = normed.reshape(-1, self.patches * x.shape[-1])
         return self.second(jax.nn.gelu(self.first(merged), approximate=False))
 
 
@@ -303,7 +305,7 @@ class VisionTower(Tower):
     def encode(self, tile: Tile) -> Float[np.ndarray, "T E"]:
         size = WINDOWS_AT_ONCE[kernels.current().platform]
         windows, slots = into_windows(*tile, self.config, size)
-        groups = [_enter(self.embed, group, self.config) for group in windows]
+        groups = [enter(self.embed, group, self.config) for group in windows]
         for index, block in enumerate(self.blocks):
             groups = block(groups, whole=index in self.config.whole_image_blocks)
         return np.concatenate([np.asarray(self.merger(group.x)) for group in groups])[slots]
@@ -314,7 +316,7 @@ class VisionTower(Tower):
 
 
 @partial(jax.jit, static_argnames="config")
-def _enter(embed: Linear, windows: Windows, config: VisionConfig) -> _Group:
+def enter(embed: Linear, windows: Windows, config: VisionConfig) -> _Group:
     """Half of a head's channel pairs turn with the row, and half with the column."""
     pairs = config.hidden_size // config.num_heads // 4
     frequencies = jnp.asarray(config.rope_theta ** -(np.arange(pairs) / pairs), jnp.float32)

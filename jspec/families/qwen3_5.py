@@ -1,20 +1,20 @@
-"""Qwen3.5's text model: Gated DeltaNet layers, with gated attention in every fourth.
+"""Qwen3.5: Gated DeltaNet layers, with gated attention in every fourth.
 
-Its norms scale by 1 + w.
+Its norms scale by 1 + w. Its tower is Qwen3-VL's, without deepstack features.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from jspec.checkpoints.builder import Builder
-from jspec.checkpoints.names import VISUAL, Naming
 from jspec.checkpoints.shards import Picks, channels
 from jspec.errors import JspecError
+from jspec.families import qwen3_vl
 from jspec.families.common.assembly import build_part
 from jspec.families.common.config import Family, Keys
-from jspec.families.common.rope import rope_settings
 from jspec.layers.config import DecoderConfig, ExpertsConfig, LayerConfig, MlpConfig
 from jspec.layers.delta_net import DeltaNet, DeltaNetConfig
 
@@ -26,8 +26,8 @@ def read(keys: Keys) -> DecoderConfig:
 def hybrid(
     keys: Keys, feed_forwards: Sequence[MlpConfig | ExpertsConfig], interleaved: bool = False
 ) -> DecoderConfig:
-    # In text, all the axes of M-RoPE have the same position.
-    keys.update(rope_parameters=rope_settings(keys) | {"mrope_section": None}, rope_scaling=None)
+    if not interleaved:  # Qwen3-Next reads no images.
+        keys = qwen3_vl.interleave(keys, (11, 11, 10))
     attention = keys.attention(bias=keys.flag("attention_bias"), qk_norms="head", gated=True)
     if keys.get("layer_types") is None:
         step = keys.size("full_attention_interval")
@@ -94,6 +94,12 @@ def _after(first: int, picks: Picks) -> Picks:
     return np.where(picks < 0, -1, first + picks)
 
 
+def vision(written: Mapping[str, Any]) -> qwen3_vl.VisionConfig | None:
+    if not written.get("vision_config"):
+        return None
+    return qwen3_vl.VisionConfig.read(written, token=248056, deepstack=False)
+
+
 FAMILY = Family(
     read,
     defaults={
@@ -109,7 +115,7 @@ FAMILY = Family(
         "linear_conv_kernel_dim": 4,
     },
     partial_rope=True,
-    naming=Naming(unused=(VISUAL,)),  # jspec runs it on text only.
+    vision=vision,
     tokenizer="Qwen3_5Tokenizer",
     overrules_tokenizer=("qwen3_5",),
 )

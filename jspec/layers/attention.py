@@ -57,12 +57,14 @@ class Attention(nnx.Module):
         qkv: Linear,
         out: Linear,
         norms: HeadNorms | WholeNorms | None,
+        sinks: Float[Array, " queries"] | None = None,
     ):
         """`config` has the heads of one shard."""
         self.config = config
         self.qkv = qkv
         self.out = out
         self.norms = norms
+        self.sinks = nnx.data(sinks)
 
     def __call__(
         self,
@@ -73,7 +75,7 @@ class Attention(nnx.Module):
         norm: RMSNorm | None = None,
     ) -> tuple[Float[Array, "B T H"], Memory]:
         qkv, gate = self._split_gate(self.qkv(x, norm=norm))
-        mixed, memory = attend(self._normed(qkv, rotary))
+        mixed, memory = attend(self.normed(qkv, rotary))
         mixed = mixed if gate is None else mixed * jax.nn.sigmoid(gate)
         return self.out(mixed, residual=residual), memory
 
@@ -90,7 +92,7 @@ class Attention(nnx.Module):
         return *self(x, rotary, attend, residual=x, norm=norm), None
 
     def heads(self, x: Float[Array, "B T I"], rotary: Rotary) -> Heads:
-        return self._normed(self._split_gate(self.qkv(x))[0], rotary)
+        return self.normed(self._split_gate(self.qkv(x))[0], rotary)
 
     def _split_gate(self, qkv: Float[Array, "B T X"]) -> tuple[Array, Float[Array, "B T Q"] | None]:
         if not self.config.gated:
@@ -101,8 +103,8 @@ class Attention(nnx.Module):
         q, gate = (lax.collapse(pairs[..., i, :], 2) for i in (0, 1))
         return jnp.concatenate([q, kv], axis=-1), gate
 
-    def _normed(self, qkv: Float[Array, "B T X"], rotary: Rotary) -> Heads:
-        heads = Heads(qkv, rotary, self.config.heads)
+    def normed(self, qkv: Float[Array, "B T X"], rotary: Rotary) -> Heads:
+        heads = Heads(qkv, rotary, self.config.heads, self.sinks)
         if self.norms is None and not self.config.rope_interleaved:
             return heads
         q, k, v = heads.split()

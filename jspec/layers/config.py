@@ -18,6 +18,10 @@ class MixerConfig(Protocol):
     @property
     def layout(self) -> Layout: ...
 
+    @property
+    def borrows(self) -> bool:
+        """Whether it stores nothing, and reads what the last layer of its layout has stored."""
+
 
 @dataclass(frozen=True)
 class AttentionConfig:
@@ -29,10 +33,12 @@ class AttentionConfig:
     qk_norms: Literal["head", "whole"] | None = None  # RMS norms before the rotation
     gated: bool = False  # `q_proj` also gives a sigmoid gate for each head's output
     rope_interleaved: bool = False  # whether RoPE pairs neighbouring channels, not the two halves
+    sinks: bool = False
+    borrows: bool = False
 
     @property
     def layout(self) -> PageLayout:
-        return PageLayout(self.heads)
+        return PageLayout(self.heads, self.window is not None)
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,10 @@ class DecoderConfig:
     layers: tuple[LayerConfig, ...]
     norm_eps: float
     norm_offset: float = 0.0  # that is added to a norm's stored weights
+    embedding_scale: float = 1.0
+    softcap: float = 0.0  # of the logits; 0 for none
+    side_width: int = 0  # of what each layer may get beside the residual stream. See `Decoder`.
+    side_embedding: object = None  # the config of what computes that from the tokens
 
     @property
     def num_layers(self) -> int:
@@ -96,6 +106,10 @@ class DecoderConfig:
     @property
     def windows(self) -> tuple[int | None, ...]:
         return tuple(x.window for x in self.attention_layers.values())
+
+    @property
+    def longest_window(self) -> int | None:
+        return max(filter(None, self.windows), default=None)
 
     def with_windows(self, windows: Sequence[int | None]) -> "DecoderConfig":
         layers = list(self.layers)

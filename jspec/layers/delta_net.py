@@ -6,7 +6,7 @@ For each token, a head's matrix S decays by `exp(g)` and gains `k u^T`, where
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,7 @@ class DeltaNetConfig:
     kernel_size: int
     interleaved: bool  # whether the projections' rows are grouped by key head
     rope: Rope = Rope()
+    borrows: ClassVar[bool] = False
 
     @property
     def channels(self) -> int:

@@ -12,6 +12,7 @@ from jspec.ops.experts import Routing, Stacks, mix_experts
 from jspec.ops.matrices import Matrix
 from jspec.ops.meshes import MODEL
 from jspec.ops.parallel import summed
+from jspec.ops.rows import swiglu
 
 
 class SharedExpert(nnx.Module):
@@ -48,15 +49,26 @@ class Experts(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch H"]) -> Float[Array, "*batch H"]:
         tokens = self.norm(x).reshape(-1, x.shape[-1])
-        held = len(jax.tree.leaves(self.experts)[0])
-        local = jnp.arange(held) + (lax.axis_index(MODEL) * held if self.sharded else 0)
-        routing = Routing(*self._route(tokens), local)
-        mixed = summed(mix_experts(self.experts, tokens, routing, self.config.count), self.sharded)
+        mixed = self.mix(tokens, *self.route(self.router_logits(tokens)))
         mixed = mixed if self.shared is None else mixed + self.shared(tokens)
         return x + mixed.reshape(x.shape)
 
-    def _route(self, tokens: Float[Array, "M H"]) -> tuple[Int[Array, "M K"], Float[Array, "M K"]]:
-        logits = self.router.project(tokens)
+    def mix(
+        self, tokens: Float[Array, "M H"], chosen: Int[Array, "M K"], weights: Float[Array, "M K"]
+    ) -> Float[Array, "M H"]:
+        held = len(jax.tree.leaves(self.experts)[0])
+        local = jnp.arange(held) + (lax.axis_index(MODEL) * held if self.sharded else 0)
+        routing = Routing(chosen, weights, local)
+        mixed = mix_experts(self.experts, tokens, routing, self.config.count, self.activation)
+        return summed(mixed, self.sharded)
+
+    def activation(self, x: Float[Array, "M 2*I"]) -> Float[Array, "M I"]:
+        return swiglu(x)
+
+    def router_logits(self, tokens: Float[Array, "M H"]) -> Float[Array, "M E"]:
+        return self.router.project(tokens)
+
+    def route(self, logits: Float[Array, "M E"]) -> tuple[Int[Array, "M K"], Float[Array, "M K"]]:
         scores = jax.nn.sigmoid(logits) if self.config.sigmoid else jax.nn.softmax(logits)
         ranked = scores if self.selection_bias is None else scores + self.selection_bias
         _, chosen = lax.top_k(ranked, self.config.active)

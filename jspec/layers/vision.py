@@ -23,7 +23,12 @@ class Tile(NamedTuple):
 
 
 class Tower(nnx.Module):
-    def encode(self, tile: Tile) -> Float[np.ndarray, "T H"]:
+    @property
+    def side_inputs(self) -> int:
+        """How many the decoder gets with each embedding."""
+        return 0
+
+    def encode(self, tile: Tile) -> Float[np.ndarray, "T E"]:
         raise NotImplementedError
 
     def blank(self) -> Tile:

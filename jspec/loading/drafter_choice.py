@@ -14,6 +14,7 @@ from jspec.checkpoints.quantization.choice import check_quantization
 from jspec.drafters.base import Drafter
 from jspec.drafters.config import HeadConfig
 from jspec.drafters.copy_first import CopyFirstDrafter
+from jspec.drafters.formats.assistant import AssistantCheckpoint, is_assistant
 from jspec.drafters.formats.checkpoint import DrafterCheckpoint
 from jspec.drafters.formats.keys import BLOCK_SIZE, FROM_ANCHOR
 from jspec.drafters.formats.mtp import MtpCheckpoint
@@ -39,6 +40,7 @@ METHODS = {
     "dflash": "DFlash",
     "dspark": "DSpark",
     "mtp": "MTP",
+    "assistant": "Gemma 4 assistant",
 }
 KEYWORDS = ("auto", "bundled", "mtp", "ngram", "self")
 
@@ -154,6 +156,8 @@ class DrafterChoice:
         return bool(self._quantization or self._overrides)
 
     def _open(self, name: Path | Source, verifier: DecoderConfig) -> DrafterCheckpoint:
+        if isinstance(name, Source) and is_assistant(name):
+            return AssistantCheckpoint(name, verifier, self._quantization, self._overrides)
         return DrafterCheckpoint(name, verifier, self._quantization, self._overrides)
 
     def _refuse_options(self) -> None:

@@ -22,18 +22,21 @@ from jaxtyping import Bool, Float, Int
 from jspec.checkpoints.hub import read_json
 from jspec.decoding import programs
 from jspec.decoding.state import Models
+from jspec.decoding.visual import Images, Picture, Visual, before_deepstack, plain_text
+from jspec.drafters.assistant import AssistantDrafter
 from jspec.drafters.base import Drafter
 from jspec.drafters.config import HeadConfig
 from jspec.drafters.formats.checkpoint import DrafterCheckpoint
-from jspec.drafters.formats.overrides import Overrides, Readings
+from jspec.drafters.formats.overrides import BEFORE_DEEPSTACK, Overrides, Readings
 from jspec.drafters.formats.remembered import Remembered
 from jspec.drafters.head import HeadDrafter
 from jspec.drafters.unrolled.steps import Borrowed, Examples, ahead
 from jspec.drafters.unrolled.unroll import unroll
 from jspec.errors import JspecError
-from jspec.layers.decoder import Decoder
+from jspec.layers.decoder import Decoder, DecoderOutput
 from jspec.loading.compilation import announce, announcing_compilation
 from jspec.loading.limits import unless_out_of_memory
+from jspec.loading.trial_pictures import pictured_questions
 from jspec.ops.attention import consecutive_pages
 from jspec.ops.meshes import broadcast
 from jspec.ops.products import project
@@ -52,6 +55,7 @@ LEAST_ERRORS = 3.0
 class Text(NamedTuple):
     prompt: list[int]
     answer: list[int]
+    pictures: Sequence[Picture] = ()
 
 
 class Trial(NamedTuple):
@@ -80,7 +84,7 @@ class Search:
         self._start = start
         self._suspects = suspects
         self._report = report
-        self._examples = _examples(verifier, texts)
+        self._ids, self._visual, self._examples = _examples(verifier, texts)
         self._tried: dict[object, Trial] = {}
 
     def best(self) -> Trial:
@@ -112,16 +116,30 @@ class Search:
 
     def _score(self, checkpoint: DrafterCheckpoint) -> Trial:
         drafter = checkpoint.load(self._verifier)
-        assert isinstance(drafter, HeadDrafter)
-        states = self._examples.features
-        examples = self._examples._replace(features=states[:, :, list(drafter.taps)])
-        # The features are chosen already, so heads that differ only in taps can share a program.
-        drafter.taps = (0,) * len(drafter.taps)
-        drafter.head.config = replace(drafter.head.config, taps=drafter.taps)
-        scores = _run(_scores, Models(self._verifier, drafter), examples, states[:, :, -1])
+        models = Models(self._verifier, drafter)
+        examples = self._examples
+        if isinstance(drafter, AssistantDrafter):
+            scores = _run(_assistant_scores, models, self._ids, examples.segments)
+        else:
+            assert isinstance(drafter, HeadDrafter)
+            chosen = examples._replace(features=self._features(drafter))
+            # The features are chosen already, so heads that differ only so can share a program.
+            drafter.taps = (0,) * len(drafter.taps)
+            same = {"taps": drafter.taps, "taps_before_deepstack": False}
+            drafter.head.config = replace(drafter.head.config, **same)
+            scores = _run(_scores, models, chosen, examples.features[:, :, -1])
         drafting = examples.answering[:, 1:]
         overlap, matches = (broadcast(x[:, :-1][drafting], self._verifier.mesh) for x in scores)
         return Trial(checkpoint, overlap, float(matches.mean()))
+
+    def _features(self, drafter: HeadDrafter) -> Float[np.ndarray, "B T F H"]:
+        features: Any = [self._examples.features[:, :, tap] for tap in drafter.taps]
+        if drafter.taps_before_deepstack and self._visual is not None:
+            width = features[0].shape[-1]
+            embeddings = self._visual.embeddings
+            sides: Any = np.split(embeddings, embeddings.shape[-1] // width, axis=-1)[1:]
+            features = before_deepstack(features, drafter.taps, sides)
+        return np.stack(features, axis=2).astype(self._examples.features.dtype)
 
     def _pruned(self, checkpoint: DrafterCheckpoint) -> DrafterCheckpoint:
         """Leave out each added override that only repeats the config."""
@@ -137,26 +155,70 @@ def _run(function: Callable[..., Any], models: Models, *arguments: Any) -> Any:
         return jax.device_get(programs.call(*programs.ModelDef.of(models), function, *arguments))
 
 
-def every_state(models: Models, ids: Int[Array, "B T"]) -> Float[Array, "B T L H"]:
-    verifier = models.verifier
+def _whole_pass(
+    verifier: Decoder, ids: Int[Array, "B T"], taps: Sequence[int], visual: Visual | None = None
+) -> tuple[DecoderOutput, Placement]:
     rows, length = ids.shape
     tables, pages = consecutive_pages(rows, length)
     at = Placement.chain(tables, jnp.zeros(rows, jnp.int32), length)
-    taps = range(verifier.config.num_layers + 1)
-    output = verifier(verifier.embed(ids), at, verifier.empty_cache(pages), taps)
+    embeddings = verifier.embed(ids)
+    if visual is not None:
+        embeddings = visual.over(embeddings)
+        at = at._replace(positions=jnp.asarray(visual.positions[:, :-1]))
+    return verifier(embeddings, at, verifier.empty_cache(pages), taps), at
+
+
+def every_state(
+    models: Models, ids: Int[Array, "B T"], visual: Visual | None = None
+) -> Float[Array, "B T L H"]:
+    verifier = models.verifier
+    output, _ = _whole_pass(verifier, ids, range(verifier.config.num_layers + 1), visual)
     wide = verifier.dtype == jnp.float32  # float16 might not hold a residual stream.
     return jnp.stack(output.features, axis=2).astype(jnp.float32 if wide else jnp.bfloat16)
 
 
-def _examples(verifier: Decoder, texts: Sequence[Text]) -> Examples:
+def _examples(
+    verifier: Decoder, texts: Sequence[Text]
+) -> tuple[Int[np.ndarray, "B T+1"], Visual | None, Examples]:
     rows = [text.prompt + text.answer for text in texts]
     width = max(map(len, rows))
     ids = np.array([row + [0] * (width - len(row)) for row in rows], np.int32)
     following = np.arange(1, width)
     inside = following < np.array([[len(row)] for row in rows])
     answering = inside & (following >= np.array([[len(text.prompt)] for text in texts]))
-    states = _run(every_state, Models(verifier, Drafter(verifier.config.vocab_size)), ids[:, :-1])
-    return Examples(states, ids[:, 1:], inside.astype(np.int32), answering)
+    visual = _visual(verifier, texts, width - 1)
+    models = Models(verifier, Drafter(verifier.config.vocab_size))
+    states = _run(every_state, models, ids[:, :-1], visual)
+    return ids, visual, Examples(states, ids[:, 1:], inside.astype(np.int32), answering)
+
+
+def _visual(verifier: Decoder, texts: Sequence[Text], length: int) -> Visual | None:
+    if verifier.vision is None or not any(text.pictures for text in texts):
+        return None
+    visual = plain_text(np.zeros(len(texts), int), length, verifier.image_width)
+    for index, (_, _, pictures) in enumerate(texts):
+        images = Images(pictures, {x: verifier.encode_image(x.tile()) for x in pictures})
+        images.fill(Visual(*(x[index] for x in visual)), 0)
+    return visual
+
+
+def _assistant_scores(
+    models: Models, ids: Int[Array, "B T+1"], inside: Int[Array, "B T"]
+) -> tuple[Float[Array, "B T"], Bool[Array, "B T"]]:
+    """Like `_scores`, for first drafts. Positions go in turn, since Gemma's logits are large."""
+    verifier, drafter = models
+    assert isinstance(drafter, AssistantDrafter)
+    output, at = _whole_pass(verifier, ids[:, :-1], ())
+    drafted, _ = drafter.run(output.cache, drafter.entered(output.hidden), ids[:, 1:], at)
+
+    def of_position(states: tuple[Array, Array]) -> tuple[Array, Array]:
+        own, target = drafter.logits(states[0]), verifier.logits(states[1])
+        overlap = jnp.minimum(jax.nn.softmax(own), jax.nn.softmax(target)).sum(-1)
+        return overlap, own.argmax(-1) == target.argmax(-1)
+
+    by_position = (drafted.swapaxes(0, 1), ahead(output.hidden, 1).swapaxes(0, 1))
+    overlap, matches = jax.lax.map(of_position, by_position)
+    return overlap.T * ahead(inside, 1), matches.T
 
 
 def _scores(
@@ -215,6 +277,9 @@ def _measure(head: DrafterCheckpoint, verifier: Decoder, reader: PromptReader) -
     """Return the overrides to add, or `None` if the tokenizer leaves too little text."""
     if not (texts := _texts(reader, verifier)):
         return None
+    if BEFORE_DEEPSTACK in head.open_settings:
+        with suppress(JspecError):  # The model may lack a template or its image settings.
+            texts += _pictured_texts(reader)
     announce("Trying the readings of the head's config; this happens once for each model.")
     best = Search(verifier, head, texts, lambda _: head.readings).best()
     # A head that predicts nothing overlaps most where its distribution is flattest.
@@ -232,14 +297,21 @@ def questions(reader: PromptReader, verifier: Decoder) -> list[Text]:
         except JspecError:  # A request may bring a template that works.
             prompt = reader.tokenizer.encode(question)
         both = (prompt, reader.tokenizer.encode(answer, special_tokens=False))
-        texts.append(Text(*([x for x in ids if x < verifier.config.vocab_size] for ids in both)))
+        asked, said = ([x for x in ids if x < verifier.config.vocab_size] for ids in both)
+        texts.append(Text(asked, said))
     return texts
+
+
+def _pictured_texts(reader: PromptReader) -> list[Text]:
+    encoded = ((reader.chat(asked), answer) for asked, answer in pictured_questions())
+    encode = reader.tokenizer.encode
+    return [Text(x.ids, encode(answer, special_tokens=False), x.pictures) for x, answer in encoded]
 
 
 def _texts(reader: PromptReader, verifier: Decoder) -> list[Text]:
     longest = min(LONGEST, verifier.config.max_positions)
     texts = []
-    for whole, answer in questions(reader, verifier):
+    for whole, answer, _ in questions(reader, verifier):
         prompt = whole[-(longest // 2) :]
         texts.append(Text(prompt, answer[: longest - len(prompt)]))
     return [text for text in texts if len(text.answer) > DEPTH]

@@ -43,7 +43,8 @@ class Held:
 
         for name, locations in parameters.items():
             parts = [x.read(expanded(x.target[0])) for x in locations]
-            yield name, parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=1)
+            whole = parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=1)
+            yield name, whole.swapaxes(1, 2) if locations[0].transposed else whole
 
     def parts(
         self,

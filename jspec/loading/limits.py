@@ -19,6 +19,8 @@ from jspec.ops.attention import PAGE_SIZE, pages_for
 from jspec.ops.buffers import size_in_bytes
 from jspec.ops.meshes import DATA, broadcast
 from jspec.stores.base import is_store
+from jspec.stores.page_pool import MOST_AHEAD, held_pages
+from jspec.stores.pages import is_sliding
 from pallas_kernels.verdicts import NO_MEMORY
 
 DEFAULT_SLOTS = 8
@@ -67,6 +69,11 @@ class Limits:
     shards: int = 1
     most_rounds: int = CPU_ROUNDS  # programs, over all sizes of batch
     paged: bool = True  # whether every store is
+    window: int | None = None  # the longest of the sliding layers, whose pages are another pool
+    window_pages: int = 0
+
+    def window_pages_beside(self, pages: int) -> int:
+        return min(self.window_pages, pages)
 
     @property
     def max_num_seqs(self) -> int:
@@ -101,7 +108,12 @@ def choose_limits(
     shards = 1 if mesh is None else mesh.shape[DATA]
     cpu = models.verifier.kernels.platform == "cpu"
     slots = -(-max_num_seqs // shards)
-    row_bytes, page_bytes = _sizes(models, length)
+    chunks, rounds = (CPU_CHUNKS, CPU_ROUNDS) if cpu else (ACCELERATOR_CHUNKS, ACCELERATOR_ROUNDS)
+    row_bytes, sizes = _sizes(models, length)
+    page_bytes = sum(sizes)
+    window = models.verifier.config.longest_window
+    whole = 1 + slots * pages_for(length)
+    shares = Shares(*sizes, whole, pages_for(length), window, slots, math.prod(chunks[1]))
     spare = (
         float(broadcast(np.array(spare_bytes(models, mesh), np.float32), mesh)) - slots * row_bytes
     )
@@ -112,30 +124,64 @@ def choose_limits(
             f"sequences, even of only {PAGE_SIZE} tokens. Any number of prompts can share fewer."
         )
     if cache_bytes is None:
-        fitting = _rounded(int(spare * (CPU_SHARE if cpu else ACCELERATOR_SHARE) / page_bytes))
-        pages = min(max(fitting, 2), 1 + slots * pages_for(length))
+        pages, window_pages = shares.of(spare * (CPU_SHARE if cpu else ACCELERATOR_SHARE), _rounded)
+        pages = min(pages, whole)
         first = min(
             pages, max(0 if cpu else -(-pages // POOL_GROWTH), FIRST_BYTES // page_bytes, 2)
         )
     else:
-        name = "kv_cache_memory_bytes"
         most = max(int(spare), 2 * page_bytes)
-        pages = first = check_int(name, cache_bytes, 2 * page_bytes, most) // page_bytes
+        budget = check_int("kv_cache_memory_bytes", cache_bytes, 2 * page_bytes, most)
+        pages, window_pages = shares.of(budget, int)
+        first = pages
     if max_model_len is not None and length > (pages - 1) * PAGE_SIZE:
         raise JspecError(
             f"The cache holds {(pages - 1) * PAGE_SIZE} tokens, fewer than one sequence of "
             f"{length}; lower max_model_len, or raise kv_cache_memory_bytes if memory allows."
         )
-    chunks, most = (CPU_CHUNKS, CPU_ROUNDS) if cpu else (ACCELERATOR_CHUNKS, ACCELERATOR_ROUNDS)
     length = min(length, (pages - 1) * PAGE_SIZE)
-    return Limits(length, slots, pages, first, chunks, shards, most, models.verifier.config.paged)
+    paged = models.verifier.config.paged
+    return Limits(length, slots, pages, first, chunks, shards, rounds, paged, window, window_pages)
 
 
-def _sizes(models: Models, length: int) -> tuple[int, int]:
-    """Return the bytes of a slot and of a page, on one device."""
+class Shares(NamedTuple):
+    """Divides one budget between the pages that hold whole texts and those of sliding layers."""
+
+    full_bytes: int  # of a page
+    sliding_bytes: int
+    whole: int  # pages that all rows could fill
+    context: int  # pages of one longest text
+    window: int | None
+    slots: int
+    chunk: int  # tokens that one step prefills
+
+    def of(self, budget: float, rounded: Callable[[int], int]) -> tuple[int, int]:
+        """Return the pages of each pool. The windows get what all rows can use, if that fits.
+
+        They give up to a quarter of the budget back, so that one longest text fits.
+        """
+        even = max(rounded(int(budget / (self.full_bytes + self.sliding_bytes))), 2)
+        if self.window is None:
+            return even, 0
+        each = held_pages(self.window, MOST_AHEAD)
+        one = 1 + each + pages_for(self.chunk)
+        if even < one:  # No text can then be long enough to need fewer.
+            return even, even
+        kept = min(self.full_bytes * (1 + self.context), budget / 4)
+        room = max(rounded(int((budget - kept) / self.sliding_bytes)), one)
+        sliding = min(one + (self.slots - 1) * each + pages_for(self.chunk), even, room)
+        if not self.full_bytes:
+            return max(self.whole, sliding), sliding
+        left = rounded(int((budget - sliding * self.sliding_bytes) / self.full_bytes))
+        return max(left, sliding), sliding
+
+
+def _sizes(models: Models, length: int) -> tuple[int, tuple[int, int]]:
+    """Return the bytes of a slot, and of a page in each pool, on one device."""
     state = jax.eval_shape(lambda: empty_state(models, 1, length, pages=1))
     page = size_in_bytes([x for x in jax.tree.leaves(state, is_store) if is_store(x) and x.paged])
-    return size_in_bytes(state._replace(learned=None)) - page, page
+    sliding = size_in_bytes(list(filter(is_sliding, state.cache)))
+    return size_in_bytes(state._replace(learned=None)) - page, (page - sliding, sliding)
 
 
 def spare_bytes(models: object, mesh: Mesh | None) -> int:

@@ -1,7 +1,6 @@
 """Which back end each op of a loaded model takes, and why one is left to XLA."""
 
 from collections.abc import Iterable
-from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -52,8 +51,9 @@ def _attention(verifier: Decoder, context: int) -> Path:
     stores = [x for x in jax.eval_shape(lambda: verifier.empty_cache(1)) if x.paged]
     tables = jax.ShapeDtypeStruct((1, pages_for(context)), jnp.int32)
     visible = jax.eval_shape(lambda x: Placement.chain(x, x[:, 0], 1).visible, tables)
-    cases = product(stores, dict.fromkeys(verifier.config.windows))
-    return _joined(backend, (attention.refusal(backend, x.pages, visible, y) for x, y in cases))
+    config = verifier.config
+    cases = ((x.pages, visible, config.longest_window if x.slides else None) for x in stores)
+    return _joined(backend, (attention.refusal(backend, *x, config.attention.sinks) for x in cases))
 
 
 def _products(verifier: Decoder) -> Path:

@@ -46,7 +46,15 @@ class Rope(NamedTuple):
 
     frequencies: tuple[float, ...] = ()  # radians per position, one for each pair of channels
     scale: float = 1.0  # multiplies the rotated queries and keys
-    sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow each axis in turn
+    sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow each axis
+    interleaved: bool = False  # whether the axes take turns, or each has a run of frequencies
+
+    @property
+    def axes(self) -> Int[np.ndarray, " R"]:
+        if not self.interleaved:
+            return np.repeat(np.arange(len(self.sections)) % 3, self.sections)
+        turns, axes = np.divmod(np.arange(len(self.frequencies)), 3)
+        return np.where(turns < np.take(self.sections, axes), axes, 0)
 
 
 class Rotary(NamedTuple):
@@ -59,9 +67,8 @@ class Rotary(NamedTuple):
             positions = positions[..., None]
         elif not rope.sections:
             positions = positions[..., :1]
-        else:  # M-RoPE: each run of frequencies follows one axis.
-            axes = np.arange(len(rope.sections)) % 3
-            positions = positions[..., np.repeat(axes, rope.sections)]
+        else:
+            positions = positions[..., rope.axes]
         angles = positions[:, None] * jnp.array(rope.frequencies, jnp.float32)
         # Without the barrier, XLA recomputes cos and sin for every head of every layer.
         waves = (jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale)
@@ -81,11 +88,27 @@ class Heads(NamedTuple):
     qkv: Float[Array, "B T X"]  # the query heads, the N key heads and the N value heads
     rotary: Rotary
     shape: HeadShape
+    sinks: Float[Array, " queries"] | None = None  # logits that only join the softmax's total
+
+    @property
+    def only_queries(self) -> bool:
+        """Whether it reads the keys and values that another layer has stored."""
+        return self.qkv.shape[2] == self.shape.queries * self.shape.dim
+
+    @property
+    def filled(self) -> Float[Array, "B T X"]:
+        """`qkv`, with zeros for any keys and values that it lacks."""
+        lacking = 2 * self.shape.keys * self.shape.dim
+        return jnp.pad(self.qkv, ((0, 0), (0, 0), (0, lacking))) if self.only_queries else self.qkv
+
+    @property
+    def grouped_sinks(self) -> Float[Array, "N G"] | None:
+        return None if self.sinks is None else self.sinks.reshape(self.shape.keys, -1)
 
     def split(self) -> list[Float[Array, "B heads T D"]]:
         queries, keys, dim = self.shape
         rows, count, _ = self.qkv.shape
-        heads = self.qkv.reshape(rows, count, -1, dim).swapaxes(1, 2)
+        heads = self.filled.reshape(rows, count, -1, dim).swapaxes(1, 2)
         return jnp.split(heads, [queries, queries + keys], axis=1)
 
     def attended(
@@ -154,7 +177,9 @@ def cached_attention(pages: Pages, at: Access, heads: Heads) -> tuple[Float[Arra
     """
 
     def attend(q: Array, k: Array, v: Array) -> tuple[Array, Pages]:
-        return _store_and_attend(pages, at, q, *_safe_to_mask(k, v, pages, additive_mask=False))
+        entries = _safe_to_mask(k, v, pages, additive_mask=False)
+        written = pages if heads.only_queries else _stored(pages, at, *entries)
+        return _attend(written, at, q, heads.grouped_sinks), written
 
     return heads.attended(attend)
 
@@ -162,9 +187,10 @@ def cached_attention(pages: Pages, at: Access, heads: Heads) -> tuple[Float[Arra
 @cached_attention.on("cpp")
 def _(pages: Pages, at: Access, heads: Heads) -> tuple[Float[Array, "B T Q"], Pages]:
     waves = [x[:, 0] for x in heads.rotary]
-    where = (at.indices, at.visible, at.live, at.window)
+    indices = jnp.full_like(at.indices, -1) if heads.only_queries else at.indices
+    where = (indices, at.visible, at.live, at.window)
     pages, mixed = calls.attention(
-        pages, at.layers, at.layer, heads.qkv, heads.shape.dim, waves, *where
+        pages, at.layers, at.layer, heads.filled, heads.shape.dim, waves, *where, heads.sinks
     )
     return mixed, pages
 
@@ -175,8 +201,9 @@ def _(pages: Pages, at: Access, heads: Heads) -> tuple[Float[Array, "B T Q"], Pa
 
     def attend(q: Array, k: Array, v: Array) -> tuple[Array, Pages]:
         entries = map(folding.entries, _safe_to_mask(k, v, pages, additive_mask=True))
-        mixed, written = _store_and_attend(pages, at, folding.queries(q), *entries)
-        mixed = folding.outputs(mixed)
+        written = pages if heads.only_queries else _stored(pages, at, *entries)
+        sinks = None if heads.sinks is None else folding.sinks(heads.sinks)
+        mixed = folding.outputs(_attend(written, at, folding.queries(q), sinks))
         return jnp.where(jnp.abs(mixed) < LARGEST_OUTPUT, mixed, jnp.nan), written
 
     return heads.attended(attend)
@@ -227,7 +254,10 @@ def causal_attention(heads: Heads, window: int | None, dtype: DTypeLike) -> Floa
             behind = positions[:, None] - jnp.arange(count)
             seen = (behind >= 0) & (behind < (window or count))
             scores = jnp.einsum("bngtd,bnsd->bngts", queries, k, precision=precision)
-            weights = jax.nn.softmax(jnp.where(seen, scores, MASKED))
+            weights = jax.nn.softmax(scores := jnp.where(seen, scores, MASKED))
+            if (sinks := heads.grouped_sinks) is not None:
+                total = jax.nn.logsumexp(scores, -1, keepdims=True)
+                weights *= jax.nn.sigmoid(total - sinks[..., None, None])
             return jnp.einsum("bngts,bnsd->bngtd", weights, v, precision=precision)
 
         positions = jnp.arange(q.shape[3]).reshape(chunks, -1)
@@ -238,23 +268,24 @@ def causal_attention(heads: Heads, window: int | None, dtype: DTypeLike) -> Floa
     return heads.attended(attend)[0]
 
 
-def _store_and_attend(
-    pages: Pages, at: Access, q: Array, k: Array, v: Array
-) -> tuple[Array, Pages]:
+def _stored(pages: Pages, at: Access, k: Array, v: Array) -> Pages:
+    entries = lax.collapse(jnp.stack([k, v], axis=2), 1, 3).swapaxes(1, 2)
+    return write_entries(pages, at.layers, at.layer, at.visible.page_tables, at.indices, entries)
+
+
+def _attend(pages: Pages, at: Access, q: Array, sinks: Float[Array, "N G"] | None) -> Array:
     chosen = kernels.current()
     tables = at.visible.page_tables
-    entries = lax.collapse(jnp.stack([k, v], axis=2), 1, 3).swapaxes(1, 2)
-    pages = write_entries(pages, at.layers, at.layer, tables, at.indices, entries)
-    mixed = paged_attention(
+    return paged_attention(
         nan_if_too_large(q, value_type(pages)),
         pages,
         at.visible._replace(page_tables=_of_layer(tables, at.layers, at.layer)),
         window=at.window,
+        sinks=sinks,
         implementation=chosen.attention,
         platform=chosen.platform,
         interpret=chosen.interpret,
     )
-    return mixed, pages
 
 
 def write_entries(

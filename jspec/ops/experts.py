@@ -19,12 +19,31 @@ from jspec.ops.spliced import is_spliced
 TILE = 32  # the most tokens in one product of the CPU's loop
 MOST_COMPARED = 8192  # choices that are sorted by comparing all pairs, which takes fewer launches
 
+Activation = Callable[[Array], Array]  # from the gate and the values, to what `down` reads
+
 
 class Stacks(NamedTuple):
     """The MLPs of one shard's experts. Each array has a leading axis over them."""
 
     gate_up: tuple[Weight, ...]
     down: tuple[Weight, ...]
+    biases: tuple[Float[Array, "E 2*I"], Float[Array, "E H"]] | None = None
+
+    def apply(
+        self,
+        rows: Float[Array, "M H"],
+        activation: Activation,
+        project: Callable[[tuple[Weight, ...], Array], Array],
+        experts: Int[Array, "*M"],
+    ) -> Float[Array, "M H"]:
+        """Run the MLPs. `experts` has each row's, and one past the last has no bias."""
+
+        def biased(y: Array, which: int) -> Array:
+            if self.biases is None:
+                return y
+            return y + jnp.take(self.biases[which], experts, axis=0, mode="fill", fill_value=0)
+
+        return biased(project(self.down, activation(biased(project(self.gate_up, rows), 0))), 1)
 
 
 class Routing(NamedTuple):
@@ -35,7 +54,11 @@ class Routing(NamedTuple):
 
 @Op
 def mix_experts(
-    stacks: Stacks, tokens: Float[Array, "M H"], routing: Routing, count: int
+    stacks: Stacks,
+    tokens: Float[Array, "M H"],
+    routing: Routing,
+    count: int,
+    activation: Activation = swiglu,
 ) -> Float[Array, "M H"]:
     """Each projection is one grouped product. `count` is that of the experts on all shards."""
     chosen, weights, local = routing
@@ -46,21 +69,25 @@ def mix_experts(
         return jnp.concatenate([x.project_groups(rows, groups) for x in matrices], axis=-1)
 
     # Choices of other shards' experts are sorted to the end, where the products are zero.
-    order, places = _sorted((choices - local[0]) % count)
+    order, places = _sorted(experts := (choices - local[0]) % count)
     rows = tokens[order // chosen.shape[1]]
-    outputs = project(stacks.down, swiglu(project(stacks.gate_up, rows)))
+    outputs = stacks.apply(rows, activation, project, experts[order])
     # A gather sums in the same order on every run, which a scatter on GPU does not.
     return (outputs[places.reshape(chosen.shape)] * weights[..., None]).sum(1)
 
 
 @mix_experts.on("cpu")
 def _(
-    stacks: Stacks, tokens: Float[Array, "M H"], routing: Routing, count: int
+    stacks: Stacks,
+    tokens: Float[Array, "M H"],
+    routing: Routing,
+    count: int,
+    activation: Activation = swiglu,
 ) -> Float[Array, "M H"]:
     """XLA is faster there with a loop that takes one expert at a time."""
     if holds_packed(stacks):
         return NotImplemented
-    tiles, run_tile = _tiles(stacks, tokens, routing, min(len(tokens), TILE))
+    tiles, run_tile = _tiles(stacks, tokens, routing, min(len(tokens), TILE), activation)
 
     def add_tile(tile: Array, total: Array) -> Array:
         rows, outputs = run_tile(tile)
@@ -71,20 +98,24 @@ def _(
 
 @mix_experts.on("gradients")
 def _(
-    stacks: Stacks, tokens: Float[Array, "M H"], routing: Routing, count: int
+    stacks: Stacks,
+    tokens: Float[Array, "M H"],
+    routing: Routing,
+    count: int,
+    activation: Activation = swiglu,
 ) -> Float[Array, "M H"]:
     """A loop of unknown length has no gradient, so this runs as many tiles as there can be."""
     choices = routing.chosen.size
     size = max(choices // count, 1)
     whole = jax.tree.map(lambda x: x.whole() if is_spliced(x) else x, stacks, is_leaf=is_spliced)
-    _, run_tile = _tiles(whole, tokens, routing, size)
+    _, run_tile = _tiles(whole, tokens, routing, size, activation)
     most = min(choices, len(routing.local) + choices // size)
     rows, outputs = jax.vmap(run_tile)(jnp.arange(most))
     return jnp.zeros_like(tokens).at[rows].add(outputs, mode="drop")
 
 
 def _tiles(
-    stacks: Stacks, tokens: Float[Array, "M H"], routing: Routing, size: int
+    stacks: Stacks, tokens: Float[Array, "M H"], routing: Routing, size: int, activation: Activation
 ) -> tuple[Int[Array, ""], Callable[[Array], tuple[Int[Array, " S"], Float[Array, "S H"]]]]:
     """Sort the choices by expert, and cut each expert's run into tiles of `size`.
 
@@ -102,9 +133,13 @@ def _tiles(
         places = (tile - ends[index] + tiles[index]) * size + jnp.arange(size)
         choices = jnp.take(order, starts[index] + places, mode="clip")
         rows = choices // chosen.shape[1]
-        gate_up, down = jax.tree.map(lambda stack: lookup(stack, index), stacks)
-        inner = linear(gate_up, tokens[rows], Transform(), None)
-        outputs = linear(down, inner, Transform(gated=True), None) * weights.ravel()[choices, None]
+
+        def project(matrices: tuple[Weight, ...], x: Array) -> Array:
+            own = jax.tree.map(lambda stack: lookup(stack, index), matrices)
+            return linear(own, x, Transform(), None)
+
+        outputs = stacks.apply(tokens[rows], activation, project, index)
+        outputs *= weights.ravel()[choices, None]
         return jnp.where(places < counts[index], rows, len(tokens)), outputs
 
     return ends[-1], run_tile

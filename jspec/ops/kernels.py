@@ -24,7 +24,7 @@ class Kernels:
     fp8: bool = False  # whether the chip multiplies FP8 numbers
     interpret: bool = False
     gradients: bool = False  # whether the ops must be differentiable
-    keeps_products: bool = False  # whether a backward pass saves them, or computes them again
+    keeps_activations: bool = False  # whether a backward pass saves them, or computes them again
 
     @property
     def cpp(self) -> bool:

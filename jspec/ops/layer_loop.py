@@ -83,9 +83,7 @@ def run_layer(layer: Callable[..., Any], *inputs: Any) -> Any:
 @run_layer.on("gradients")
 def _(layer: Callable[..., Any], *inputs: Any) -> Any:
     """A layer's inputs are kept, and the backward pass computes the rest again."""
-    products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-    policy = products if kernels.current().keeps_products else None
-    return jax.checkpoint(layer, policy=policy)(*inputs)
+    return (layer if kernels.current().keeps_activations else jax.checkpoint(layer))(*inputs)
 
 
 def by_index(layers: Sequence[Layer]) -> Callable[[Int[Array, ""]], Layer]:

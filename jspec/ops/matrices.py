@@ -99,6 +99,7 @@ class Quantized:
     dtype: jnp.dtype = field(metadata=STATIC)  # the model's, which unrounded products are taken in
     int8_inputs: bool = field(default=False, metadata=STATIC)  # whether it is W8A8 or W4A8
     block: int = field(default=1, metadata=STATIC)  # of the `rotate` that the rows went through
+    fp4: bool = field(default=False, metadata=STATIC)  # as in `Weights`
 
     @property
     def outputs(self) -> int:
@@ -181,7 +182,7 @@ class Quantized:
 
     @property
     def _weights(self) -> Weights:
-        return Weights(self.codes, self.scales, self.zeros, self.group_size)
+        return Weights(self.codes, self.scales, self.zeros, self.group_size, self.fp4)
 
     def _rounded(self, x: Float[Array, "M I"]) -> Rows:
         """Rotate the rows, and round them to the type that the product is taken in."""

@@ -42,10 +42,19 @@ class Packed:
 
     @property
     def is_w4a8(self) -> bool:
-        """Whether `to_int4` made it. Its scales are then stored as the bits of bfloat16."""
+        """Whether `to_int4` made it."""
         return (
             self.kind == "uint8" and isinstance(self.stored, Quantized) and self.stored.int8_inputs
         )
+
+    @property
+    def is_fp4(self) -> bool:
+        return isinstance(self.stored, Quantized) and self.stored.fp4
+
+    @property
+    def has_short_scales(self) -> bool:
+        """Whether they are stored as the bits of bfloat16."""
+        return self.is_w4a8 or self.is_fp4
 
     def project(
         self,
@@ -69,7 +78,9 @@ class Packed:
             row_type = "int16" if stored.group_size <= LONGEST_INT16_GROUP else row_type
             row_type = "int8" if self.is_w4a8 else row_type
         arrays = (stored.codes, stored.scales, stored.zeros)
-        matrix = calls.Panels(*arrays, self.kind, self.outputs, stored.group_size)
+        matrix = calls.Panels(
+            *arrays, "fp4" if stored.fp4 else self.kind, self.outputs, stored.group_size
+        )
         return calls.product(x, how._replace(block=stored.block), matrix, row_type, residual, sizes)
 
     def project_groups(self, x: Float[Array, "M I"], groups: Groups) -> Array:
@@ -85,9 +96,10 @@ class Packed:
         else:
             codes = lax.bitcast_convert_type(selected.codes, self.kind)
             scales = selected.scales
-            if self.is_w4a8:
+            if self.has_short_scales:
                 scales = lax.bitcast_convert_type(scales, jnp.bfloat16).astype(jnp.float32)
-            rows = Weights(codes, scales, selected.zeros, selected.group_size).expand(self.inputs)
+            weights = Weights(codes, scales, selected.zeros, selected.group_size, selected.fp4)
+            rows = weights.expand(self.inputs)
             rows = (
                 calls.transform(rows, Transform(block=selected.block))
                 if selected.block > 1
@@ -106,9 +118,9 @@ class Packed:
         def restore(array: np.ndarray, step: int, columns: int, kind: Any = None) -> np.ndarray:
             return panels.unpacked(array, step, self.outputs, columns).view(kind or array.dtype)
 
-        def restore_scales(*panel: Any) -> np.ndarray:
-            scales = restore(*panel)
-            return scales.view(jnp.bfloat16).astype(np.float32) if self.is_w4a8 else scales
+        def restore_scales(array: np.ndarray, step: int, columns: int) -> np.ndarray:
+            scales = restore(array, step, columns, jnp.bfloat16 if self.has_short_scales else None)
+            return scales.astype(np.float32) if self.is_w4a8 else scales
 
         ways: tuple[Convert, ...] = (
             restore,
@@ -164,7 +176,7 @@ def pack(matrix: Weight) -> Packed | Weight:
         return panels.packed(array.view(f"u{array.itemsize}"), step)
 
     def arrange_scales(array: np.ndarray, step: int, _: int) -> np.ndarray:
-        halved = array.astype(jnp.bfloat16).view(np.uint16) if form.is_w4a8 else array
+        halved = array.astype(jnp.bfloat16).view(np.uint16) if form.has_short_scales else array
         return panels.packed(halved, step)
 
     form = Packed(matrix, codes.dtype.name, outputs, inputs)

@@ -46,6 +46,10 @@ def swiglu(x: Float[Array, "*batch 2*I"]) -> Float[Array, "*batch I"]:
 swiglu.on("cpp")(lambda x: calls.transform(x, Transform(gated=True)))
 
 
+def softcapped(logits: Float[Array, "*batch V"], cap: float) -> Float[Array, "*batch V"]:
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
 @Op
 def linear(matrices: Sequence[Matrix], x: Array, how: Transform, residual: Rows | None) -> Rows:
     """Apply SwiGLU and a norm as `how` says, project by each matrix, and add the residual."""

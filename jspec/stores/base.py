@@ -107,6 +107,10 @@ class Layout(Protocol):
 
     paged: ClassVar[bool]
 
+    @property
+    def slides(self) -> bool:
+        """Whether it needs only a window of recent tokens."""
+
     def empty(self, layers: int, pages: int, slots: int, dtype: DTypeLike) -> Store: ...
 
     def unstored(self, dtype: DTypeLike) -> Any:

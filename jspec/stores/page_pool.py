@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from jspec.ops.attention import NULL_PAGE, PAGE_SIZE
+from jspec.ops.attention import NULL_PAGE, PAGE_SIZE, pages_for
 from jspec.stores.base import NO_SLOT, snapshot_slots
 
 
@@ -125,6 +125,19 @@ class SnapshotPool(PagePool):
             self._slots[key] = free.pop() if free else self._slots.popitem(last=False)[1]
         self._slots.move_to_end(key)
         return self._slots[key]
+
+
+MOST_AHEAD = 256  # tokens past its text that a row may need pages for
+
+
+def first_in_window(position: int, window: int) -> int:
+    """Return the first page that is still read there. An assistant sees two tokens further."""
+    return max(position - window - 1, 0) // PAGE_SIZE
+
+
+def held_pages(window: int, ahead: int) -> int:
+    """Return the most pages of sliding layers that a row holds."""
+    return pages_for(window + 2 + ahead) + 1
 
 
 def new_pool(pages: int, rows: int, paged: bool) -> PagePool:

@@ -142,6 +142,7 @@ class NoStates:
 @dataclass(frozen=True)
 class StateLayout:
     paged: ClassVar[bool] = False
+    slides: ClassVar[bool] = False
 
     matrix: tuple[int, int, int]
     inputs: tuple[int, int]

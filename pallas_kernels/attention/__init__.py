@@ -18,6 +18,7 @@ def paged_attention(
     visible: Visibility,
     *,
     window: int | None = None,
+    sinks: Array | None = None,
     implementation: str = "xla",
     platform: str | None = None,
     interpret: bool = False,
@@ -31,18 +32,25 @@ def paged_attention(
             one their values. A key that a query does not see may be NaN; no value may be.
         visible: Which keys each query sees.
         window: If given, a query sees only keys that are fewer than this many tokens before it.
+        sinks: `[N, G]`, a logit for each query head that joins only the softmax's denominator.
         platform: The one that XLA's form of the op is chosen for; by default JAX's.
     """
-    if implementation == "xla" or refusal(implementation, pages, visible, window):
-        return xla.attend(queries, pages, visible, window, platform or jax.default_backend())
+    if implementation == "xla" or refusal(
+        implementation, pages, visible, window, sinks is not None
+    ):
+        return xla.attend(queries, pages, visible, window, platform or jax.default_backend(), sinks)
+    more = {} if sinks is None else {"sinks": sinks}
     with jax.enable_x64(False):  # The chips' compilers take no 64-bit indices.
-        return _kernels(implementation).attend(queries, pages, visible, window, interpret=interpret)
+        attend = _kernels(implementation).attend
+        return attend(queries, pages, visible, window, interpret=interpret, **more)
 
 
 def refusal(
-    implementation: str, pages: Array, visible: Visibility, window: int | None
+    implementation: str, pages: Array, visible: Visibility, window: int | None, sinks: bool = False
 ) -> str | None:
     """Return why a chip's kernel leaves this case to XLA, if it does. Only shapes are read."""
+    if sinks and not _kernels(implementation).TAKES_SINKS:
+        return "the kernel takes no attention sinks"
     return _kernels(implementation).refusal(pages, visible, window)
 
 

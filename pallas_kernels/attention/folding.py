@@ -41,6 +41,10 @@ class Folding(NamedTuple):
         wide = self._side_by_side(jnp.where(diagonal, self._grouped(q)[..., None, :], 0))
         return wide.reshape(len(q), self.stored_heads, -1, q.shape[3], self.stored_dim)
 
+    def sinks(self, sinks: Array) -> Array:
+        """Fold `[N * G]` as the queries are."""
+        return self._grouped(sinks.reshape(1, self.heads, -1)).reshape(self.stored_heads, -1)
+
     def outputs(self, folded: Array) -> Array:
         """Undo `queries`."""
         rows, _, _, count, _ = folded.shape

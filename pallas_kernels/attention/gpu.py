@@ -29,6 +29,7 @@ BLOCKS_ON_A_CORE = 2
 WORD = 32  # keys that one int32 of a packed mask covers
 HEAD_SIZES = (64, 128, 256)
 PAGE_SIZES = (8, 16, 32, 64)
+TAKES_SINKS = True
 
 
 class Sight(NamedTuple):
@@ -68,14 +69,20 @@ def refusal(pages: Array, _visible: Visibility, _window: int | None) -> str | No
 
 
 def attend(
-    queries: Array, pages: Array, visible: Visibility, window: int | None, *, interpret: bool
+    queries: Array,
+    pages: Array,
+    visible: Visibility,
+    window: int | None,
+    *,
+    interpret: bool,
+    sinks: Array | None = None,
 ) -> Array:
     """See `paged_attention`."""
     rows, heads, group, count, _ = queries.shape
     card = cards.current()
     seen = visible.most_pages(pages.shape[1], window) * pages.shape[1]
     tiling = _tiling(card, rows * heads, group * count, seen)
-    return _attend(queries, pages, visible, window, tiling, card, interpret)
+    return _attend(queries, pages, visible, window, tiling, card, interpret, sinks)
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5, 6))  # The layers of a model then share one trace.
@@ -87,6 +94,7 @@ def _attend(
     tiling: Tiling,
     card: Card,
     interpret: bool,
+    sinks: Array | None = None,
 ) -> Array:
     rows, heads, group, count, dim = queries.shape
     chunks, height, splits = tiling
@@ -101,21 +109,24 @@ def _attend(
     # Before Hopper, only a matrix can be copied from. These views cost nothing.
     tokens = pages.reshape(len(pages) * size, -1)
     outputs, log_totals = run(vectors.reshape(-1, dim), tokens, sight)
-    merged = _merged(outputs, log_totals[..., :height, None])
+    if sinks is not None:
+        each = jnp.broadcast_to(sinks[..., None], queries.shape[:-1])
+        sinks = _chunked(lax.collapse(each, 2), 2, tiling).reshape(units, height, 1)
+    merged = _merged(outputs, log_totals[..., :height, None], sinks)
     return merged.reshape(rows, heads, -1, dim)[:, :, : group * count].reshape(queries.shape)
 
 
-def _merged(outputs: Array, log_totals: Array) -> Array:
+def _merged(outputs: Array, log_totals: Array, sinks: Array | None) -> Array:
     """Weigh the splits of `[U, splits, height, D]`. One with no keys has written no output.
 
     With slices in the place of reductions, XLA does this and the next transpose in one launch.
     """
-    if outputs.shape[1] == 1:
+    if outputs.shape[1] == 1 and sinks is None:
         return outputs[:, 0]
-    logs = jnp.unstack(log_totals, axis=1)
+    logs = [*jnp.unstack(log_totals, axis=1), *([] if sinks is None else [sinks])]
     top = reduce(jnp.maximum, logs)
     weights = [jnp.exp(x - top) for x in logs]
-    parts = zip(weights, jnp.unstack(outputs, axis=1), strict=True)
+    parts = zip(weights, jnp.unstack(outputs, axis=1), strict=False)  # A sink has no value.
     total = reduce(jnp.add, (jnp.where(weight == 0, 0, weight * x) for weight, x in parts))
     return total / reduce(jnp.add, weights)
 

@@ -28,6 +28,7 @@ TABLE_BYTES = 2**19  # half of the scalar memory, where the kernel keeps all the
 # The limits of each of its two buffers
 BUFFER_BYTES = 2**21
 MOST_PAGES = 32
+TAKES_SINKS = False  # It does not return the softmax's totals.
 
 
 def refusal(pages: Array, visible: Visibility, window: int | None) -> str | None:

@@ -23,17 +23,28 @@ Sums = tuple[Array, Array, Array]
 
 
 def attend(
-    queries: Array, pages: Array, visible: Visibility, window: int | None, platform: str
+    queries: Array,
+    pages: Array,
+    visible: Visibility,
+    window: int | None,
+    platform: str,
+    sinks: Array | None = None,
 ) -> Array:
     """See `paged_attention`. Pages may also be uint16, holding the bits of bfloat16."""
     if visible.page_tables.shape[1] * pages.shape[1] <= KEYS_OF_ONE_ROW:  # One step reads all.
-        return together(queries, pages, visible, window)
+        return together(queries, pages, visible, window, sinks)
     # An accelerator needs all rows at once to be busy. A CPU gains more by skipping keys.
     form = {"cpu": row_by_row, "gpu": in_branches}.get(platform, together)
-    return form(queries, pages, visible, window)
+    return form(queries, pages, visible, window, sinks)
 
 
-def in_branches(queries: Array, pages: Array, visible: Visibility, window: int | None) -> Array:
+def in_branches(
+    queries: Array,
+    pages: Array,
+    visible: Visibility,
+    window: int | None,
+    sinks: Array | None = None,
+) -> Array:
     """Like `together`, but mostly in one step, whose size a branch chooses."""
     rows, heads, group, count, dim = queries.shape
     size = pages.shape[1]
@@ -52,23 +63,36 @@ def in_branches(queries: Array, pages: Array, visible: Visibility, window: int |
     sizes = (KEYS_AT_ONCE, largest, visible.most_pages(size, window) * size)
     empty = partial(_empty, lax.collapse(queries, 2, 4))
     sums = branches.cover("keys", step, empty, (end - skipped).max(), sizes)
-    return _output(sums).reshape(queries.shape)
+    each = None if sinks is None else jnp.repeat(sinks, count, axis=1)
+    return _output(sums, each).reshape(queries.shape)
 
 
-def together(queries: Array, pages: Array, visible: Visibility, window: int | None) -> Array:
+def together(
+    queries: Array,
+    pages: Array,
+    visible: Visibility,
+    window: int | None,
+    sinks: Array | None = None,
+) -> Array:
     """Every row reads as many keys as the longest."""
-    return _output(_add(_empty(queries), queries, visible, pages, window, KEYS_AT_ONCE))
+    return _output(_add(_empty(queries), queries, visible, pages, window, KEYS_AT_ONCE), sinks)
 
 
-def row_by_row(queries: Array, pages: Array, visible: Visibility, window: int | None) -> Array:
+def row_by_row(
+    queries: Array,
+    pages: Array,
+    visible: Visibility,
+    window: int | None,
+    sinks: Array | None = None,
+) -> Array:
     """Pages that start every row are read once for all. Each row then reads only its own."""
     add = partial(_add, pages=pages, window=window, keys_at_once=KEYS_OF_ONE_ROW)
     if len(queries) == 1:
-        return _output(add(_empty(queries), queries, visible))
+        return _output(add(_empty(queries), queries, visible), sinks)
     shared, sums = _common_prefix(queries, pages, visible, window)
 
     def one(row: tuple[Sums, Array, Visibility]) -> Array:
-        return _output(add(*jax.tree.map(lambda x: x[None], row), skipped=shared))[0]
+        return _output(add(*jax.tree.map(lambda x: x[None], row), skipped=shared), sinks)[0]
 
     return lax.map(one, (sums, queries, visible))
 
@@ -104,8 +128,12 @@ def _empty(queries: Array) -> Sums:
     return zeros[..., :1] + MASKED / 2, zeros[..., :1], zeros
 
 
-def _output(sums: Sums) -> Array:
-    return sums[2] / jnp.maximum(sums[1], 1.0)
+def _output(sums: Sums, sinks: Array | None) -> Array:
+    """`sinks` has the two axes that follow the rows."""
+    top, total, mixed = sums
+    if sinks is not None:
+        total += jnp.exp(jnp.expand_dims(sinks, range(2, top.ndim - 1)) - top)
+    return mixed / jnp.maximum(total, 1.0)
 
 
 def _add(

@@ -63,6 +63,8 @@ def matrix_product(
 
 def refusal(implementation: str, rows: Rows, weights: Weights) -> str | None:
     """Return why a chip's kernel leaves these operands to XLA, if it does. Only shapes are read."""
+    if weights.fp4:
+        return "the kernel takes no FP4 codes"
     return _kernels(implementation).refusal(rows, weights)
 
 

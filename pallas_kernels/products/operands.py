@@ -34,6 +34,8 @@ class Weights:
     scales: Array | None = None  # float32 [O, G]; None for plain weights
     zeros: Array | None = None  # int8 [O, G]
     group_size: int = field(default=0, metadata={"static": True})  # inputs that share a scale
+    # Whether 4-bit codes are FP4's. Each stands for twice its value, and the scales are bfloat16.
+    fp4: bool = field(default=False, metadata={"static": True})
 
     @property
     def outputs(self) -> int:
@@ -61,9 +63,17 @@ class Weights:
         if not self.packed or inputs % 2 or self.group_size % 2:
             return ()
         return tuple(
-            Weights(half.astype(jnp.int8), self.scales, self.zeros, self.group_size // 2)
+            Weights(self._integers(half), self.scales, self.zeros, self.group_size // 2)
             for half in (self.codes & 15, self.codes >> 4)
         )
+
+    def _integers(self, nibbles: Array) -> Array:
+        codes = nibbles.astype(jnp.int8)
+        if not self.fp4:
+            return codes
+        size = codes & 7
+        size = jnp.where(size == 7, 12, size + jnp.maximum(size - 4, 0))
+        return jnp.where(codes > 7, -size, size)
 
     def expand(self, inputs: int) -> Array:
         """Return the float32 weights, whose last axis has the length `inputs`."""
@@ -74,6 +84,7 @@ class Weights:
         codes = self.codes
         if self.packed:
             codes = jnp.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], -1)
+            codes = self._integers(codes) if self.fp4 else codes
         values = codes[..., :inputs].astype(jnp.float32)
         values = values if self.zeros is None else values - spread(self.zeros)
         return values if self.scales is None else values * spread(self.scales)

@@ -111,7 +111,7 @@ def test_absent_keys_mean_what_they_do_in_transformers(family):
     sizes |= {"num_attention_heads": 32, "use_sliding_window": True}
     if family == "qwen2_5_vl":  # Its default sections need heads of 128 channels.
         sizes = {"text_config": sizes | {"hidden_size": 4096}}
-    elif f"{family}_text" in FAMILIES or family == "idefics3":
+    elif f"{family}_text" in FAMILIES or family in ("idefics3", "qwen3_vl", "qwen3_vl_moe"):
         sizes = {"text_config": sizes}
     whole = AutoConfig.for_model(family, **copy.deepcopy(sizes)).to_dict()
     assert model_config({"model_type": family, **sizes}) == model_config(whole)

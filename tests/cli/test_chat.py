@@ -2,10 +2,10 @@
 
 import io
 import json
+from importlib import metadata
 
 import pytest
 
-import jspec
 from jspec import SamplingParams
 from jspec.cli import chat
 from jspec.cli.main import run
@@ -48,7 +48,7 @@ def test_a_prompt_comes_from_standard_input(model, llm_with, monkeypatch, capsys
     (expected,) = llm_with(None).chat([SYSTEM, user("Why é?")], PARAMS)
     assert capsys.readouterr().out.strip() == expected.text.strip()
     assert run(["--version"]) == 0
-    assert jspec.__version__ in capsys.readouterr().out
+    assert metadata.version("jspec") in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("more", [{}, {"frobnicate": 1}])
@@ -71,4 +71,4 @@ def test_a_batch_file_of_openai_is_read(model, llm_with, tmp_path, capsys, more)
     llm = llm_with(None)
     expected = [*llm.chat([user("Hi")], PARAMS), *llm.generate("Hi", PARAMS)]
     assert [x["text"] for x in rows] == [x.text for x in expected]
-    assert [x["columns"]["custom_id"] for x in rows] == list(bodies)
+    assert [x["custom_id"] for x in rows] == list(bodies)

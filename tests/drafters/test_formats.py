@@ -132,7 +132,7 @@ def test_a_tensor_that_the_config_does_not_mention_is_used_and_reported(model, t
         ({"speculators_model_type": "dflash2"}, "DFlash 2 drafters are not supported"),
         ({"architectures": ["DFlash2DraftModel"]}, "DFlash 2 drafters"),
         ({"dflash_config": {"projector_type": "domino"}}, "Domino drafters"),
-        ({"architectures": ["Gemma4DSparkModel"]}, "Gemma 4 drafters"),
+        ({"architectures": ["Gemma4DSparkModel"]}, "Gemma 4 block drafters"),
         ({"speculators_model_type": "mtp"}, "MTP drafters"),
         ({"architectures": ["PEagleDraftModel"]}, "P-EAGLE drafters"),
         ({"kv_lora_rank": 512}, "MLA drafters"),

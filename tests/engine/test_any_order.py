@@ -2,6 +2,8 @@
 
 import functools
 from collections import Counter
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -15,13 +17,14 @@ from hypothesis.stateful import (
 )
 from safetensors.numpy import load_file
 
-from jspec import SamplingParams
+from jspec import LLM, SamplingParams
 from jspec.api.llm import engine_of
 from jspec.decoding.state import Plan
 from jspec.drafters.tree import Shape
 from jspec.engine.draft_sizer import DraftSizer
 from jspec.engine.scheduler import Scheduler
 from jspec.engine.work import Owner
+from jspec.loading.limits import ChunkShape
 from jspec.ops.attention import PAGE_SIZE
 from tests import tiny
 from tests.helpers import assert_no_page_is_held, small_pool, steer, tiered, variant
@@ -40,18 +43,30 @@ def arguments(text, length, max_tokens, seed):
     return TEXTS[text][:length], SamplingParams(max_tokens=max_tokens, seed=seed, **options)
 
 
-@pytest.mark.parametrize("examples", tiered([40, 400], slow=[40]))
-def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatch, examples):
+@pytest.mark.parametrize(
+    ("examples", "window"), tiered(product([40, 400], [None, 20]), slow=[(40, None), (40, 20)])
+)
+def test_every_request_equals_its_solo_run(
+    llm_with, model, model_copy, trained_head, tmp_path, monkeypatch, examples, window
+):
     plans = [
         Plan(Shape.chain(0), "xla", "coupled", defers=True),
         Plan(Shape(6, 4, 3), "xla", "coupled"),
     ]
-    llm = small_pool(llm_with("eagle3"), 192, plans=plans)
+    llm = whole = small_pool(llm_with("eagle3"), 192, plans=plans)
+    if window:  # The solo runs give no page back, and the others have few for their windows.
+        tiny.edit_config(model_copy, model_type="mistral", sliding_window=window)
+        llm = small_pool(LLM(model_copy, drafter=trained_head, kernels="xla"), 192, plans=plans)
+        limits = engine_of(llm).setup.limits
+        whole = variant(llm, limits=replace(limits, window=None, window_pages=0))
+        chunks = (ChunkShape(2, 16),) * 2
+        llm = variant(llm, limits=replace(limits, window_pages=9, chunks=chunks))
     weights = [
-        load_file(x / "model.safetensors") for x in (model, tiny.write_model(tmp_path, seed=1))
+        load_file(x / "model.safetensors")
+        for x in (model, tiny.write_model(tmp_path / "new", seed=1))
     ]
     alone, seen, pause = (
-        [variant(llm, prefix_caching=False) for _ in weights],
+        [variant(whole, prefix_caching=False) for _ in weights],
         Counter(),
         Scheduler.pause,
     )
@@ -110,7 +125,8 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
         @rule(count=st.integers(1, 12))
         def evict(self, count):
             (pool,) = self.engine.core.scheduler.pools
-            pool.release(pool.allocate(min(count, len(pool.free))))
+            for own in (pool, self.engine.core.scheduler.windows[0].pool):
+                own.release(own.allocate(min(count, len(own.free))))
 
         @rule(requests=st.lists(REQUESTS, max_size=2), steps=st.integers(0, 3))
         def swap(self, requests, steps):
@@ -126,6 +142,10 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
             held = Counter(page for row in rows for page in row.pages)
             assert held == {page: count for page, count in enumerate(pool.holders) if count}
             assert sorted([*held, *pool.free]) == list(range(1, pool.size))
+            sliding = self.engine.core.scheduler.windows[0].pool.holders
+            in_windows = Counter(page for row in rows for page in row.window_pages if page)
+            assert in_windows == {page: count for page, count in enumerate(sliding) if count}
+            seen["slid"] += any(row.passed_pages for row in rows)
             assert len({row.slot for row in rows}) == len(rows)
             for row in rows:  # No row shares a page that it may still write.
                 written = min(
@@ -153,3 +173,4 @@ def test_every_request_equals_its_solo_run(llm_with, model, tmp_path, monkeypatc
     )
     run_state_machine_as_test(Machine, settings=options)
     assert all(seen[x] > 3 for x in ("paused", "cancelled", "swapped while busy", "reused")), seen
+    assert bool(seen["slid"]) == bool(window)

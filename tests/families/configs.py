@@ -17,6 +17,20 @@ LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 SLIDING = {"use_sliding_window": True, "sliding_window": 5}
+GEMMA = {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "sliding_window": 7,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": True,
+}
+PER_LAYER = {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": tiny.VOCAB}
+ONE_KEY = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+FEW_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 8}
 CONFIGS = {
     "llama 3": {"tie_word_embeddings": True, "rope_parameters": LLAMA3},
     "biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "num_key_value_heads": 4},
@@ -54,6 +68,21 @@ CONFIGS = {
         "image_token_id": 258,
         "pad_token_id": 0,
     },
+    "gemma 4": GEMMA | PER_LAYER | {"num_kv_shared_layers": 3, "use_double_wide_mlp": True},
+    "gemma 4 experts": {
+        "model_type": "gemma4",
+        "text_config": GEMMA
+        | ONE_KEY
+        | FEW_EXPERTS
+        | {"enable_moe_block": True, "top_k_experts": 2},
+        "vision_config": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        | {"num_attention_heads": 1, "num_key_value_heads": 1, "position_embedding_size": 4},
+    },
+    "gemma 4 unified": GEMMA | ONE_KEY | {"model_type": "gemma4_unified_text"},
+    "gpt-oss": {"model_type": "gpt_oss", "head_dim": 8, "sliding_window": 5, "swiglu_limit": 1.0}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
+    "qwen3-vl": tiny_vision.qwen3("qwen3_vl"),
+    "qwen3-vl experts": tiny_vision.qwen3("qwen3_vl_moe", **FEW_EXPERTS, num_experts_per_tok=2),
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0, **SLIDING},
 }
 # The first config of each family

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jspec import LLM, SamplingParams
+from jspec import LLM, SamplingParams, functional
+from jspec.api.llm import engine_of
 from jspec.families import FAMILIES
 from jspec.families.checkpoint import Checkpoint
-from jspec.ops.matrices import Quantized
 from jspec.stores.base import Accepted, Placement
 from tests import tiny
 from tests.families.configs import CONFIGS, FIRSTS, save_with_transformers
@@ -101,21 +101,19 @@ def test_quantizing_gives_transformers_logits_for_the_rounded_weights(tmp_path, 
     import torch
 
     save_with_transformers(tmp_path, family, max_shard_size="1GB")
-    checkpoint = Checkpoint.open(tmp_path, quantization=kind)
-    decoder, locations = checkpoint.load_with_locations()
-    named, rounded = checkpoint.tensors(), {}
-    for name, location in locations.items():
-        weight = named.peek(name).read()
-        if isinstance(matrix := location.arrange(weight), Quantized):
-            rounded[named.name_in_file(name)] = rows = np.asarray(
-                matrix.rows(np.arange(len(weight)))
-            )
-            assert 0 < np.linalg.norm(rows - weight) < ERRORS[kind] * np.linalg.norm(weight)
-    assert len(rounded) >= 7 * tiny.LAYERS
-    tiny.edit_tensors(tmp_path, lambda tensors: tensors.update(rounded))
+    tiny.write_tokenizer(tmp_path)
+    llm = LLM(tmp_path, quantization=kind, drafter=None, kernels="xla")
+    reference, rounded = transformers_model(tmp_path), 0
+    weights = reference.state_dict()
+    for name, array in functional.get_arrays(llm).items():
+        error = np.linalg.norm(array - weights[name].numpy()) / np.linalg.norm(array)
+        assert error < ERRORS[kind]
+        rounded += error > 1e-4
+        weights[name].copy_(torch.tensor(np.asarray(array)))
+    assert rounded >= 6 * tiny.LAYERS
     ids = np.random.default_rng(0).integers(256, size=(2, 24))
-    expected = transformers_model(tmp_path)(torch.tensor(ids)).logits
-    np.testing.assert_allclose(model_logits(decoder, ids), expected, atol=2e-4)
+    ours = model_logits(engine_of(llm).models.verifier, ids)
+    np.testing.assert_allclose(ours, reference(torch.tensor(ids)).logits, atol=2e-4)
 
 
 @pytest.mark.oracle

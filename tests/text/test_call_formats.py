@@ -74,7 +74,7 @@ def words(tmp_path_factory):
 def allows(words, form, text):
     guide = words[1].guides(None, form)()
     path = (*words[0].encode(text, special_tokens=False), tiny.END)
-    return all(guide.allows(path[:i]) for i in range(1, len(path) + 1))
+    return all(guide.mask(path[:i])[x // 32] >> x % 32 & 1 for i, x in enumerate(path))
 
 
 @pytest.mark.parametrize("name", WRITTEN)

@@ -8,10 +8,11 @@ from jspec.checkpoints.quantization.compressed_tensors import CompressedTensors
 from jspec.checkpoints.quantization.fp8 import Fp8
 from jspec.checkpoints.quantization.gptq import Awq, Gptq
 from jspec.checkpoints.quantization.modelslim import DESCRIPTION, ModelSlim
+from jspec.checkpoints.quantization.mxfp4 import Mxfp4
 from jspec.checkpoints.quantization.scheme import AT_LOAD, AtLoad, Scheme, Spellings
 from jspec.errors import JspecError, check_choice, check_object, located
 
-METHODS = ("compressed-tensors", "fp8", "gptq", "awq", "modelopt")
+METHODS = ("compressed-tensors", "fp8", "gptq", "awq", "modelopt", "mxfp4")
 MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")  # The last is MLX's.
 # Some quantizers describe a checkpoint in a file of their own, and leave config.json as it was.
@@ -96,6 +97,8 @@ def _scheme(written: Mapping[str, Any], spellings: Spellings) -> Scheme:
         check_choice("ModelOpt's quant_algo", algorithm.upper(), MODELOPT_ALGORITHMS)
         return Fp8({})
     check_choice("quant_method", method, METHODS)
+    if method == "mxfp4":
+        return Mxfp4()
     if method in ("fp8", "awq"):
         return Fp8(written) if method == "fp8" else Awq(written)
     return Gptq(written, spellings) if method == "gptq" else CompressedTensors(written, spellings)

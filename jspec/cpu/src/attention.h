@@ -18,7 +18,7 @@ template <class Format> class Attention {
           cos_(call.inputs[4].as<float>()), sin_(call.inputs[5].as<float>()),
           indices_(call.inputs[6].as<std::int32_t>()), lengths_(call.inputs[7].as<std::int32_t>()),
           positions_(call.inputs[8].as<std::int32_t>()), mask_(call.inputs[9].as<Byte>()),
-          live_(call.inputs[10].as<Byte>()), out_(call.outputs[1].as<float>()),
+          live_(call.inputs[10].as<Byte>()), sinks_(call.inputs[11].as<float>()), out_(call.outputs[1].as<float>()),
           rows_(call.inputs[6].dim(0)), count_(call.inputs[6].dim(1)), dim_(call.integer("dim")),
           queries_(call.outputs[1].dim(-1) / dim_), group_(queries_ / pages_.heads),
           pairs_(call.inputs[4].dim(-1)), block_(mask_ ? call.inputs[9].dim(2) : count_),
@@ -154,7 +154,7 @@ template <class Format> class Attention {
         }
         float totals[TILE_ROWS];
         for (Size i = 0; i < count; ++i)
-            totals[i] = weigh(tokens[i], start, end, scores + i * stride);
+            totals[i] = weigh(tokens[i], heads[i], start, end, scores + i * stride);
         std::fill_n(mixed, count * channels, 0.0F);
         for (Size key = start; key < end; key += PAGE) {
             const Byte *values = page(key) + key_bytes, *next = page(key + PAGE) + key_bytes;
@@ -181,7 +181,7 @@ template <class Format> class Attention {
     }
 
     // Turns the scores of the keys from `start` into softmax weights, and returns their total.
-    float weigh(Size token, Size start, Size end, float *scores) const {
+    float weigh(Size token, Size head, Size start, Size end, float *scores) const {
         const Size last = reach(token), padded = round_up(end - start, PAGE);
         const Size length = std::min<Size>(lengths_[token / count_], last);
         const Byte *const mask = mask_ ? mask_ + token * block_ : nullptr;
@@ -206,7 +206,8 @@ template <class Format> class Attention {
         store(lanes, sums);
         for (Size key = length, place = positions_[token] + 1 - seen; key < last; ++key)
             if (sees(key)) lanes[place++ & (LANES - 1)] += scores[key - start];
-        return std::max(sum_of_lanes(load<Floats>(lanes)), 1.0F);
+        const float sink = sinks_ ? std::exp(sinks_[head] - peak) : 0;
+        return std::max(sum_of_lanes(load<Floats>(lanes)) + sink, 1.0F);
     }
 
     const Pages<Format> pages_;
@@ -214,6 +215,7 @@ template <class Format> class Attention {
     const float *qkv_, *cos_, *sin_;
     const std::int32_t *indices_, *lengths_, *positions_;
     const Byte *mask_, *live_;
+    const float *sinks_;
     float *out_;
     const Size rows_, count_, dim_, queries_, group_, pairs_, block_, window_;
 };

@@ -23,11 +23,14 @@ template <class Format, int SHIFT = 0> Method method(Group (*round)(float *, Siz
 }
 
 // The values are those of `CODES` and `ROW_TYPES` in `ops.py`.
-enum class Codes : Byte { FLOAT32, BFLOAT16, INT8, UINT4, E4M3, E5M2 };
+enum class Codes : Byte { FLOAT32, BFLOAT16, INT8, UINT4, E4M3, E5M2, FP4 };
 enum class RowType : Byte { FLOAT32, BFLOAT16, INT8, INT16 };
 
 inline Method choose_method(Codes codes, RowType rows) {
-    if (rows == RowType::INT16) return method<Uint4ByShorts>(round_to_integers<32767>);
+    if (rows == RowType::INT16) {
+        const auto round = round_to_integers<32767>;
+        return codes == Codes::FP4 ? method<Fp4ByShorts>(round) : method<Uint4ByShorts>(round);
+    }
     if (rows == RowType::INT8) {
         if (codes == Codes::UINT4) return method<Uint4ByBytes>(round_to_integers<127>);
         Method chosen = method<Int8ByInts>(round_to_integers<127>);
@@ -41,6 +44,7 @@ inline Method choose_method(Codes codes, RowType rows) {
     case Codes::BFLOAT16: return method<Bfloat16ByBfloat16, 16>(round);
     case Codes::INT8: return method<Int8>(round);
     case Codes::UINT4: return method<Uint4>(round);
+    case Codes::FP4: return method<Fp4>(round);
     case Codes::E5M2: return method<Float8E5M2>(round);
     case Codes::E4M3: break;
     }

@@ -48,6 +48,18 @@ struct Uint4 : Step<8, 4> {
     }
 };
 
+// Twice the values of FP4 codes: 0, 1, 2, 3, 4, 6, 8 and 12, with the sign in bit 3
+template <class Integers> Integers doubled_fp4(Integers codes) {
+    const Integers size = codes & 7, negative = codes > 7;
+    return ((size + ((size - 4) & (size > 4)) + ((size == 7) & 2)) ^ negative) - negative;
+}
+
+struct Fp4 : Step<8, 4> {
+    static Words part(const Byte *from, int part) {
+        return as_floats(doubled_fp4(Ints((load<Words>(from) >> (4 * part)) & 15U)));
+    }
+};
+
 // Read as a float16, whose exponent has one more bit, the value is 256 times too small.
 struct Float8E4M3 : Step<1, 1> {
     static constexpr float GAIN = 256;
@@ -72,6 +84,12 @@ struct Uint4ByShorts : ByShorts<8> {
     static Ints total(Ints sum) { return sum; }
     static Words part(const Byte *from, int part) {
         return (load<Words>(from) >> (4 * part)) & 0x000f000fU;
+    }
+};
+
+struct Fp4ByShorts : Uint4ByShorts {
+    static Words part(const Byte *from, int part) {
+        return Words(doubled_fp4(Shorts(Uint4ByShorts::part(from, part))));
     }
 };
 

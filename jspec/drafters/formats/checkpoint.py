@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,9 +21,15 @@ from jspec.drafters.draft_model import ModelDrafter
 from jspec.drafters.formats import layouts
 from jspec.drafters.formats.build import borrows, build_drafter, draft_rows
 from jspec.drafters.formats.config import head_config
-from jspec.drafters.formats.overrides import Readings, check_overrides, open_readings
+from jspec.drafters.formats.overrides import (
+    BEFORE_DEEPSTACK,
+    Readings,
+    check_overrides,
+    deepstack_readings,
+    open_readings,
+)
 from jspec.drafters.head import HeadDrafter
-from jspec.errors import JspecError, located
+from jspec.errors import JspecError, check_flag, located
 from jspec.families import model_config
 from jspec.families.checkpoint import model_tensors, with_adapter
 from jspec.families.common.assembly import build_decoder
@@ -83,6 +90,13 @@ class DrafterCheckpoint:
         if config.block and (self.source.folder / MASK_FILE).exists():
             raise JspecError(f"A head with its own {MASK_FILE} is not supported.")
         self.readings = open_readings(raw, self.layout, config, verifier.num_layers, self.overrides)
+        stated = {**raw, **self.overrides}
+        if verifier.side_width and verifier.side_embedding is None:
+            before = check_flag(BEFORE_DEEPSTACK, stated.get(BEFORE_DEEPSTACK, False))
+            config = replace(config, taps_before_deepstack=before)
+            self.readings = [*self.readings, *deepstack_readings(stated, config)]
+        elif BEFORE_DEEPSTACK in self.overrides:
+            raise JspecError(f"{BEFORE_DEEPSTACK} is only for a model with deepstack features.")
         self.config = config
         builder = Builder(tensors, "float32")
         borrowed = [module for module in BORROWABLE if borrows(config, builder, module)]
@@ -97,7 +111,7 @@ class DrafterCheckpoint:
     def with_overrides(self, overrides: Mapping[str, Any]) -> "DrafterCheckpoint":
         """Return the same head, with these overrides in the place of its own."""
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # shown already
-            return DrafterCheckpoint(self.source, self._verifier, self.quantization, overrides)
+            return type(self)(self.source, self._verifier, self.quantization, overrides)
 
     def with_reading(self, reading: Mapping[str, Any]) -> "DrafterCheckpoint":
         return self.with_overrides({**reading, **self.overrides}) if reading else self

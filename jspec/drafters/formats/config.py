@@ -177,6 +177,8 @@ def _without_copied_rope(
     ):  # Every axis of M-RoPE has the same position.
         rope.pop("mrope_section", None)
         rope.pop("mrope_interleaved", None)
+    elif verifier.attention.rope.interleaved:  # transformers interleaves without being told.
+        rope.setdefault("mrope_interleaved", True)
     if not layout.block and layout is not HeadLayout.EAGLE3_DEEPSPEC:
         return {**raw, "rope_parameters": rope}
     if rope.pop("partial_rotary_factor", None) not in (None, 1):

@@ -18,7 +18,7 @@ from jspec.drafters.formats import layouts
 from jspec.drafters.formats.build import borrows, build_head, read_token_ids
 from jspec.drafters.formats.checkpoint import DrafterCheckpoint
 from jspec.drafters.formats.keys import BLOCK_SIZE, FROM_ANCHOR
-from jspec.drafters.formats.overrides import NORM_KEYS, ROPE_KEYS, with_rope
+from jspec.drafters.formats.overrides import BEFORE_DEEPSTACK, NORM_KEYS, ROPE_KEYS, with_rope
 from jspec.drafters.formats.remembered import Remembered
 from jspec.drafters.formats.taps import BLOCK_TAPS, TAPS
 from jspec.errors import JspecError
@@ -120,6 +120,8 @@ def stated_config(model: Checkpoint, head: DrafterCheckpoint) -> dict[str, Any]:
     if head.layout.eagle3:  # Write these explicitly: libraries differ in keys and defaults.
         written |= {key: getattr(config, key) for key in NORM_KEYS}
         written |= {} if config.reads_final_state else {TAPS: list(config.taps)}
+    if BEFORE_DEEPSTACK in head.overrides:
+        written[BEFORE_DEEPSTACK] = config.taps_before_deepstack
     if config.block:
         written |= {BLOCK_TAPS: list(config.taps), FROM_ANCHOR: config.block.from_anchor}
         written |= {BLOCK_SIZE: config.block.size}

@@ -12,7 +12,7 @@ OTHER_TYPES = {
     "dflash2": "DFlash 2",
     "xpress": "XPress",
     "domino": "Domino",
-    "gemma4": "Gemma 4",
+    "gemma4": "Gemma 4 block",
     "museglimmer": "Muse Glimmer",
     "peagle": "P-EAGLE",
     "mtp": "MTP",
@@ -62,6 +62,7 @@ class HeadLayout(enum.Enum):
     DSPARK_SPECFORGE = "DSpark, SpecForge or ModelOpt layout"
     DEEPSPEC = "DFlash or DSpark, DeepSpec layout"
     BLOCK_SPECULATORS = "DFlash or DSpark, speculators layout"
+    ASSISTANT = "Gemma 4's assistant"
     MODEL = "a whole language model"
 
     @property
@@ -80,6 +81,8 @@ class HeadLayout(enum.Enum):
 
 
 def refuse_other_algorithms(config: Mapping[str, Any], names: Iterable[str] = ()) -> None:
+    if "backbone_hidden_size" in config:
+        raise JspecError("An assistant can only draft as it is; it is not trained or exported.")
     kind = str(config.get("speculators_model_type") or "eagle")
     classes = str(config.get("architectures")).lower()
     parts = {part for name in names for part in name.split(".")}

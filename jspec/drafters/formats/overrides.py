@@ -21,6 +21,8 @@ from jspec.families.common.rope import read_rope, rope_settings
 
 ROPE_KEYS = ("rope_theta", "rope_scaling")
 NORM_KEYS = ("norm_before_residual", "norm_output")
+BEFORE_DEEPSTACK = "taps_before_deepstack"
+DEEPSTACK_LAYERS = 3
 
 Overrides = dict[str, Any]
 
@@ -32,7 +34,7 @@ def check_overrides(overrides: Mapping[str, Any], layout: HeadLayout, depth: int
     allowed = (BLOCK_TAPS, FROM_ANCHOR, BLOCK_SIZE, *ROPE_KEYS) if layout.block else allowed
     with located("drafter_overrides"):
         for key, value in overrides.items():
-            check_choice("For this head, each key", key, allowed)
+            check_choice("For this head, each key", key, (*allowed, BEFORE_DEEPSTACK))
             if key in (*NORM_KEYS, FROM_ANCHOR):
                 check_flag(key, value)
             elif key in (TAPS, BLOCK_TAPS):
@@ -90,6 +92,13 @@ def open_readings(
         if BLOCK_SIZE in unstated:  # TorchSpec keeps it among the settings of a training run.
             groups.append([{BLOCK_SIZE: size} for size in USUAL_BLOCK_SIZES])
     return [group for group in groups if len(group) > 1]
+
+
+def deepstack_readings(stated: Mapping[str, Any], config: HeadConfig) -> list[Readings]:
+    """Engines differ on whether the first taps hold an image's features. jspec's own heads do."""
+    early = any(0 < tap <= DEEPSTACK_LAYERS for tap in config.taps)
+    settled = BEFORE_DEEPSTACK in stated or "jspec_format_version" in stated
+    return [flag_readings([BEFORE_DEEPSTACK])] if early and not settled else []
 
 
 def flag_readings(keys: Sequence[str]) -> Readings:

@@ -1,8 +1,10 @@
 """Loading the model's own files again in 4 bits, to draft for it."""
 
+from dataclasses import replace
+
 from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.locations import by_leaf
-from jspec.checkpoints.names import EMBEDDING, MTP, VISUAL, drop_tied_copy
+from jspec.checkpoints.names import EMBEDDING, MTP, SIDE_EMBEDDING, VISUAL, drop_tied_copy
 from jspec.checkpoints.quantization.scheme import AtLoad
 from jspec.checkpoints.shards import Shards
 from jspec.drafters.draft_model import SelfDrafter
@@ -43,13 +45,14 @@ class SelfCheckpoint(DrafterCheckpoint):
         tensors = self._model.tensors()
         if config.tied_head:
             drop_tied_copy(tensors)
-        tensors.discard_under(VISUAL, MTP)
+        tensors.discard_under(VISUAL, MTP, *SIDE_EMBEDDING)
         builder = Builder(tensors, verifier.dtype, self.scheme, Shards(verifier.mesh))
         with builder.building("Loading the drafter"):
-            copy = build_decoder(config, builder)
+            copy = build_decoder(replace(config, side_embedding=None), builder)
         if copy.head is not None:  # The table is only looked up, so the verifier's serves.
             del builder.locations[EMBEDDING]
             copy.embedding = verifier.embedding
+        copy.side_embedding = verifier.side_embedding
         drafter = SelfDrafter(copy, config.vocab_size)
         self.locations = by_leaf(builder.locations, drafter)
         return drafter

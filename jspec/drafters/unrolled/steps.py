@@ -34,10 +34,16 @@ class Borrowed(NamedTuple):
     teacher: Matrix | None = (
         None  # the model's rows for `token_ids`, if `lm_head` is the head's own
     )
+    softcap: float | None = None  # of the model's logits
 
     @classmethod
     def of(cls, drafter: HeadDrafter, norm: RMSNorm) -> "Borrowed":
         return cls(drafter.embedding, norm, drafter.lm_head, drafter.token_ids[...])
+
+    def taught(self, final: Float[Array, "T H"]) -> Float[Array, "T W"]:
+        """Return the model's logits for its normed final state."""
+        logits = (self.teacher or self.lm_head).project(final)
+        return logits if self.softcap is None else self.softcap * jnp.tanh(logits / self.softcap)
 
     def embedding_size(self) -> Float[Array, ""]:
         """Return the usual RMS of an embedding. Unused rows may hold NaN."""

@@ -34,8 +34,10 @@ def build_decoder(config: DecoderConfig, builder: Builder) -> Decoder:
     own_head = has_own_head(config, builder)
     embedding = builder.table("model.embed_tokens", *shape, multiplied=config.tied_head)
     head = builder.table("lm_head", *shape) if own_head else None
+    sides = config.side_embedding and build_part(config.side_embedding, builder, "model", config)
     layers = build_layers(config, builder, "model.layers")
-    return Decoder(config, embedding, layers, stream_norm(builder, "model.norm", config), head)
+    norm = stream_norm(builder, "model.norm", config)
+    return Decoder(config, embedding, layers, norm, head, sides)
 
 
 def build_layers(config: DecoderConfig, builder: Builder, prefix: str, first: int = 0) -> list[Any]:
@@ -93,7 +95,8 @@ def build_attention(
         counts = tuple(int((x >= 0).sum()) for x in of_norms.values())
         norms = WholeNorms(scales, counts, model.norm_eps, sharded=builder.shards.count > 1)
     local = HeadShape(query_heads.shape[1], key_heads.shape[1], dim)
-    return Attention(replace(config, heads=local), qkv, out, norms)
+    sinks = builder.vectors({f"{name}.sinks": queries}, [query_heads]) if config.sinks else None
+    return Attention(replace(config, heads=local), qkv, out, norms, sinks)
 
 
 @build_part.register

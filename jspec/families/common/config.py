@@ -31,6 +31,9 @@ class Keys(dict[str, Any]):
         self._family = family
         self._length = length
 
+    def changed(self, changes: Mapping[str, Any]) -> "Keys":
+        return Keys({**self, **changes}, self._family, self._length)
+
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
         return check_int(key, default if self.get(key) is None else self[key], least)
 
@@ -109,7 +112,7 @@ class Family:
     defaults: Mapping[str, Any]  # the values of absent keys
     partial_rope: bool = False  # whether transformers honours `partial_rotary_factor`
     naming: Naming = Naming()
-    vision: Callable[[Mapping[str, Any]], Vision] | None = None  # reads the whole config
+    vision: Callable[[Mapping[str, Any]], Vision | None] | None = None  # reads the whole config
     # What `AutoTokenizer` takes if the files name no class, and for some model types even if so
     tokenizer: str | None = None
     overrules_tokenizer: tuple[str, ...] = ()

@@ -12,7 +12,7 @@ from jspec.errors import JspecError, check_int, check_number, check_object
 from jspec.ops.attention import Rope
 
 UNSCALED = ("default", "mrope")
-KINDS = ("default", "linear", "llama3", "yarn", "dynamic", "mrope")
+KINDS = ("default", "linear", "llama3", "yarn", "dynamic", "mrope", "proportional")
 KIND_KEYS = ("rope_type", "type")
 DEFAULT_THETA = 10000.0
 ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -63,10 +63,11 @@ def read_rope(
         value = default if rope.get(key) is None else rope[key]
         return check_number(f"{key}", value, 0, above=True)
 
-    head_dim = int(head_dim * min(number("partial_rotary_factor", 1.0), 1.0))  # the rotary dim
+    kind = rope["rope_type"]
+    turned = int(head_dim * min(number("partial_rotary_factor", 1.0), 1.0))
+    head_dim = head_dim if kind == "proportional" else turned  # the rotary dim
     if head_dim % 2 or not head_dim:
         raise JspecError(f"RoPE turns pairs of channels, so it cannot turn {head_dim} of a head.")
-    kind = rope["rope_type"]
     if kind not in KINDS:
         raise JspecError(f"RoPE type {kind!r} is not supported, only {', '.join(KINDS)}.")
     others = sorted(rope.keys() - {"rope_type", *BASE_KEYS, *SCALING_KEYS})
@@ -89,6 +90,8 @@ def read_rope(
     if kind == "linear":
         frequencies /= number("factor")
         max_positions = max(max_positions, int(max_positions * number("factor")))
+    elif kind == "proportional":  # The slowest pairs stand still.
+        frequencies *= (np.arange(len(frequencies)) < turned // 2) / number("factor", 1.0)
     elif kind == "llama3":
         # Channels with many rotations within the original context keep their frequency, and slow
         # ones are divided by `factor`.
@@ -106,11 +109,12 @@ def read_rope(
         max_positions = max(max_positions, int(original * factor))
     sections = rope.get("mrope_section") or []
     sizes = [check_int("Each of mrope_section", x, 0) for x in np.array(sections, object).ravel()]
-    if sizes and (sum(sizes) != len(frequencies) or rope.get("mrope_interleaved")):
-        raise JspecError(
-            f"mrope_section must cut the {len(frequencies)} frequencies into runs, not interleaved."
-        )
-    return Rope(tuple(frequencies.tolist()), scale, tuple(sizes)), max_positions
+    interleaved = bool(sizes and rope.get("mrope_interleaved"))
+    if interleaved and len(sizes) != 3:
+        raise JspecError("An interleaved mrope_section must have three sizes.")
+    if sizes and not interleaved and sum(sizes) != len(frequencies):
+        raise JspecError(f"mrope_section must cut the {len(frequencies)} frequencies into runs.")
+    return Rope(tuple(frequencies.tolist()), scale, tuple(sizes), interleaved), max_positions
 
 
 def _yarn_band(

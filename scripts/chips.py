@@ -127,7 +127,7 @@ class Chip(NamedTuple):
         }
         # Experts, and weights with a scale for each group, need a kernel for their products.
         experts = isinstance(model_config(deployment.config).feed_forward, ExpertsConfig)
-        products = experts or deployment.group_size
+        products = (experts or deployment.group_size) and deployment.codes != "fp4"
         if (
             found["sampling"] != self.calls_in_round(plan)
             or not found["attention"]

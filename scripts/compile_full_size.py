@@ -17,7 +17,15 @@ import numpy as np
 import typer
 from deployments import Deployment, abstract_call, build
 from jax.sharding import Mesh
-from model_shapes import LLAMA_3_1_8B, MINIMAX_M2_5, QWEN2_5_VL_7B, QWEN3_5_9B
+from model_shapes import (
+    GEMMA_4_31B,
+    GPT_OSS_20B,
+    LLAMA_3_1_8B,
+    MINIMAX_M2_5,
+    QWEN2_5_VL_7B,
+    QWEN3_5_9B,
+    QWEN3_VL_8B,
+)
 from round_memory import cache_size, check_memory
 
 from jspec.decoding import programs
@@ -51,6 +59,9 @@ CASES = {
     "dspark": Case("Llama-3.1-8B with DSpark", "h100", 1, LLAMA_DSPARK, 7),
     "mtp": Case("Qwen3.5-9B with MTP", "h100", 1, QWEN_MTP, 3),
     "qwen": Case("Qwen2.5-VL-7B", "v6e", 1, Deployment(QWEN2_5_VL_7B), 3),
+    "gemma4": Case("Gemma 4 31B", "h100", 2, Deployment(GEMMA_4_31B), 3),
+    "gpt-oss": Case("gpt-oss-20b, MXFP4", "h100", 1, Deployment(GPT_OSS_20B, "fp4"), 3),
+    "qwen3-vl": Case("Qwen3-VL-8B", "h100", 1, Deployment(QWEN3_VL_8B), 3),
     "minimax": Case("MiniMax-M2.5, int8", "h100", 8, MINIMAX_INT8, 3),
 }
 
@@ -87,7 +98,7 @@ def compile_case(case: Case, rows: int, capacity: int, layers: int | None) -> st
 
 def main(
     names: Annotated[
-        list[str] | None, typer.Argument(help="llama, dspark, mtp, qwen, minimax; all by default.")
+        list[str] | None, typer.Argument(help=f"{', '.join(CASES)}; all by default.")
     ] = None,
     rows: Annotated[int, typer.Option(help="Batch size.")] = 8,
     capacity: Annotated[int, typer.Option(help="Tokens in each row's cache.")] = 4096,

@@ -17,6 +17,7 @@ from zeros import Zeros
 
 from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.quantization import arrays
+from jspec.checkpoints.quantization.mxfp4 import GROUP
 from jspec.checkpoints.quantization.scheme import Scheme
 from jspec.checkpoints.shards import Shards
 from jspec.checkpoints.tensors import Tensors
@@ -39,7 +40,7 @@ BLOCK_LAYERS = 5
 
 class Deployment(NamedTuple):
     config: dict[str, Any]  # as in transformers' config.json
-    codes: Any = None  # the type of the quantized weights; uint8 holds two of 4 bits
+    codes: Any = None  # the type of the quantized weights; uint8 holds two of 4 bits, as does "fp4"
     head: HeadLayout = HeadLayout.EAGLE3
     quarot: bool = False  # whether the head undoes a rotation
     dtype: Any = jnp.bfloat16
@@ -55,8 +56,15 @@ class Quantizing(Scheme):
     def read(
         self, tensors: Tensors, name: str, outputs: int, inputs: int, dtype: jnp.dtype
     ) -> Weight:
-        if self.case.codes is None or not name.endswith("_proj"):
+        fp4 = self.case.codes == "fp4"
+        if self.case.codes is None or not name.endswith("_proj") or (fp4 and "experts" not in name):
             return super().read(tensors, name, outputs, inputs, dtype)
+        if fp4:
+            codes = np.zeros((outputs, inputs // 2), np.uint8)
+            scales = np.ones((outputs, inputs // GROUP), jnp.bfloat16)
+            return replace(
+                arrays.quantized(codes, scales, None, None, inputs, GROUP, dtype), fp4=True
+            )
         size = self.case.group_size or inputs
         packed = self.case.codes == np.uint8
         codes = np.zeros((outputs, inputs // (1 + packed)), self.case.codes)

@@ -186,6 +186,7 @@ class Job(Submission):
             error=error,
             stats=self._stats() if reason else None,
             _spans=[("".join(map(itemgetter(1), run)), origin) for origin, run in runs],
+            _pieces=pieces,
             _stop=self._text.stopped,
             _prompt_scores=self._prompt_scores,
         )

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 from jspec.api.display import as_html
 from jspec.decoding.logits import Logprobs
-from jspec.text.answers import ToolCall
+from jspec.text.answers import Piece, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 Origin = Literal["plain", "accepted", "resampled", "bonus"]  # as the round numbers them
@@ -182,5 +182,6 @@ class Chunk:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # each whole, once it is written
     _spans: list[tuple[str, Origin]] = field(default_factory=list, repr=False, compare=False)
+    _pieces: list[Piece] = field(default_factory=list, repr=False, compare=False)  # in order
     _stop: str | None = field(default=None, repr=False, compare=False)  # that ended the text
     _prompt_scores: Logprobs | None = field(default=None, repr=False, compare=False)

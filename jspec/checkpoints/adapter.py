@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from jspec.checkpoints.hub import ADAPTER_CONFIG, Source, locate, read_json
 from jspec.checkpoints.names import EMBEDDING, LM_HEAD, Naming, with_common_names
-from jspec.checkpoints.quantization.choice import quantization_file
+from jspec.checkpoints.quantization.choice import in_mxfp4, quantization_file
 from jspec.checkpoints.tensors import Tensor, Tensors
 from jspec.checkpoints.weight_files import has_weights, list_adapter
 from jspec.errors import (
@@ -171,7 +171,8 @@ def locate_with_adapter(
         return source, None
     adapter = Adapter(source)
     source = _base_of(adapter)
-    if described_in := quantization_file(source):
+    # MXFP4 covers only the experts, which LoRA's factors do not match.
+    if (described_in := quantization_file(source)) and not in_mxfp4(source):
         raise JspecError(
             f"The adapter's base is quantized ({described_in}), so it cannot take a merge. Name "
             f'the unquantized model in {ADAPTER_CONFIG}, and use quantization="int8" if you wish.'

@@ -252,7 +252,8 @@ class Scheduler:
                 needed = self._needed(row)
                 # A page is left for each running row, or the newcomer would soon be paused.
                 fits = needed - len(reused) + load[shard] <= pool.free_beside(reused)
-                if fits and windows.admits(row, len(reused), needed, load[shard]):
+                beside = [x for x in self.running if x.shard == shard]
+                if fits and windows.admits(row, len(reused), needed, beside):
                     places.append((shard, reused))
         return min(places, key=lambda x: (load[x[0]], -len(x[1])), default=None)
 
@@ -290,7 +291,8 @@ class Scheduler:
             row.cached_tokens = row.prefilled
         self._plan_snapshots(row)
         self.pools[shard].hold(reused)
-        self.windows[shard].reuse(row, len(reused))
+        shared = self.pools[shard].lookup(self._reusable(row))
+        self.windows[shard].reuse(row, len(reused), len(shared))
         self._grow(row, self._needed(row))
         self.running.append(row)
         return row

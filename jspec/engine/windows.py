@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jspec.engine.work import Row
 from jspec.loading.limits import Limits
 from jspec.ops.attention import NULL_PAGE, PAGE_SIZE, pages_for
-from jspec.stores.page_pool import PagePool, first_in_window
+from jspec.stores.page_pool import UNSHARED_TAIL, PagePool, first_in_window, held_pages
 
 
 class Windows:
@@ -20,6 +20,7 @@ class Windows:
         self._window = limits.window
         self._chunk = math.prod(limits.chunks[1])
         self.pool = PagePool(limits.window_pages_beside(pages))
+        self._most = held_pages(self._window or 0, self._chunk)  # that a prompt holds at once
 
     def reusable(self, keys: Sequence[bytes]) -> int:
         """Return the pages of the longest prefix whose last window is cached."""
@@ -32,17 +33,26 @@ class Windows:
             longest = count if start <= self._first(count * PAGE_SIZE) else longest
         return longest
 
-    def admits(self, row: Row, reused: int, count: int, spare: int) -> bool:
+    def admits(self, row: Row, reused: int, count: int, beside: Sequence[Row]) -> bool:
+        """Every prompt must have room to its end, or two would pause each other for ever."""
         if self._window is None:
             return True
-        lacking = self._end(row, reused * PAGE_SIZE, count) - reused
-        return lacking + spare <= self.pool.free_beside(self._cached(row, reused))
+        unread = (x for x in beside if not x.decoding)
+        spare = len(beside) + sum(map(self._yet_to_take, unread))
+        free = self.pool.free_beside(self._cached(row, reused)) - spare
+        first = self._end(row, reused * PAGE_SIZE, count) - reused
+        return count - reused <= free or (
+            first <= free and self._most + spare <= len(self.pool.free)
+        )
 
-    def reuse(self, row: Row, reused: int) -> None:
+    def reuse(self, row: Row, reused: int, shared: int) -> None:
+        """`shared` pages of its text are cached for the other layers."""
         if self._window is not None:
             self.pool.hold(pages := self._cached(row, reused))
             row.passed_pages = reused - len(pages)
             row.window_pages = [NULL_PAGE] * row.passed_pages + pages
+            end = max(len(row.job.prompt) - UNSHARED_TAIL, 0) // PAGE_SIZE
+            row.forks = (end, shared)
 
     def have_room(self, needs: Sequence[tuple[Row, int]]) -> bool:
         return sum(self._lacking(*need) for need in needs) <= len(self.pool.free)
@@ -52,13 +62,17 @@ class Windows:
 
     def slide(self, row: Row) -> None:
         """No work on the row may be scheduled or running."""
+        passed = row.passed_pages
         self._give_back(row, self._first(len(row.tokens) - 1 if row.decoding else row.prefilled))
+        if row.passed_pages > passed:
+            self._keep_forks(row)
 
     def publish(self, row: Row, number: int) -> None:
         if row.passed_pages <= number < len(row.window_pages):
             self.pool.publish(row.keys[number], row.window_pages[number])
 
     def release(self, row: Row) -> None:
+        self._keep_forks(row)
         self._give_back(row, len(row.window_pages))
         row.window_pages = []
         row.passed_pages = 0
@@ -69,6 +83,15 @@ class Windows:
             self.pool.release([row.window_pages[number]])
             row.window_pages[number] = NULL_PAGE
             row.passed_pages = number + 1
+
+    def _keep_forks(self, row: Row) -> None:
+        """A long text must not evict the windows from which the next request is likely to start."""
+        for count in row.forks:
+            self.pool.evict_last(self._cached(row, count))
+
+    def _yet_to_take(self, row: Row) -> int:
+        held = len(row.window_pages) - row.passed_pages
+        return max(min(len(row.pages) - row.passed_pages, self._most) - held, 0)
 
     def _first(self, position: int) -> int:
         return 0 if self._window is None else first_in_window(position, self._window)

@@ -65,6 +65,7 @@ class Row:
     pages: list[int] = field(default_factory=list)
     window_pages: list[int] = field(default_factory=list)  # null where the window has passed
     passed_pages: int = 0  # how many of those are
+    forks: tuple[int, ...] = ()  # counts of pages that other prompts may share with it
     published: int = 0  # pages that were offered for reuse
     prefilled: int = 0  # tokens that were reused, or that prefill has been scheduled for
     decoding: bool = False

@@ -115,11 +115,15 @@ class Checkpoint:
     def unread_tensors(self, skipped: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
         """Yield the tensors in the files that the model does not hold, such as an idle tower's."""
         unused = self._naming.unused
-        if not self.source.config_file.exists() and not unused:  # It was deleted since the load.
+        has_adapter = not (unused and self.adapter) or self.sources[0].folder.is_dir()
+        if not (self.source.config_file.exists() and has_adapter):  # deleted since the load
+            if unused and self.written.get("text_config"):
+                warnings.warn("The towers are not saved, since their files are gone.", stacklevel=2)
             return
-        tensors = with_common_names(
-            Tensors.of(self.source), self._naming._replace(unused=()), False
-        )
+        naming = self._naming._replace(unused=())
+        tensors = with_common_names(Tensors.of(self.source), naming, self.config.tied_head)
+        if self.adapter and unused:
+            self.adapter.merge_into(tensors, naming, self.config.tied_head)
         for prefix in (x for x in (MTP, *unused) if x not in skipped):
             own = {x: tensors.peek(x) for x in tensors if x.startswith(prefix)}
             if any(x.dtype not in FLOAT_TYPES for x in own.values()):
@@ -171,8 +175,7 @@ class Checkpoint:
             if self.config.tied_head:
                 drop_tied_copy(tensors)
         tensors.discard_under(MTP)  # The drafter reads these.
-        if self.vision is None and family_of(self.config.family).vision:
-            tensors.discard_under(VISUAL)
+        tensors.discard_under(*unread_prefixes(self.config, self.vision is not None))
         builder = Builder(tensors, self.dtype, self.scheme, Shards(mesh))
         rotation = read_rotation(self.source, self.config.hidden_size)
         with builder.building("Loading the model"):
@@ -185,6 +188,13 @@ class Checkpoint:
         decoder.mesh = mesh
         decoder.rotation = builder.shards.place(rotation)
         return decoder, by_leaf(builder.locations, decoder)
+
+
+def unread_prefixes(config: DecoderConfig, has_tower: bool) -> list[str]:
+    """Files hold keys and values even for layers that borrow theirs, and may hold a tower."""
+    borrowing = (index for index, x in config.attention_layers.items() if x.borrows)
+    prefixes = [f"model.layers.{index}.self_attn.{x}_" for index in borrowing for x in "kv"]
+    return prefixes + [VISUAL] * (not has_tower and family_of(config.family).vision is not None)
 
 
 def with_adapter(

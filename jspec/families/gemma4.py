@@ -3,6 +3,7 @@
 The small models add an embedding in each layer, and their last layers borrow keys and values.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -115,7 +116,12 @@ def _layer(keys: Keys, kind: str, borrows: bool) -> GemmaLayerConfig:
 
 def geglu(x: Float[Array, "*batch 2*I"]) -> Float[Array, "*batch I"]:
     gate, up = jnp.split(x, 2, axis=-1)
-    return jax.nn.gelu(gate) * up
+    return _gelu(gate) * up
+
+
+def _gelu(x: Float[Array, "*N X"]) -> Float[Array, "*N X"]:
+    """The tanh form, as a sigmoid: `1 + tanh` loses small values, which a norm then magnifies."""
+    return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
 class GemmaAttention(Attention):
@@ -177,7 +183,7 @@ class PerLayerInput(nnx.Module):
         self.norm = norm
 
     def __call__(self, x: States, side: Float[Array, "B T P"]) -> States:
-        return x + self.norm(self.projection(jax.nn.gelu(self.gate(x)) * side))
+        return x + self.norm(self.projection(_gelu(self.gate(x)) * side))
 
 
 class GemmaLayer(DecoderLayer):
@@ -246,8 +252,6 @@ def _(config: GemmaAttentionConfig, builder: Builder, layer: str, model: Decoder
     )
     attention.q_norm = builder.norm(f"{name}.q_norm", dim, model.norm_eps)
     attention.k_norm = builder.norm(f"{name}.k_norm", dim, model.norm_eps) if own else None
-    if config.borrows:  # The published files hold these, though nothing reads them.
-        builder.tensors.discard_under(f"{name}.k_", f"{name}.v_")
     return attention
 
 

@@ -34,6 +34,7 @@ class Storage(NamedTuple):
     dtype: str = "bfloat16"
     group_size: int | None = None
     int8_inputs: bool = False
+    fp4: bool = False
 
 
 def matrix(storage: Storage, *shape: int) -> Weight:
@@ -49,8 +50,10 @@ def matrix(storage: Storage, *shape: int) -> Weight:
     codes: Any = rng.integers(-128, 128, shape)
     if storage.codes == "uint8":
         codes = codes[..., ::2]
-        zeros = rng.integers(6, 10, groups, np.int8)
+        zeros = None if storage.fp4 else rng.integers(6, 10, groups, np.int8)
     scales = rng.random(groups, np.float32)
+    if storage.fp4:
+        scales = np.exp2(np.round(-3 * scales)).astype(jnp.bfloat16)
     if zeros is not None and storage.int8_inputs:  # as `to_int4` leaves them
         scales = scales.astype(jnp.bfloat16).astype(np.float32)
     arrays: tuple[Any, Any, Any] = (
@@ -59,7 +62,7 @@ def matrix(storage: Storage, *shape: int) -> Weight:
         zeros,
     )
     block = np.gcd(inputs, ROTATION_BLOCK).item() if storage.int8_inputs else 1
-    return Quantized(*arrays, None, inputs, size, dtype, storage.int8_inputs, block)
+    return Quantized(*arrays, None, inputs, size, dtype, storage.int8_inputs, block, storage.fp4)
 
 
 def product_case(storage: Storage, rows: int, outputs: int, inputs: int) -> Case:

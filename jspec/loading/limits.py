@@ -169,7 +169,8 @@ class Shares(NamedTuple):
             return even, even
         kept = min(self.full_bytes * (1 + self.context), budget / 4)
         room = max(rounded(int((budget - kept) / self.sliding_bytes)), one)
-        sliding = min(one + (self.slots - 1) * each + pages_for(self.chunk), even, room)
+        for_reuse = pages_for(max(self.chunk, self.window))
+        sliding = min(one + (self.slots - 1) * each + for_reuse, even, room)
         if not self.full_bytes:
             return max(self.whole, sliding), sliding
         left = rounded(int((budget - sliding * self.sliding_bytes) / self.full_bytes))

@@ -26,6 +26,7 @@ from jspec.drafters.formats.mtp import MtpCheckpoint
 from jspec.drafters.formats.self_copy import SelfCheckpoint
 from jspec.errors import JspecError
 from jspec.families import family_of
+from jspec.families.checkpoint import unread_prefixes
 from jspec.layers.decoder import Decoder, with_kernels
 from jspec.loading.held import Held
 from jspec.loading.placement import Place, is_traced
@@ -162,6 +163,7 @@ def _given_tensors(arrays: Arrays, model: Decoder, locations: Locations) -> Tens
     naming = family_of(model.config.family).naming
     tensors = with_common_names(Tensors(given, WHERE), naming, tied)
     tensors.discard_derived()
+    tensors.discard_under(*unread_prefixes(model.config, model.vision is not None))
     if tied and LM_HEAD in tensors:
         first, second = (tensors.peek(name).view() for name in (EMBEDDING, LM_HEAD))  # type: ignore[attr-defined]
         if first is not second:

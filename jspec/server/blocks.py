@@ -61,14 +61,14 @@ class BlockReply(Reply):
         return self.response()
 
     def _read(self, chunk: Chunk) -> Iterator[Json]:
-        if chunk.reasoning:
-            yield from self._add(Block("reasoning", len(self.blocks)), chunk.reasoning)
-        if chunk.text or (chunk.finish_reason and not self.blocks and not chunk.tool_calls):
-            yield from self._add(Block("text", len(self.blocks)), chunk.text)
-        for call in chunk.tool_calls:
-            yield from self._add(
-                Block("call", len(self.blocks), call), call["function"]["arguments"]
-            )
+        for kind, text, call in chunk._pieces:
+            if call:
+                arguments = call["function"]["arguments"]
+                yield from self._add(Block("call", len(self.blocks), call), arguments)
+            elif kind != "markup":
+                yield from self._add(Block(kind, len(self.blocks)), text)
+        if chunk.finish_reason and not self.blocks:
+            yield from self._add(Block("text", 0), "")
         if chunk.finish_reason:
             self.last = chunk
             yield from self.ended(self.blocks[-1])

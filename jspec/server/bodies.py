@@ -20,7 +20,7 @@ from jspec.decoding.state import MAX_TOP_LOGPROBS
 from jspec.errors import JspecError, PromptTooLong
 from jspec.server.errors import Refusal
 from jspec.text.openai_fields import REQUEST_LABELS, UNLIMITED
-from jspec.text.templates import EFFORT, ChatOptions
+from jspec.text.templates import EFFORT, SWITCH, ChatOptions
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
@@ -304,7 +304,7 @@ class ChatBody(Body):
             raise Refusal(400, message, "add_generation_prompt")
         variables = dict(defaults.chat_template_kwargs or {})
         if self.reasoning_effort:
-            variables.pop("enable_thinking", None)
+            variables.pop(SWITCH, None)
             variables[EFFORT] = self.reasoning_effort
         tools = [
             {k: x for k, x in tool.items() if k not in Strict.labels} for tool in self.tools or ()
@@ -316,6 +316,7 @@ class ChatBody(Body):
             self.continue_final_message,
             self.tool_choice,
             self.parallel_tool_calls,
+            getattr(self.source, "thinks_unasked", True),
         )
 
     def _own_params(self, defaults: SamplingParams) -> dict[str, Any]:

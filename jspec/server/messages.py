@@ -11,6 +11,7 @@ from jspec.server.blocks import Block, BlockReply
 from jspec.server.bodies import ChatBody, Effort, Label, Strict
 from jspec.server.errors import Refusal
 from jspec.server.replies import Json
+from jspec.text.conversations import joined
 from jspec.text.tokenizer import Tokenizer
 
 SAME = ("model", "stream", "max_tokens", "temperature", "top_p", "top_k", "cache_salt")
@@ -149,6 +150,7 @@ class Metadata(Strict):
 
 class MessagesBody(Strict):
     labels: ClassVar = ("cache_control", "service_tier")
+    thinks_unasked: ClassVar = False
     model: str | None = None
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     system: Annotated[list[Text], Field(fail_fast=True)] | str | None = None
@@ -174,7 +176,7 @@ def as_chat(given: Json) -> ChatBody:
         message = "This server stores nothing, so it has no threads; send all messages."
         raise Refusal(400, message, "thread", "thread_unsupported_request")
     body = MessagesBody.parse(given)
-    system = [{"role": "system", "content": _parts(body.system)}] if body.system else []
+    system = [joined({"role": "system", "content": _parts(body.system)})] if body.system else []
     functions = (tool.model_dump(exclude_none=True) for tool in body.tools)
     choice = body.tool_choice
     thinking = body.thinking and body.thinking.effort

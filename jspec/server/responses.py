@@ -1,5 +1,6 @@
 """OpenAI's Responses API, as a translation to a chat and from its chunks. It stores nothing."""
 
+import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, takewhile
@@ -12,6 +13,7 @@ from jspec.server.blocks import Block, BlockReply
 from jspec.server.bodies import ChatBody, Effort, Label, Strict
 from jspec.server.errors import Refusal
 from jspec.server.replies import Json
+from jspec.text.conversations import joined
 from jspec.text.openai_fields import REQUEST_LABELS
 from jspec.text.tokenizer import Tokenizer
 
@@ -144,6 +146,11 @@ def as_chat(given: Json) -> ChatBody:
             message = f"This server hosts no tools, so it takes only functions, not {kind!r:.40}."
             raise Refusal(400, message, "tools", "unsupported_parameter")
     body = ResponsesBody.parse(given)
+    for name in ("tools", "tool_choice", "text"):  # The reply repeats them.
+        try:
+            json.dumps(given.get(name), allow_nan=False)
+        except ValueError:
+            raise Refusal(400, f"{name} holds a number that is not finite.", name) from None
     functions = (tool.model_dump(exclude={"type"}, exclude_none=True) for tool in body.tools)
     wanted = dict(body.text.format)
     kind = wanted.pop("type", None)
@@ -191,7 +198,8 @@ def _messages(body: ResponsesBody) -> list[Json]:
         return messages
     contents = (x["content"] for x in first)
     each = ([{"type": "text", "text": x}] if isinstance(x, str) else x for x in contents)
-    return [{"role": "system", "content": [x for y in each for x in y]}, *messages[len(first) :]]
+    system = joined({"role": "system", "content": [x for y in each for x in y]})
+    return [system, *messages[len(first) :]]
 
 
 class ResponsesReply(BlockReply):

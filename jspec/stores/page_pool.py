@@ -82,6 +82,10 @@ class PagePool:
                 self.free[page] = None
                 self.free.move_to_end(page, last=page in self._keys)
 
+    def evict_last(self, pages: Iterable[int]) -> None:
+        for page in filter(self.free.__contains__, pages):
+            self.free.move_to_end(page)
+
 
 # Two tokens are always read again, and a template may drop an empty <think> block from past turns.
 UNSHARED_TAIL = 6

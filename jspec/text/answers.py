@@ -65,6 +65,7 @@ class Splitter:
         self._held = ""
         self._over = False
         self._called = False
+        self._spoke = False
         self._pieces: list[Piece] = []
         first = {"none": self._start, "optional": self._may_think, "begun": self._start_thought}
         self._state: Callable[[], bool] = first[form.reasoning]  # It returns whether to go on.
@@ -83,6 +84,7 @@ class Splitter:
         if count:
             self._pieces.append(Piece(kind, self._held[:count], call))
             self._held = self._held[count:]
+            self._spoke |= kind == "text"
 
     def _then(self, state: Callable[[], bool]) -> bool:
         self._state = state
@@ -212,7 +214,9 @@ class Splitter:
                 return True
             self._take("text", read.end)
         elif self._called or re.search(r"\[\s*]", punctuation[0]):  # an empty list of calls
-            self._take("markup", self._calls.format.ending_in(self._held))
+            ending = self._held[: self._calls.format.ending_in(self._held)]
+            between_texts = self._spoke and ending != self._held  # The space must part them.
+            self._take("markup", len(ending.rstrip() if between_texts else ending))
         else:
             self._take("text", start)
         self._called = False

@@ -31,6 +31,7 @@ NUMERIC = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multip
 # These say nothing of a value, or nothing of a value of another type.
 IDLE = {*ANNOTATIONS, *NUMERIC, "type", "$defs", "definitions", "$schema", "discriminator"}
 IDLE |= {*ENFORCED["array"], *ENFORCED["object"], *ENFORCED["string"]} - {"enum", "const"}
+NUMBER_START = re.compile(r"[-\d]")
 ROOT = "#/$defs/root"
 
 
@@ -155,8 +156,11 @@ class XmlRules(_Rules):
             kinds = set()
             in_json = []
         elif raw:
-            in_json = [x for x in in_json if x.type in ("array", "object")]
-            starts = [f"~({quoted('[{'[x.type == 'object'])} {ANY_TEXT})" for x in in_json]
+            words = [x.values for x in options if x.type == "string"]
+            if any(x is None or any(map(NUMBER_START.match, x)) for x in words):
+                in_json = [x for x in in_json if x.type in ("array", "object", "boolean")]
+            nested = (x for x in in_json if x.type in ("array", "object"))
+            starts = [f"~({quoted('[{'[x.type == 'object'])} {ANY_TEXT})" for x in nested]
             raw = [f"({' & '.join([x, *dict.fromkeys(starts)])})" for x in raw]
         for option in [x for x in in_json if x.type == "boolean"]:  # Qwen writes Python's words.
             flags = option.values or [True, False]

@@ -64,7 +64,7 @@ class CallFormat:
 
     @property
     def markers(self) -> list[str]:
-        return [*self.fences, *self.body]
+        return [*self.fences, *self.body, *[CONSTRAIN] * (self is HARMONY)]
 
     def ending_in(self, text: str) -> int:
         """Return how much of the text's start ends a run of calls, or is an empty run."""

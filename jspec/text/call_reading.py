@@ -15,6 +15,7 @@ from jspec.text.schemas import TYPES
 from jspec.text.tool_calls import Calls, Tool
 
 PYTHONS = {"True": "true", "False": "false", "None": "null"}
+JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"'
 NOT_JSON = (ValueError, RecursionError)
 
 
@@ -67,6 +68,7 @@ def _object(text: str, start: int) -> tuple[dict[str, Any], int] | None:
 
 
 def json_arguments(text: str, start: int, name: str) -> Read | None:
+    start = len(text) - len(text[start:].lstrip())
     found = _object(text, start)
     return found and Read(found[1], name, text[start : found[1]])
 
@@ -91,7 +93,9 @@ def _xml_call(text: str, start: int, body: XmlCall, tools: Sequence[Tool]) -> Re
         return f"({inner})".join(map(regex.escape, form.split("{}")))
 
     key = tag(body.parameter, r"[^>\n]*?")
-    parameter = rf"(?>{key}(.*?){regex.escape(body.end_parameter)}\s*)"
+    end = regex.escape(body.end_parameter)
+    nested = rf'\s*[\[{{](?:{JSON_STRING}|(?!{end})[^"])*+'  # Its strings may hold the closer.
+    parameter = rf"(?>{key}({nested}|.*?){end}\s*)"
     pattern = (
         rf"{tag(body.function, _names(tools))}\s*{parameter}*{regex.escape(body.end_function)}"
     )
@@ -121,7 +125,9 @@ def _typed(text: str, allowed: Sequence[Alternative]) -> str:
         return _quoted(text)
     strings = any(x.type == "string" and text in (x.values or [text]) for x in allowed)
     written = text if strings else text.strip()
-    written = PYTHONS.get(written, written)
+    written = re.sub(
+        rf"{JSON_STRING}|{'|'.join(PYTHONS)}", lambda x: PYTHONS.get(x[0], x[0]), written
+    )
     with suppress(*NOT_JSON):
         kind = TYPES[type(json.loads(written, parse_constant=int))]  # `int` refuses NaN.
         instead = {x.type for x in allowed} & {"null", "array", "object"}

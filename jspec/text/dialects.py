@@ -15,7 +15,7 @@ from jspec.text.call_formats import (
     Thinking,
 )
 from jspec.text.conversations import Messages, joined
-from jspec.text.rendering import Rendering, with_parsed_arguments, with_reasoning
+from jspec.text.rendering import REASONING_KEYS, Rendering, with_parsed_arguments, with_reasoning
 from jspec.text.tool_calls import calls_for
 
 ARGUMENTS = {"city": "Tromso", "n": 2}
@@ -48,17 +48,34 @@ class Dialect(NamedTuple):
     calls: CallFormat | None
     drops_calls: bool = False  # whether the template shows only the text of a past turn
 
-    def fitted(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Put a past turn with calls in a form that the template renders."""
-        if "tool_calls" not in message:
-            return message
+    def fitted(self, messages: Messages) -> Messages:
+        """Put past turns with calls in a form that the template renders."""
+        asked = max((i for i, x in enumerate(messages) if x["role"] == "user"), default=-1)
+        return [
+            self._with_calls(x, current=i > asked) if "tool_calls" in x else x
+            for i, x in enumerate(messages)
+        ]
+
+    def fitted_tools(self, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+        """Harmony's template fails on a tool that has no description."""
+        if self.calls is not HARMONY or not tools:
+            return tools
+        return [
+            x | {"function": {"description": ""} | x["function"]} if "function" in x else x
+            for x in tools
+        ]
+
+    def _with_calls(self, message: dict[str, Any], current: bool) -> dict[str, Any]:
+        """Harmony takes text or reasoning, not both. Text would close Gemma's `current` turn."""
         if self.drops_calls:
             return _with_calls_in_text(joined(with_parsed_arguments(message)))
         message = with_reasoning(message)
-        if self.calls is HARMONY and message.get("thinking") and message["content"]:
-            both = f"{message['thinking']}\n\n{joined(message)['content']}"  # It takes only one.
-            return message | {"thinking": both, "content": ""}
-        return message
+        thought = message.get("thinking")
+        moves = thought if self.calls is HARMONY else current and self.calls is FORMATS["Gemma 4"]
+        if not (moves and isinstance(text := joined(message)["content"], str) and text):
+            return message
+        both = f"{thought}\n\n{text}" if thought else text
+        return message | dict.fromkeys(REASONING_KEYS, both) | {"content": ""}
 
 
 @functools.lru_cache(32)

@@ -21,6 +21,7 @@ from jspec.text.tokenizer import Tokenizer, check_unicode
 from jspec.text.tool_calls import ToolChoice, Tools
 
 EFFORT = "reasoning_effort"
+SWITCH = "enable_thinking"
 RESERVED = ("messages", "conversations")  # besides the arguments of `apply_chat_template`
 
 
@@ -34,6 +35,7 @@ class ChatOptions:
     continue_final_message: bool = False
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    thinks_unasked: bool = True  # If not, reasoning is off unless a variable asks for it.
 
     def __post_init__(self) -> None:
         if not isinstance(self.chat_template, str | None):
@@ -83,11 +85,12 @@ class Templates:
         template = self._choose(messages, options.chat_template, tools)
         given = dict(options.chat_template_kwargs or {})
         self._check_variables(given, template)
-        if EFFORT in given:  # Most templates can only switch reasoning on and off.
-            given = {"enable_thinking": given[EFFORT] != "none"} | given
+        if EFFORT in given or not options.thinks_unasked:  # Most templates have only a switch.
+            given = {SWITCH: given.get(EFFORT, "none") != "none"} | given
         variables = self._tokenizer.special_tokens_map | given
         dialect = dialect_of(template)
-        messages = list(map(dialect.fitted, messages))
+        messages = dialect.fitted(messages)
+        tools = dialect.fitted_tools(tools)
         rendering = Rendering(template, messages, tools, options.continue_final_message, variables)
         try:
             rendering, text = rendering.fitted(partial(self._check_length, limit=limit))
@@ -139,7 +142,7 @@ class Templates:
                 f"chat_template_kwargs cannot set {taken[0]}, which jspec sets itself."
             )
         # Not an error, since clients send `enable_thinking` to every model.
-        used = template + EFFORT * ("enable_thinking" in template)
+        used = template + EFFORT * (SWITCH in template)
         if (unused := [name for name in given if name not in used]) and not self._warned:
             self._warned = True
             warnings.warn(

@@ -36,6 +36,7 @@ def case(
     tree: int = 0,
     window: int | None = None,
     dtype: str = "bfloat16",
+    sinks: bool = False,
 ) -> Case:
     """Return `count` queries a row: a chain, or the last nodes of a binary tree of that size."""
     rows = len(lengths)
@@ -63,7 +64,9 @@ def case(
             ),
         )
 
-    return Case(f"attention, {name}", partial(paged_attention, window=window), arguments, TOLERANCE)
+    logits = np.linspace(0, 9, heads.keys * heads.group, dtype=np.float32).reshape(heads[:2])
+    op: Any = partial(paged_attention, window=window, sinks=logits if sinks else None)
+    return Case(f"attention, {name}", op, arguments, TOLERANCE)
 
 
 def checked(_kernels: str) -> list[Case]:
@@ -75,6 +78,7 @@ def checked(_kernels: str) -> list[Case]:
         case("tree in a window", Heads(2, 7, 64), [250, 3, -1], 6, tree=40, window=90),
         case("tree with wide heads in a window", Heads(1, 2, 256), [126], 5, tree=5, window=100),
         case("chain with one wide head", Heads(1, 2, 256), [600, *[-1] * 63], 2),  # several steps
+        case("chain with sinks", Heads(2, 8, 64), [200, -1, 20], 3, window=128, sinks=True),
         case("chain in float16", Heads(2, 4, 64), [200, 20], 4, dtype="float16"),
         case("chain in float32", Heads(2, 4, 128), [600, 20], 4, dtype="float32"),
     ]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from deployments import Deployment, build
-from model_shapes import LLAMA_3_1_8B, QWEN3_30B_A3B
+from model_shapes import GEMMA_4_31B, GPT_OSS_20B, LLAMA_3_1_8B, QWEN3_30B_A3B, QWEN3_VL_8B
 
 from jspec.decoding import programs
 from jspec.decoding.state import Models, Plan
@@ -28,6 +28,13 @@ WEIGHTS = {
     "fp8": Deployment(LLAMA_3_1_8B, jnp.float8_e4m3fn),
     "int4": Deployment(LLAMA_3_1_8B, np.uint8, group_size=128),
     "moe": Deployment(QWEN3_30B_A3B),
+}
+# These are counted for one card and program. Gemma's first layers all slide.
+FAMILIES = {
+    "gemma4_sliding": Deployment(GEMMA_4_31B),
+    "gemma4_full": Deployment(GEMMA_4_31B | {"layer_types": ["full_attention"] * 60}),
+    "gpt_oss": Deployment(GPT_OSS_20B, "fp4"),
+    "qwen3_vl": Deployment(QWEN3_VL_8B),
 }
 PROGRAMS = (*itertools.product(("plain", "speculative"), (1, 32)), ("prefill", 16))
 CONTEXT = 2048  # tokens in each row
@@ -48,6 +55,7 @@ class Case(NamedTuple):
 
 
 CASES = [Case(x, y, *z) for x, y, z in itertools.product(CARDS, WEIGHTS, PROGRAMS)]
+CASES += [Case("h100", name, "plain", 1) for name in FAMILIES]
 
 
 class Lowered(NamedTuple):
@@ -70,9 +78,11 @@ def lower(chip: chips.Chip, case: Case, kernels: str) -> Lowered:
     models = _models(chip, case.weights, kernels, LAYERS)
     model, weights = programs.ModelDef.of(models)
     pages = sizes.pages * depth // LAYERS
+    pages = sizes.window_pages * depth // LAYERS or pages  # The counting tells a pool by its size.
     state = programs.empty.eval_shape(model, weights, slots, sizes.max_model_len, pages)
     tables: Any = np.zeros((1, case.batch, pages_for(sizes.max_model_len)), np.int32)
-    inputs = (weights, state, programs.Batch(tables[..., 0], tables, tables[..., 0] > 0))
+    batch = programs.Batch(tables[..., 0], tables, tables[..., 0] > 0)
+    inputs = (weights, state, batch._replace(window_tables=tables if sizes.window else None))
     if case.program == "prefill":
         (chunk,) = (x for x in sizes.chunks if x.segments == case.batch)
         plan = None
@@ -94,7 +104,7 @@ def _depth(chip: chips.Chip, weights: str, kernels: str) -> int:
     verifier = _models(chip, weights, kernels, LAYERS).verifier
     tables = size_in_bytes((verifier.embedding, verifier.head))
     fitting = (WEIGHTS_SHARE * _memory(chip) - tables) // size_in_bytes(verifier.layers[0])
-    return min(WEIGHTS[weights].config["num_hidden_layers"], int(fitting))
+    return min((WEIGHTS | FAMILIES)[weights].config["num_hidden_layers"], int(fitting))
 
 
 @cache
@@ -102,7 +112,7 @@ def _models(chip: chips.Chip, weights: str, kernels: str, layers: int) -> Models
     with chip.as_default_device():
         _, chosen = kernel_choice.choose_kernels(kernels)
         dtype = jnp.float16 if device.lacks_bfloat16() else jnp.bfloat16
-    case = WEIGHTS[weights]._replace(dtype=dtype)
+    case = (WEIGHTS | FAMILIES)[weights]._replace(dtype=dtype)
     verifier, head = build(case, chosen, layers=layers, abstract=True)
     return Models(verifier, CopyFirstDrafter(head))
 

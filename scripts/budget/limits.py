@@ -21,12 +21,13 @@ def targets(row: Mapping[str, Any]) -> dict[str, int]:
         expands = row["weights"] in ("fp8", "int4") and row["batch"] > 1
         return {} if expands else {"weight_bytes_copied": 0}
     plain = 14 if row["card"] == "h100" else 20
-    return {
+    targets = {
         "launches_per_layer": plain if row["weights"] == "bfloat16" else 30,
         "host_reads": MOST_HOST_READS,
         "weight_bytes_copied": 0,
-        "page_bytes_copied": 0,
     }
+    gathers = row["weights"] == "gemma4_full"  # The GPU's kernel takes no heads of 512.
+    return targets if gathers else targets | {"page_bytes_copied": 0}
 
 
 def problems(row: Mapping[str, Any], stored: Mapping[str, Any] | None) -> Iterator[str]:

@@ -15,7 +15,7 @@ import numpy as np
 from huggingface_hub.constants import HF_HOME
 from scipy import stats
 
-from comparison import any_model, cpu, engine, peers
+from comparison import agents, any_model, cpu, engine, peers
 from comparison.inputs import (
     GREEDY,
     LARGE_MODEL,
@@ -229,6 +229,7 @@ SECTIONS: dict[str, Callable[[Inputs], Json]] = {
         batches,
         transformers,
         structured,
+        agents.tool_loop,
         cpu.large_model,
         cpu.four_bits,
         any_model.fine_tune,

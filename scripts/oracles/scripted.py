@@ -68,6 +68,8 @@ def write_scripted(folder: Path, call_format: str) -> Path:
     tensors["model.norm.weight"] += 1
     tensors["model.embed_tokens.weight"][:, 0] = 1
     tensors["lm_head.weight"][checkpoints.END] = 10
+    tensors["lm_head.weight"][vocab["{"]] = 0.1  # Under a grammar, it does not think.
+    tensors["lm_head.weight"][vocab["h"]] = -0.1
     for channel, (token, successor) in enumerate(successors.items(), 1):
         tensors["model.embed_tokens.weight"][token] = np.arange(checkpoints.HIDDEN) == channel
         tensors["lm_head.weight"][successor, channel] = 20

@@ -30,6 +30,8 @@ STORAGES = {
     "w4a8": Storage("uint8", group_size=32, int8_inputs=True),
     "w4a8 in float32": Storage("uint8", "float32", group_size=32, int8_inputs=True),
     "w4 in float32": Storage("uint8", "float32", group_size=16),
+    "mxfp4": Storage("uint8", group_size=32, fp4=True),
+    "mxfp4 in float32": Storage("uint8", "float32", group_size=32, fp4=True),
     "e4m3 in groups": Storage("float8_e4m3fn", group_size=48),
     "e4m3 in float32": Storage("float8_e4m3fn", "float32"),
     "e5m2": Storage("float8_e5m2"),
@@ -67,17 +69,17 @@ def lookup_case(storage):
     return Case("lookup", lambda table, ids: table.rows(ids), arguments, 1e-6)
 
 
-def decoding_case(shape, dtype, window):
+def decoding_case(shape, dtype, window, sinks=False):
     """A prompt in two segments, a tree whose second branch is committed, and one more token."""
     lineage = jnp.array([[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]], bool)
 
     def op(qkv, angles):
         tables, cache = jnp.array([[3, 1, 5, 2, 4]]), KVCache.empty(shape, 2, 6, jnp.dtype(dtype))
-        outputs = []
+        outputs, logits = [], jnp.linspace(-1, 6, shape.queries) if sinks else None
 
         def attend(cache, at):
             waves = (f(angles[at.positions][:, None]) for f in (jnp.cos, jnp.sin))
-            heads = Heads(qkv[at.cache_indices], Rotary(*waves), shape)
+            heads = Heads(qkv[at.cache_indices], Rotary(*waves), shape, logits)
             mixed, cache = cache.attend_heads(1, at, window, heads)
             outputs.append(mixed.ravel())
             return cache
@@ -110,6 +112,9 @@ CASES = {
     "tree in a window": attention_case(HeadShape(2, 2, 8), 19, "float32", window=3),
     "decoding": decoding_case(HeadShape(6, 2, 64), "bfloat16", None),
     "decoding in a window": decoding_case(HeadShape(3, 3, 22), "float32", 21),
+    "decoding with sinks": decoding_case(HeadShape(6, 2, 64), "bfloat16", 21, sinks=True),
+    "heads of 256": decoding_case(HeadShape(2, 1, 256), "float32", 21),
+    "heads of 512": decoding_case(HeadShape(2, 1, 512), "bfloat16", None),
     "sampling": sampling_case(20_011, SETTINGS),
     "sampling among few": sampling_case(7, SETTINGS),
 }

@@ -1,12 +1,18 @@
 """Sliding layers give their pages back. Tiny random weights."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 from jspec import LLM, SamplingParams
 from jspec.api.llm import engine_of
+from jspec.drafters.tree import Shape
+from jspec.engine.scheduler import Scheduler
 from jspec.engine.windows import Windows
-from jspec.loading.limits import Shares
+from jspec.engine.work import Submission
+from jspec.loading.limits import CPU_CHUNKS, Limits, Shares
 from jspec.ops.attention import pages_for
 from tests import tiny
 from tests.families.configs import save_with_transformers
@@ -44,6 +50,43 @@ def test_memory_is_flat_at_ten_times_the_window(tmp_path, monkeypatch, family, d
     assert max(held) <= pages_for(WINDOW + 256) + 2 and held[-1] < pages_for(WINDOW + 128)
     store = engine_of(llm).core.runner.state.cache[0]
     assert len(store.pages) // store.layers < pages_for(len(text)) / 2
+
+
+def scheduler_of(window, window_pages, caching):
+    limits = Limits(8192, 2, 2000, 2000, CPU_CHUNKS, window=window, window_pages=window_pages)
+    plan = SimpleNamespace(shape=Shape.chain(0))
+    sizer = Mock(plans=[plan], widened=lambda *_: plan, predicting=lambda *_: Mock(plan=plan))
+    scheduler = Scheduler(limits, sizer, caching)
+    scheduler._rounds = lambda rows: rows
+    return scheduler
+
+
+def serve(scheduler, prompts, count):
+    """Return the tokens that were prefilled. No model runs."""
+    sampling = {"prompt_logprobs": False}
+    scheduler.add(Submission(x, len(x) + count, 256, sampling) for x in prompts)
+    prefilled = 0
+    for _ in range(4 * count + 100):
+        work = scheduler.schedule()
+        prefilled += sum(x.end - x.start for x in work.spans)
+        for row in work.rounds or ():
+            scheduler.advance(row, [0], 0)
+            if len(row.tokens) == row.job.limit:
+                scheduler.release(row)
+    assert not scheduler.busy
+    return prefilled
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_long_prompts_take_turns_where_only_one_window_fits(caching):
+    assert serve(scheduler_of(1024, 130, caching), [[1] * 1500, [2] * 1500], 20) == 2 * 1499
+
+
+def test_a_long_answer_does_not_evict_the_window_of_a_shared_prompt():
+    scheduler, system = scheduler_of(128, 59, True), list(range(256)) * 10
+    prefilled = [serve(scheduler, [system + [x] * 900], 1000) for x in (1, 2, 3)]
+    assert prefilled == [3459, 3459, 915]  # The second shows where prompts part.
+    assert serve(scheduler, [system + [3] * 900 + [4] * 4], 1) == 23
 
 
 @pytest.mark.parametrize("full_bytes", [0, 1, 100])

@@ -1,17 +1,26 @@
 """Gemma 4's assistant, and its multimodal checkpoints, on tiny random weights."""
 
 import copy
+import shutil
 
 import numpy as np
 import pytest
 
-from jspec import LLM, JspecError, SamplingParams
+from jspec import LLM, JspecError, SamplingParams, functional
 from jspec.api.llm import engine_of
 from jspec.drafters.formats.assistant import POSITION
 from jspec.loading import head_trials
 from tests import tiny
+from tests.checkpoints.test_adapters import write_adapter
 from tests.families.configs import GEMMA, save_with_transformers
-from tests.helpers import draft_logits, tiered, transformers_model, variant, with_tree
+from tests.helpers import (
+    assert_same_weights,
+    draft_logits,
+    tiered,
+    transformers_model,
+    variant,
+    with_tree,
+)
 from tests.sharded import compare
 from tests.tiny_vision import chat, noise
 
@@ -131,3 +140,26 @@ def test_a_multimodal_checkpoint_refuses_images_and_audio(tmp_path):
         llm.chat(chat(noise(9, 9)))
     with pytest.raises(JspecError, match="Each content part"):
         llm.chat(chat({"type": "audio", "audio": "a.wav"}))
+
+
+@pytest.mark.slow
+def test_unread_tensors_are_taken_and_a_model_outlives_its_folder(folder, tmp_path):
+    llm = LLM(shutil.copytree(folder, tmp_path / "gone"), drafter=None)
+    last = engine_of(llm).models.verifier.config.num_layers - 1
+    llm.update_weights(
+        functional.get_arrays(llm) | {f"model.layers.{last}.self_attn.k_proj.weight": np.ones(1)}
+    )
+    shutil.rmtree(tmp_path / "gone")
+    llm.save_pretrained(tmp_path / "saved")
+    assert_same_weights(llm, LLM(tmp_path / "saved", drafter=None), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_an_adapter_is_merged_into_the_saved_tower_too(tmp_path):
+    save_with_transformers(base := tmp_path / "base", "gemma 4 experts")
+    tiny.write_tokenizer(base)
+    write_adapter(base, tmp_path / "lora", {"target_modules": r".*vision_tower.*q_proj\.linear"})
+    LLM(tmp_path / "lora", drafter=None).save_pretrained(tmp_path / "saved")
+    old, new = (transformers_model(x).state_dict() for x in (base, tmp_path / "saved"))
+    (changed,) = [name for name in old if not np.allclose(old[name], new[name], atol=1e-5)]
+    assert "vision_tower" in changed

@@ -8,6 +8,7 @@ from jspec import LLM, SamplingParams, functional
 from jspec.api.llm import engine_of
 from jspec.ops.buffers import size_in_bytes
 from tests import tiny
+from tests.checkpoints import test_adapters
 from tests.families.configs import save_with_transformers
 from tests.helpers import model_logits, tiered, transformers_model
 from tests.sharded import compare
@@ -84,6 +85,14 @@ def test_a_head_drafts_for_it(folders, tmp_path, kind):
     options = {"do_sample": False, "max_new_tokens": 30}
     theirs = transformers_model(folders[1]).generate(torch.tensor(IDS[:1]), **options)
     assert ours.token_ids == theirs[0, 24:].tolist() and ours.stats.num_drafts
+
+
+@pytest.mark.slow
+def test_an_adapter_of_attention_merges_beside_mxfp4(folders, tmp_path):
+    expected = test_adapters.write_adapter(folders[1], tmp_path)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(path.read_text().replace(str(folders[1]), str(folders[0])))
+    np.testing.assert_allclose(test_adapters.logits(tmp_path), expected, atol=2e-4)
 
 
 @pytest.mark.sweep

@@ -219,7 +219,7 @@ def test_no_program_copies_the_pool_of_states(llm):
         assert call.compile().memory_analysis().temp_size_in_bytes < pool.matrices.size
 
 
-def test_the_published_layout_loads_without_its_tower_and_refuses_images(tmp_path):
+def test_the_published_layout_loads_without_a_tower_and_then_refuses_images(tmp_path):
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -229,10 +229,11 @@ def test_the_published_layout_loads_without_its_tower_and_refuses_images(tmp_pat
     model = AutoModelForImageTextToText.from_config(config).requires_grad_(False)
     model.save_pretrained(tmp_path)
     tiny.write_tokenizer(tmp_path)
+    tiny.edit_tensors(tmp_path, lambda x: [x.pop(name) for name in list(x) if "visual" in name])
     ours = model_logits(Checkpoint.open(tmp_path).load(), IDS[:, :8])
     np.testing.assert_allclose(ours, model(torch.tensor(IDS[:, :8])).logits, atol=1e-5)
     image = {"type": "image", "image": Image.new("RGB", (32, 32))}
-    with pytest.raises(JspecError, match="reads no images, only text"):
+    with pytest.raises(JspecError, match="no vision tower"):
         LLM(tmp_path).chat([{"role": "user", "content": [image]}])
 
 

@@ -26,7 +26,7 @@ TARGETS = {
     "tpu": Kernels("tpu", products="tpu", interpret=True),
     "no kernels": Kernels("gpu", fp8=True),
 }
-KINDS = ["plain", "int8", "fp8", "block fp8", "4 bits", "4 bits shuffled"]
+KINDS = ["plain", "int8", "fp8", "block fp8", "4 bits", "4 bits shuffled", "mxfp4"]
 WIDTH, EXPERTS = 256, 4
 
 
@@ -35,6 +35,10 @@ def weight(kind, *shape, dtype="bfloat16"):
     rng, dtype, inputs = np.random.default_rng(shape), jnp.dtype(dtype), shape[-1]
     if kind == "plain":
         return Dense(rng.normal(0, inputs**-0.5, shape).astype(dtype))
+    if kind == "mxfp4":
+        codes = rng.integers(0, 256, (*shape[:-1], inputs // 2), np.uint8)
+        scales = np.exp2(rng.integers(-8, -5, (*shape[:-1], inputs // 32))).astype(jnp.bfloat16)
+        return Quantized(codes, scales, None, None, inputs, 32, dtype, fp4=True)
     group = inputs if kind in ("int8", "fp8") else 128
     scales = (rng.uniform(0.5, 1.5, (*shape[:-1], inputs // group)) * inputs**-0.5).astype("f4")
     if kind.startswith("4 bits"):
@@ -101,7 +105,12 @@ EVERY = [(target, kind) for target in TARGETS for kind in KINDS]
     tiered(
         EVERY,
         quick=[("tpu", "block fp8")],
-        slow=[("gpu", "block fp8"), ("no kernels", "4 bits shuffled"), ("tpu", "plain")],
+        slow=[
+            ("gpu", "block fp8"),
+            ("no kernels", "4 bits shuffled"),
+            ("tpu", "plain"),
+            ("gpu", "mxfp4"),
+        ],
     ),
 )
 def test_experts_give_the_results_of_the_cpu(target, kind):

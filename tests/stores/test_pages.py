@@ -21,6 +21,7 @@ from jspec.ops.kernels import Kernels
 from jspec.stores.base import Placement
 from jspec.stores.pages import KVCache
 from pallas_kernels.attention import xla
+from tests.cpu.cases import decoding_case
 from tests.helpers import scratch_bytes, tiered
 
 PARENTS = [-1, 0, 0, 2, 1, 3]
@@ -128,6 +129,19 @@ def test_heads_are_folded_into_what_the_tpus_kernel_takes(heads, dim, dtype, sto
     right = np.einsum("bngts,bnsd->bngtd", weights / weights.sum(-1, keepdims=True), v)
     np.testing.assert_allclose(mixed, right, atol=1e-5 if dtype == "float32" else 4e-2)
     assert cache.pages.shape[2:] == stored
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("platform", "dim", "sinks"), [("gpu", 64, True), ("tpu", 64, True), ("tpu", 512, False)]
+)
+def test_sinks_and_wide_heads_take_each_accelerators_path(platform, dim, sinks):
+    case = decoding_case(HeadShape(4, 2, dim), "bfloat16", 21, sinks)
+    with Kernels("cpu").in_use():
+        right = jax.jit(lambda *x: case.op(*x))(*case.arguments())
+    with Kernels(platform, platform, interpret=True).in_use():
+        mixed = jax.jit(lambda *x: case.op(*x))(*case.arguments())
+    np.testing.assert_allclose(mixed, right, atol=4e-2)
 
 
 def test_an_idle_row_and_tokens_past_a_rows_pages_write_only_the_null_page():

@@ -42,7 +42,7 @@ def split(text, family, reasoning="none", size=1, structured=False):
     ("family", "text", "kept", "calls"),
     [
         ("qwen", in_tags(TIDES, MOON), "", [TIDES, MOON]),
-        ("qwen", f"A <b> look.\n\n{in_tags(MOON)}\nDone.", "A <b> look.Done.", [MOON]),
+        ("qwen", f"A <b> look.\n\n{in_tags(MOON)}\nDone.", "A <b> look.\nDone.", [MOON]),
         (
             "smollm2",
             f"<tool_call>[{written(TIDES)},\n{written(MOON)}]</tool_call>",

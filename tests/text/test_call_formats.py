@@ -115,6 +115,33 @@ def test_whatever_a_grammar_allows_is_one_valid_call(name, words):
         assert not text
 
 
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"anyOf": [{"type": "integer"}, {"const": "all"}]}, "5", 5),
+        ({"anyOf": [{"type": "boolean"}, {"const": "auto"}]}, "True", True),
+        ({"type": "array"}, '["</parameter>", "None"]', ["</parameter>", "None"]),
+        ({"type": "string"}, '["None', '["None'),
+    ],
+)
+def test_an_xml_value_that_the_grammar_allows_is_read(schema, written, value, words):
+    tools = [{"name": "run", "parameters": {"type": "object", "properties": {"n": schema}}}]
+    form = form_of(FORMATS["Qwen3.5"], tools, "required")
+    text = f"<tool_call>\n<function=run>\n<parameter=n>\n{written}\n</parameter>\n</function>\n"
+    assert allows(words, form, text + "</tool_call>")
+    assert split(text + "</tool_call>", form, 1) == ("", "", [{"n": value}])
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_looser_spellings_and_text_around_a_call_are_read(size):
+    text = WRITTEN["Qwen3.5"].replace('"7"', "None")
+    expected = ("", "First.\nThen.", [ARGUMENTS | {"tags": ["a", None]}])
+    assert split(f"First.\n{text}\nThen.", form_of(FORMATS["Qwen3.5"]), size) == expected
+    text = WRITTEN["gpt-oss"].replace(" <|c", "<|c").replace("|>{", "|>\n{")
+    assert split(text, form := form_of(HARMONY), size) == ("", "", [ARGUMENTS])
+    assert "<|constrain|>" in form.markers
+
+
 @pytest.mark.parametrize("size", [1, 1000])
 @pytest.mark.parametrize("thinking", THINKING, ids=lambda x: x.closer)
 def test_each_kind_of_reasoning_is_kept_apart(thinking, size):
@@ -161,7 +188,6 @@ def test_the_makers_templates_are_told_apart_and_their_calls_are_read(makers_tem
         "mistralai-Mistral-Nemo-Instruct-2407": "Mistral",
         "Qwen-Qwen3-0.6B": "Hermes",
         "Qwen-Qwen2.5-7B-Instruct": "Hermes",
-        "HuggingFaceTB-SmolLM3-3B": "Hermes",
         "meta-llama-Llama-3.1-8B-Instruct": "Llama 3",
     }
     for name in ("GLM-4.6", "GLM-4.7-Flash", "deepseek-ai-DeepSeek-V3.1", "moonshotai-Kimi-K2"):
@@ -171,10 +197,22 @@ def test_the_makers_templates_are_told_apart_and_their_calls_are_read(makers_tem
     for name, expected in formats.items():
         dialect = dialect_of(template := makers_templates[name])
         assert dialect.calls is FORMATS[expected], name
-        answer = dialect.fitted({"role": "assistant", "content": "", "tool_calls": [call]})
-        messages = [{"role": "user", "content": "Hi"}, answer]
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        messages = dialect.fitted([{"role": "user", "content": "Hi"}, answer])
         text = Rendering(
             template, messages, TOOLS, False, {"bos_token": "", "eos_token": ""}
         ).text()
         own = text[text.rindex(dialect.calls.opener or '{"name"') :]
         assert split(own, form_of(dialect.calls), 7)[2] == [ARGUMENTS], name
+
+    turns = [{"role": "user", "content": "Hi"}, answer | {"content": "SAID"}]
+    turns.append({"role": "tool", "content": "Rain", "tool_call_id": call["id"], "name": "run"})
+    bare = [{"type": "function", "function": {"name": "run", "parameters": SCHEMA}}]
+    for name, end in [
+        ("google-gemma-4-31B-it", "<tool_response|>"),
+        ("openai-gpt-oss-120b", "<|start|>assistant"),
+    ]:
+        dialect = dialect_of(template := makers_templates[name])
+        given = (dialect.fitted(turns), dialect.fitted_tools(bare))
+        text = Rendering(template, *given, False, {"bos_token": ""}).text()
+        assert "SAID" in text and text.endswith(end), name

@@ -61,6 +61,11 @@ def quantization_file(source: Source) -> str | None:
     return found[0] if found else None
 
 
+def in_mxfp4(source: Source) -> bool:
+    _, written = _description(source) or ("", None)
+    return isinstance(written, dict) and written.get("quant_method") == "mxfp4"
+
+
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     plain = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
     text = config.get("text_config")

@@ -18,8 +18,9 @@ template <class Format> class Attention {
           cos_(call.inputs[4].as<float>()), sin_(call.inputs[5].as<float>()),
           indices_(call.inputs[6].as<std::int32_t>()), lengths_(call.inputs[7].as<std::int32_t>()),
           positions_(call.inputs[8].as<std::int32_t>()), mask_(call.inputs[9].as<Byte>()),
-          live_(call.inputs[10].as<Byte>()), sinks_(call.inputs[11].as<float>()), out_(call.outputs[1].as<float>()),
-          rows_(call.inputs[6].dim(0)), count_(call.inputs[6].dim(1)), dim_(call.integer("dim")),
+          live_(call.inputs[10].as<Byte>()), sinks_(call.inputs[11].as<float>()),
+          out_(call.outputs[1].as<float>()), rows_(call.inputs[6].dim(0)),
+          count_(call.inputs[6].dim(1)), dim_(call.integer("dim")),
           queries_(call.outputs[1].dim(-1) / dim_), group_(queries_ / pages_.heads),
           pairs_(call.inputs[4].dim(-1)), block_(mask_ ? call.inputs[9].dim(2) : count_),
           window_(call.integer("window")) {}

@@ -38,7 +38,7 @@ class LLM:
 
     Args:
         model: A hub id or a folder, with a model of a supported family or a LoRA adapter for one.
-        drafter: The hub id or folder of an EAGLE, DFlash or DSpark head or of a smaller model,
+        drafter: The hub id or folder of a head, a Gemma 4 assistant or a smaller model,
             "bundled", "mtp", "ngram", "self" for a 4-bit copy of the model, or `None` for plain
             decoding. "auto" drafts with n-grams, together with whichever head, small relative or
             copy of the model measures fastest.
@@ -155,6 +155,7 @@ class LLM:
             tools: JSON schemas or Python functions, for the template to describe to the model.
             tool_choice: "auto" lets the model decide, and "none" leaves the tools out. With
                 "required", or the name of a tool, the answer is a call that fits its schema.
+                OpenAI's `allowed_tools` object limits which may be called.
             parallel_tool_calls: Whether an answer may hold more than one call.
             continue_final_message: Go on with the last message instead of starting an answer.
         """

@@ -156,7 +156,7 @@ class DrafterChoice:
         return bool(self._quantization or self._overrides)
 
     def _open(self, name: Path | Source, verifier: DecoderConfig) -> DrafterCheckpoint:
-        if isinstance(name, Source) and is_assistant(name):
+        if isinstance(name, Source) and name.config_file.exists() and is_assistant(name):
             return AssistantCheckpoint(name, verifier, self._quantization, self._overrides)
         return DrafterCheckpoint(name, verifier, self._quantization, self._overrides)
 

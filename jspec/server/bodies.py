@@ -309,14 +309,13 @@ class ChatBody(Body):
         tools = [
             {k: x for k, x in tool.items() if k not in Strict.labels} for tool in self.tools or ()
         ]
-        return ChatOptions(
+        return getattr(self.source, "options_type", ChatOptions)(
             defaults.chat_template,
             variables | (self.chat_template_kwargs or {}),
             tools or None,
             self.continue_final_message,
             self.tool_choice,
             self.parallel_tool_calls,
-            getattr(self.source, "thinks_unasked", True),
         )
 
     def _own_params(self, defaults: SamplingParams) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from jspec.server.bodies import ChatBody, Effort, Label, Strict
 from jspec.server.errors import Refusal
 from jspec.server.replies import Json
 from jspec.text.conversations import joined
+from jspec.text.templates import WithoutReasoning
 from jspec.text.tokenizer import Tokenizer
 
 SAME = ("model", "stream", "max_tokens", "temperature", "top_p", "top_k", "cache_salt")
@@ -150,7 +151,7 @@ class Metadata(Strict):
 
 class MessagesBody(Strict):
     labels: ClassVar = ("cache_control", "service_tier")
-    thinks_unasked: ClassVar = False
+    options_type: ClassVar = WithoutReasoning
     model: str | None = None
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     system: Annotated[list[Text], Field(fail_fast=True)] | str | None = None

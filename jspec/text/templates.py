@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from jspec.errors import JspecError, check_flag, check_object, first_line
 from jspec.text import tool_calls
@@ -35,7 +35,7 @@ class ChatOptions:
     continue_final_message: bool = False
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    thinks_unasked: bool = True  # If not, reasoning is off unless a variable asks for it.
+    thinks_unasked: ClassVar = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.chat_template, str | None):
@@ -54,6 +54,12 @@ class ChatOptions:
         check_flag("parallel_tool_calls", self.parallel_tool_calls)
         if tool_calls.read_choice(self.tool_choice).mode == "required" and not self.tools:
             raise JspecError("tool_choice asks for a call, but no tools are given.")
+
+
+class WithoutReasoning(ChatOptions):
+    """Reasoning is off unless a variable asks for it, whatever the template's default."""
+
+    thinks_unasked = False
 
 
 NO_OPTIONS = ChatOptions()

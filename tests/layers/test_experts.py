@@ -37,8 +37,8 @@ def test_only_chosen_experts_run_however_many_tokens_choose_them():
         6, 8, Dense, [9.0, -9, 0, 0, -9, 0]
     )  # All choose the first, and none two others.
     x = np.random.default_rng(1).normal(size=(2 * TILE + 5, 8)).astype(np.float32)
-    chosen, weights = layer._route(layer.norm(x))
-    every = jax.vmap(lambda expert: Mlp(*map(Linear, expert))(layer.norm(x)))(layer.experts)
+    chosen, weights = layer.route(layer.router_logits(layer.norm(x)))
+    every = jax.vmap(lambda expert: Mlp(*map(Linear, expert[:2]))(layer.norm(x)))(layer.experts)
     expected = x + (every[chosen, np.arange(len(x))[:, None]] * weights[..., None]).sum(1)
     layer.experts = jax.tree.map(lambda w: w.at[jnp.array([1, 4])].set(jnp.nan), layer.experts)
     np.testing.assert_allclose(jax.jit(lambda f: f(x))(layer), expected, atol=1e-5)

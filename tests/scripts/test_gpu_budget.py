@@ -74,7 +74,7 @@ def test_a_round_is_followed_through_loops_and_branches(tmp_path):
 
 
 def test_the_stored_rows_meet_their_targets_and_growth_is_refused():
-    assert len(ROWS) == 100
+    assert len(ROWS) == 104
     assert [found for row in ROWS for found in problems(row, row)] == []
     row = next(x for x in ROWS if x["card"] == "h100")
     assert list(problems(row | {"launches_per_layer": 15}, row)) == [

@@ -13,7 +13,6 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jaxtyping import Bool, Float, Int
 
-from jspec.errors import JspecError
 from jspec.layers.attention import Attend
 from jspec.layers.config import DecoderConfig
 from jspec.layers.linear import RMSNorm
@@ -120,8 +119,7 @@ class Decoder(nnx.Module):
         return self.config.hidden_size * (1 + (self.vision.side_inputs if self.vision else 0))
 
     def encode_image(self, tile: Tile) -> Float[np.ndarray, "T E"]:
-        if self.vision is None:
-            raise JspecError("This model's files hold no vision tower, so it reads no images.")
+        assert self.vision is not None
         with self.kernels.outside_shard_map().in_use():
             return self.vision.encode(tile)
 

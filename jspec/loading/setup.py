@@ -120,6 +120,8 @@ class Loader:
             verifier, locations = checkpoint.load_with_locations(mesh)
             chosen = drafter.load(verifier, reading.result, drafting=count != 0)
         drafter.check_count(count, loaded=True)
+        if checkpoint.vision and verifier.vision is None:
+            reading.result().lacks_tower = True
         sampling, model_kernels = choose_kernels(kernels, mesh)
         verifier, loaded = with_kernels((verifier, chosen.drafter), model_kernels)
         chosen = chosen._replace(drafter=loaded)

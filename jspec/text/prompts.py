@@ -50,6 +50,7 @@ class PromptReader:
     def __init__(self, checkpoint: Checkpoint, image_options: Mapping[str, Any] | None = None):
         self._file = checkpoint.file
         self._vision = checkpoint.vision
+        self.lacks_tower = False  # Only the weights show that.
         self._mrope = bool(checkpoint.config.attention.rope.sections)
         self._image_options = check_object("mm_processor_kwargs", image_options)
         self._last_tiles: dict[bytes, Tile] = {}  # by digest: the unused ones of the last image
@@ -81,6 +82,8 @@ class PromptReader:
         """`check` may refuse the request before its images are decoded, which is costly."""
         checked = check_conversation(messages)
         images = images_of(checked)
+        if images and self._vision and self.lacks_tower:
+            raise JspecError("This model's files hold no vision tower, so it reads no images.")
         if images and self._vision is None:
             raise JspecError(NO_IMAGES)
         ids, form = self._templates.encode(checked, options, self.limit)

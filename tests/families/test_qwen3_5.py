@@ -226,17 +226,15 @@ def test_the_published_layout_loads_without_a_tower_and_then_refuses_images(tmp_
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     text = tiny_hybrid.config_of("dense").to_dict()
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
-    config.image_token_id = tiny.END
     model = AutoModelForImageTextToText.from_config(config).requires_grad_(False)
     model.save_pretrained(tmp_path)
     tiny.write_tokenizer(tmp_path)
-    (tmp_path / "preprocessor_config.json").write_text('{"patch_size": 16}')
     tiny.edit_tensors(tmp_path, lambda x: [x.pop(name) for name in list(x) if "visual" in name])
     ours = model_logits(Checkpoint.open(tmp_path).load(), IDS[:, :8])
     np.testing.assert_allclose(ours, model(torch.tensor(IDS[:, :8])).logits, atol=1e-5)
     image = {"type": "image", "image": Image.new("RGB", (32, 32))}
     with pytest.raises(JspecError, match="no vision tower"):
-        LLM(tmp_path).chat([{"role": "user", "content": [image]}], chat_template="{{ '</s>a' }}")
+        LLM(tmp_path).chat([{"role": "user", "content": [image]}])
 
 
 def test_it_cannot_be_a_draft_model(model, folder):

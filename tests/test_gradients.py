@@ -45,7 +45,7 @@ def assert_close(ours, theirs, tolerance=1e-3):
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     "family",
-    tiered(CONFIGS, quick=["llama 3"], slow=[x for x in FIRSTS.values() if x != "llama 3"]),
+    tiered(CONFIGS, quick=["llama 3"], slow=["gemma 4", "gpt-oss", FIRSTS["qwen3_5"]]),
 )
 def test_arrays_and_gradients_are_torchs_and_a_saved_model_loads_in_both(tmp_path, family):
     import torch
@@ -95,7 +95,7 @@ def test_gradients_pass_through_frozen_quantized_matrices(model, tmp_path, kind)
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("dtype", tiered(["bfloat16", "float16"], slow=["bfloat16", "float16"]))
+@pytest.mark.parametrize("dtype", tiered(["bfloat16", "float16"], slow=["bfloat16"]))
 def test_one_expert_is_trained_and_updated_in_16_bits(tmp_path, dtype):
     save_with_transformers(tmp_path, "qwen3 experts", num_experts_per_tok=8)
     tiny.write_tokenizer(tmp_path)

@@ -16,7 +16,7 @@ from jspec.decoding.programs import ModelDef
 from jspec.decoding.state import Models
 from jspec.distillation import batches
 from jspec.distillation.learner import Learner
-from jspec.distillation.recipe import Recipe
+from jspec.distillation.recipe import FITTING_HEAD_RATE, Recipe
 from jspec.distillation.recording import recorded
 from jspec.distillation.weights import as_learned, as_saved, feature_sizes
 from jspec.drafters.base import Drafter
@@ -36,7 +36,7 @@ from jspec.ops.matrices import Dense
 
 logger = logging.getLogger("jspec")
 
-RECIPE = Recipe(learning_rate=0.012, loss="hybrid", batch_size=4, warmup_steps=4)
+RECIPE = Recipe(learning_rate=FITTING_HEAD_RATE, warmup_steps=4)
 HELD_OUT_EVERY = 8
 MOST_HELD_OUT = 32
 LEAST_CAPACITY = 1024  # Each larger power of two compiles the model's pass once.

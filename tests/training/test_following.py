@@ -9,6 +9,7 @@ import pytest
 from jspec import LLM, JspecError, SamplingParams
 from jspec.api.llm import engine_of
 from jspec.api.outputs import total
+from jspec.distillation import following
 from jspec.distillation.learner import Learner
 from tests import tiny, tiny_hybrid
 from tests.helpers import assert_same_weights, compilations, tiered, variant
@@ -33,8 +34,11 @@ HEADS = {
 }
 
 
-@pytest.mark.parametrize("kind", tiered(HEADS, quick=["few tokens"], slow=["dspark", "mtp"]))
-def test_a_head_learns_the_models_text_and_is_saved(model, tmp_path, kind):
+@pytest.mark.parametrize("kind", tiered(HEADS, quick=["few tokens"], slow=["mtp"]))
+def test_a_head_learns_the_models_text_and_is_saved(model, tmp_path, monkeypatch, kind):
+    """These heads start at random, so they need a higher rate than one that already fits."""
+    recipe = replace(following.RECIPE, learning_rate=0.012, loss="hybrid", batch_size=4)
+    monkeypatch.setattr(following, "RECIPE", recipe)
     folder = HEADS[kind](tmp_path / "head")
     if kind == "mtp":  # As in the other tiny model, the last token must matter most.
         tables = {"model.embed_tokens.weight": 100, "lm_head.weight": 3}

@@ -64,8 +64,8 @@ def case(
             ),
         )
 
-    logits = np.linspace(0, 9, heads.keys * heads.group, dtype=np.float32).reshape(heads[:2])
-    op: Any = partial(paged_attention, window=window, sinks=logits if sinks else None)
+    logits: Any = np.linspace(0, 9, heads.keys * heads.group, dtype=np.float32).reshape(heads[:2])
+    op = partial(paged_attention, window=window, sinks=logits if sinks else None)
     return Case(f"attention, {name}", op, arguments, TOLERANCE)
 
 

@@ -16,6 +16,8 @@ if "JSPEC_TEST_CACHE" not in os.environ:
     os.environ["JSPEC_TEST_CACHE"] = tempfile.mkdtemp(prefix="jspec-tests-")
     atexit.register(shutil.rmtree, os.environ["JSPEC_TEST_CACHE"], ignore_errors=True)
 SHARED = Path(os.environ["JSPEC_TEST_CACHE"])
+MAPS = Path("/proc/self/maps")
+MOST_MAPS = 35_000
 
 # These must be set before jax and torch load.
 os.environ["OMP_NUM_THREADS"] = "1"  # On shared cores, torch's threads spin for each other.
@@ -79,6 +81,16 @@ def quick_compilation(request):
 
     quick = not request.node.get_closest_marker("optimised")
     jax.config.update("jax_disable_most_optimizations", quick)
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_code():
+    """A program takes hundreds of memory maps, and XLA crashes at Linux's limit of 65,530."""
+    yield
+    if MAPS.exists() and MAPS.read_bytes().count(b"\n") > MOST_MAPS:
+        import jax
+
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

@@ -100,6 +100,8 @@ def test_the_drafter_misses_nothing_while_it_rests(warm, monkeypatch):
 
 
 def test_after_warm_up_nothing_compiles(warm, monkeypatch):
+    warm = variant(warm, plans=engine_of(warm).core.sizer.plans)
+    warm.warmup()  # The fixture's code may have been freed after an earlier test.
     key, rng = jax.random.key(1), np.random.default_rng(0)
     prompts = [rng.integers(256, size=size).tolist() for size in rng.geometric(0.01, 200)]
     steer(monkeypatch, lambda sizer: sizer.plans[rng.integers(2)])

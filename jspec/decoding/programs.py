@@ -7,7 +7,7 @@ leading axis over those D shards.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -62,6 +62,8 @@ class Program:
     def __init__(self, function: Callable[..., Any], static: str):
         names: dict[str, Any] = {"static_argnames": ("model", static), "donate_argnames": "state"}
         self.__name__ = function.__name__
+        self._function = function
+        self._static = static
         self._on_gpu = jax.jit(function, compiler_options=GPU_OPTIONS, **names)
         self._elsewhere = jax.jit(function, **names)
 
@@ -73,6 +75,10 @@ class Program:
 
     def lower(self, model: OnPlatform, *arguments: Any) -> jax.stages.Lowered:
         return self.trace(model, *arguments).lower()
+
+    def copy(self) -> "Program":
+        """JAX holds what it compiles as long as the function lives, so the copy has its own."""
+        return Program(wraps(self._function)(partial(self._function)), self._static)
 
     def _jitted(self, model: OnPlatform) -> Any:
         return self._on_gpu if model.platform == "gpu" else self._elsewhere

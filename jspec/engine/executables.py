@@ -26,7 +26,7 @@ from jax.experimental import serialize_executable
 import pallas_kernels
 from jspec.checkpoints.writing import write_whole
 from jspec.cpu import library
-from jspec.decoding.programs import GPU_OPTIONS
+from jspec.decoding.programs import GPU_OPTIONS, Program
 from jspec.loading.compilation import has_own_cache
 from pallas_kernels.user_cache import cache_folder
 
@@ -79,7 +79,10 @@ class Executables:
         return partial(compiled, *arrays, *_dynamic(call))
 
     def trace(self, call: Call, sizes: object, *arrays: Any) -> Traced:
-        lowered = call.program.lower(self._model, *arrays, *call.inputs)
+        program = call.program
+        if self._keeps and isinstance(program, Program):  # so that its code goes with this model
+            program = program.copy()
+        lowered = program.lower(self._model, *arrays, *call.inputs)
         return Traced(lowered, key := _signature(call, sizes), self._name(key))
 
     def find(self, call: Call, sizes: object) -> Future[Any]:

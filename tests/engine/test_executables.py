@@ -10,11 +10,18 @@ import pytest
 from tests import tiny
 
 PROGRAM = """
-import json, sys, jax, jspec
+import gc, json, sys, jax, jspec
 traced = set()
 jax.monitoring.register_event_duration_secs_listener(lambda *_, **x: traced.add(x.get("fun_name")))
 llm = jspec.LLM(sys.argv[1], num_draft_tokens=2, kernels="xla", max_num_seqs=1)
 (result,) = llm.generate("abcabc", jspec.SamplingParams(seed=0, max_tokens=9, logprobs=0))
+def rounds():
+    live = jax.devices()[0].client.live_executables()
+    return sum(x.hlo_modules()[0].name == "jit_rounds" for x in live)
+assert rounds()
+del llm
+gc.collect()
+assert not rounds(), "A deleted model's code is still loaded."
 print(json.dumps([result.cumulative_logprob, sorted(traced & {"admit", "prefill", "rounds"})]))
 """
 

@@ -32,12 +32,13 @@ _announcing = ContextVar[list[threading.Timer] | None]("announcing", default=Non
 def use_persistent_cache() -> None:
     """Keep compiled programs between runs, unless the program has set up or refused a cache."""
     settings = jax.config.values
-    several_cpus = jax.process_count() > 1 and jax.default_backend() == "cpu"
+    several_cpus = jax.device_count() > 1 and jax.default_backend() == "cpu"
     if several_cpus and settings["jax_enable_compilation_cache"]:
-        # Only the first process finds its programs there, and their collectives then wait for ever
-        # for those that the others have just compiled.
+        # jax 0.10 reads a program back without the order between the collectives inside a loop and
+        # those outside it, and the devices then wait for each other. Of several processes, only
+        # the first finds its programs there, and it waits for ever for those that have compiled.
         if settings["jax_compilation_cache_dir"]:
-            logger.warning("The compilation cache is now off: it hangs several processes on CPUs.")
+            logger.warning("The compilation cache is now off: it hangs on several CPU devices.")
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
         return

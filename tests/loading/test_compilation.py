@@ -18,6 +18,18 @@ jax.jit(lambda x: x + 1)(1.0)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("variable", ["XDG_CACHE_HOME", "JAX_COMPILATION_CACHE_DIR"])
+@pytest.mark.parametrize(("devices", "kept"), [(1, True), (2, False)])
+def test_several_cpu_devices_keep_no_program(tmp_path, variable, devices, kept):
+    """Its collectives would run out of order in the next run, and hang."""
+    environment = {k: x for k, x in os.environ.items() if not k.startswith("JAX_")}
+    environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment[variable] = str(tmp_path)
+    subprocess.run([sys.executable, "-c", PROGRAM], env=environment, check=True)
+    assert any(tmp_path.rglob("jit__lambda*-cache")) == kept
+
+
+@pytest.mark.slow
 @pytest.mark.wheel
 def test_an_entry_that_was_cut_short_is_replaced(tmp_path):
     environment = {k: x for k, x in os.environ.items() if not k.startswith("JAX_")}

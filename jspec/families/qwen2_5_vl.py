@@ -53,6 +53,34 @@ def read(keys: Keys) -> DecoderConfig:
     return qwen2.read(keys)
 
 
+def read_vision(
+    written: Mapping[str, Any], defaults: Mapping[str, int], activation: str, token: int = 151655
+) -> tuple[Mapping[str, Any], dict[str, int], dict[str, Any]]:
+    """Return `vision_config`, its sizes, and the fields that every Qwen tower reads alike."""
+    given = check_object("vision_config", written.get("vision_config"))
+    token = check_int("image_token_id", written.get("image_token_id", token), 0)
+    with located("vision_config"):
+        check_choice("hidden_act", given.get("hidden_act", activation), [activation])
+        size = {key: check_int(key, given.get(key, x), 1) for key, x in defaults.items()}
+        theta = rope_settings(given).get("rope_theta", DEFAULT_THETA)
+        shared = {
+            **{x: size[x] for x in ("depth", "hidden_size", "intermediate_size", "num_heads")},
+            "image_token_id": token,
+            "patch_shape": (3, size["temporal_patch_size"], size["patch_size"], size["patch_size"]),
+            "merge": size["spatial_merge_size"],
+            "rope_theta": check_number("rope_theta", theta, 0, above=True),
+        }
+    return given, size, shared
+
+
+def read_blocks(
+    given: Mapping[str, Any], key: str, default: list[int], last: float = math.inf
+) -> tuple[int, ...]:
+    if not isinstance(blocks := given.get(key, default), list):
+        raise JspecError(f"{key} must be a list, not {blocks!r}.")
+    return tuple(check_int(f"Each of {key}", x, 0, last) for x in blocks)
+
+
 @dataclass(frozen=True)
 class VisionConfig:
     image_token_id: int
@@ -68,28 +96,13 @@ class VisionConfig:
 
     @classmethod
     def read(cls, written: Mapping[str, Any]) -> "VisionConfig":
-        given = check_object("vision_config", written.get("vision_config"))
-        token = check_int("image_token_id", written.get("image_token_id", 151655), 0)
+        given, size, shared = read_vision(written, VISION_DEFAULTS, "silu")
         with located("vision_config"):
-            check_choice("hidden_act", given.get("hidden_act", "silu"), ["silu"])
-            size = {key: check_int(key, given.get(key, x), 1) for key, x in VISION_DEFAULTS.items()}
-            whole = given.get("fullatt_block_indexes", [7, 15, 23, 31])
-            if not isinstance(whole, list):
-                raise JspecError(f"fullatt_block_indexes must be a list, not {whole!r}.")
-            patch = size["patch_size"]
-            merge = size["spatial_merge_size"]
-            theta = rope_settings(given).get("rope_theta", DEFAULT_THETA)
+            window = size["window_size"] // size["spatial_merge_size"] // size["patch_size"]
             return cls(
-                token,
-                size["depth"],
-                size["hidden_size"],
-                size["intermediate_size"],
-                size["num_heads"],
-                (3, size["temporal_patch_size"], patch, patch),
-                merge,
-                check_int("window_size in tokens", size["window_size"] // merge // patch, 1),
-                tuple(check_int("Each of fullatt_block_indexes", i, 0) for i in whole),
-                check_number("rope_theta", theta, 0, above=True),
+                **shared,
+                window_tokens=check_int("window_size in tokens", window, 1),
+                whole_image_blocks=read_blocks(given, "fullatt_block_indexes", [7, 15, 23, 31]),
             )
 
     def build(self, builder: Builder, width: int) -> Tower:

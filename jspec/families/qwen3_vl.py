@@ -19,11 +19,18 @@ from jaxtyping import Float, Int
 
 from jspec.checkpoints.builder import Builder
 from jspec.checkpoints.names import VISUAL
-from jspec.errors import JspecError, check_choice, check_int, check_number, check_object, located
+from jspec.errors import located
 from jspec.families import qwen2, qwen2_5_vl, qwen3
 from jspec.families.common.config import Family, Keys
-from jspec.families.common.rope import DEFAULT_THETA, rope_settings
-from jspec.families.qwen2_5_vl import EPS, WINDOWS_AT_ONCE, PatchMerger, VisionBlock
+from jspec.families.common.rope import rope_settings
+from jspec.families.qwen2_5_vl import (
+    EPS,
+    WINDOWS_AT_ONCE,
+    PatchMerger,
+    VisionBlock,
+    read_blocks,
+    read_vision,
+)
 from jspec.layers.config import DecoderConfig
 from jspec.layers.linear import Linear
 from jspec.layers.vision import LayerNorm, Tile
@@ -65,29 +72,16 @@ class VisionConfig(qwen2_5_vl.VisionConfig):
     def read(
         cls, written: Mapping[str, Any], token: int = 151655, deepstack: bool = True
     ) -> "VisionConfig":
-        given = check_object("vision_config", written.get("vision_config"))
-        token = check_int("image_token_id", written.get("image_token_id", token), 0)
+        given, size, shared = read_vision(written, VISION_DEFAULTS, "gelu_pytorch_tanh", token)
+        key = "deepstack_visual_indexes"
         with located("vision_config"):
-            gelu = "gelu_pytorch_tanh"
-            check_choice("hidden_act", given.get("hidden_act", gelu), [gelu])
-            size = {key: check_int(key, given.get(key, x), 1) for key, x in VISION_DEFAULTS.items()}
-            key = "deepstack_visual_indexes"
-            if not isinstance(blocks := given.get(key, [8, 16, 24]) if deepstack else [], list):
-                raise JspecError(f"{key} must be a list, not {blocks!r}.")
-            theta = rope_settings(given).get("rope_theta", DEFAULT_THETA)
+            blocks = read_blocks(given, key, [8, 16, 24], size["depth"] - 1) if deepstack else ()
             return cls(
-                token,
-                size["depth"],
-                size["hidden_size"],
-                size["intermediate_size"],
-                size["num_heads"],
-                (3, size["temporal_patch_size"], size["patch_size"], size["patch_size"]),
-                size["spatial_merge_size"],
-                WINDOW_TOKENS,
-                tuple(range(size["depth"])),
-                check_number("rope_theta", theta, 0, above=True),
-                math.isqrt(size["num_position_embeddings"]),
-                tuple(check_int(f"Each of {key}", x, 0, size["depth"] - 1) for x in blocks),
+                **shared,
+                window_tokens=WINDOW_TOKENS,
+                whole_image_blocks=tuple(range(size["depth"])),
+                positions=math.isqrt(size["num_position_embeddings"]),
+                deepstack=blocks,
             )
 
     def build(self, builder: Builder, width: int) -> "VisionTower":

@@ -277,11 +277,15 @@ class ChatBody(Body):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # vLLM's clients turn it off to continue a message.
     _source: Any = None
+    _options_type: type[ChatOptions] = ChatOptions
 
     @classmethod
-    def translating(cls, source: Strict, fields: dict[str, Any]) -> "ChatBody":
+    def translating(
+        cls, source: Strict, fields: dict[str, Any], options_type: type[ChatOptions] = ChatOptions
+    ) -> "ChatBody":
         body = cls.parse(fields)
         body._source = source
+        body._options_type = options_type
         return body
 
     @property
@@ -309,7 +313,7 @@ class ChatBody(Body):
         tools = [
             {k: x for k, x in tool.items() if k not in Strict.labels} for tool in self.tools or ()
         ]
-        return getattr(self.source, "options_type", ChatOptions)(
+        return self._options_type(
             defaults.chat_template,
             variables | (self.chat_template_kwargs or {}),
             tools or None,

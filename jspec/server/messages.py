@@ -151,7 +151,6 @@ class Metadata(Strict):
 
 class MessagesBody(Strict):
     labels: ClassVar = ("cache_control", "service_tier")
-    options_type: ClassVar = WithoutReasoning
     model: str | None = None
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     system: Annotated[list[Text], Field(fail_fast=True)] | str | None = None
@@ -193,7 +192,8 @@ def as_chat(given: Json) -> ChatBody:
         "reasoning_effort": "none" if thinking == "none" else body.output_config.effort or thinking,
         "user": body.metadata.user_id,
     }
-    return ChatBody.translating(body, fields | {name: getattr(body, name) for name in SAME})
+    fields |= {name: getattr(body, name) for name in SAME}
+    return ChatBody.translating(body, fields, WithoutReasoning)
 
 
 class MessagesReply(BlockReply):

@@ -80,7 +80,8 @@ class Executables:
 
     def trace(self, call: Call, sizes: object, *arrays: Any) -> Traced:
         program = call.program
-        if self._keeps and isinstance(program, Program):  # so that its code goes with this model
+        # A copy's code is freed with this model. Other engines on the model read it from its file.
+        if self._saves and isinstance(program, Program):
             program = program.copy()
         lowered = program.lower(self._model, *arrays, *call.inputs)
         return Traced(lowered, key := _signature(call, sizes), self._name(key))

@@ -6,7 +6,6 @@ its output so far.
 """
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 
@@ -241,21 +240,20 @@ class Scheduler:
     def _place(self, row: Row) -> tuple[int, list[int]] | None:
         """Return the least busy shard that has room for a row, and the pages to reuse there."""
         keys = self._reusable(row)
-        load = Counter(x.shard for x in self.running)
         places = []
         for shard, pool in enumerate(self.pools):
-            if load[shard] < self._limits.slots:
+            beside = [x for x in self.running if x.shard == shard]
+            if len(beside) < self._limits.slots:
                 whole = self._follows_text and self._is_drafted(row)
                 reused = pool.lookup(pool.drafted_part(keys) if whole else keys)
                 windows = self.windows[shard]
                 reused = reused[: windows.reusable(keys[: len(reused)])]
                 needed = self._needed(row)
                 # A page is left for each running row, or the newcomer would soon be paused.
-                fits = needed - len(reused) + load[shard] <= pool.free_beside(reused)
-                beside = [x for x in self.running if x.shard == shard]
+                fits = needed - len(reused) + len(beside) <= pool.free_beside(reused)
                 if fits and windows.admits(row, len(reused), needed, beside):
-                    places.append((shard, reused))
-        return min(places, key=lambda x: (load[x[0]], -len(x[1])), default=None)
+                    places.append((len(beside), -len(reused), shard, reused))
+        return min(places)[2:] if places else None
 
     def _reusable(self, row: Row) -> list[bytes]:
         """Return the keys of the pages that a row would not have to prefill."""

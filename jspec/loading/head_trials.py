@@ -135,9 +135,7 @@ class Search:
     def _features(self, drafter: HeadDrafter) -> Float[np.ndarray, "B T F H"]:
         features: Any = [self._examples.features[:, :, tap] for tap in drafter.taps]
         if drafter.taps_before_deepstack and self._visual is not None:
-            width = features[0].shape[-1]
-            embeddings = self._visual.embeddings
-            sides: Any = np.split(embeddings, embeddings.shape[-1] // width, axis=-1)[1:]
+            _, *sides = self._verifier.split(jnp.asarray(self._visual.embeddings))
             features = before_deepstack(features, drafter.taps, sides)
         return np.stack(features, axis=2).astype(self._examples.features.dtype)
 

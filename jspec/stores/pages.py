@@ -37,9 +37,8 @@ class KVCache(Store):
     # The CPU kernels order the values inside a page in their own way, and only they can read it.
     cpp: bool = field(default=False, metadata=STATIC)
     slides: bool = field(default=False, metadata=STATIC)
-    tables: PageTables | None = (
-        None  # of the rows of one call, if its pages are a pool of their own
-    )
+    # Those of the rows of one call, if its pages are a pool of their own
+    tables: PageTables | None = None
 
     @classmethod
     def empty(cls, heads: HeadShape, layers: int, count: int, dtype: DTypeLike) -> "KVCache":

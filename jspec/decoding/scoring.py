@@ -64,14 +64,14 @@ def next_logprobs(
 
 
 def _scores(
-    softcap: float, head: Matrix, normed: Float[Array, "N H"], targets: Int[Array, " N"]
+    softcap: float | None, head: Matrix, normed: Float[Array, "N H"], targets: Int[Array, " N"]
 ) -> Float[Array, " N"]:
     logits = softcapped(head.project(normed), softcap)
     return jnp.take_along_axis(logits, targets[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1)
 
 
 def _scores_and_slopes(
-    softcap: float, head: Matrix, normed: Array, targets: Array
+    softcap: float | None, head: Matrix, normed: Array, targets: Array
 ) -> tuple[Array, Array]:
     """A score depends on one row, so its gradient can be had now, without the logits again."""
     scores, backward = jax.vjp(lambda x: _scores(softcap, head, x, targets), normed)

@@ -200,7 +200,7 @@ class Follower:
                 rows = teacher if own_rows is None else Dense(own_rows.astype(dtype))
                 sizes = feature_sizes(store.read(0, "features"), self._config)
                 parts = (Dense(embedding), norm, rows, jnp.asarray(ids), sizes)
-                softcap = models.verifier.config.softcap or None
+                softcap = models.verifier.config.softcap
                 return Borrowed(*parts, None if own_rows is None else teacher, softcap)
 
         return borrowed(np.asarray(_head(models.drafter).token_ids[...])), borrowed(token_ids)

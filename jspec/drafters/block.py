@@ -27,6 +27,7 @@ from jspec.layers.linear import Linear, RMSNorm
 from jspec.ops.attention import Positions, Rotary
 from jspec.ops.buffers import size_in_bytes
 from jspec.ops.matrices import Matrix
+from jspec.ops.rows import softcapped
 from jspec.stores.base import Placement
 from jspec.stores.pages import KVCache
 
@@ -114,9 +115,7 @@ class BlockHead(nnx.Module):
         return self.norm(outputs[..., self.block.size - self.block.drafts :, :])
 
     def scaled(self, logits: Float[Array, "*batch W"]) -> Float[Array, "*batch W"]:
-        logits = logits * self.block.output_multiplier
-        cap = self.block.softcap
-        return cap * jnp.tanh(logits / cap) if cap else logits
+        return softcapped(logits * self.block.output_multiplier, self.block.softcap or None)
 
     def step(
         self, hidden: States, before: Int[Array, "*batch"], memory: Latent

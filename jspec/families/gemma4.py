@@ -79,7 +79,7 @@ def read(keys: Keys) -> DecoderConfig:
     return replace(
         each[-1].decoder(layers),
         embedding_scale=keys.size("hidden_size") ** 0.5,
-        softcap=check_number("final_logit_softcapping", softcap, 0),
+        softcap=check_number("final_logit_softcapping", softcap, 0) or None,
         side_width=side_width,
         side_embedding=PerLayerConfig(vocab, depth) if side_width else None,
     )

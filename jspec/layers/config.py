@@ -74,7 +74,7 @@ class DecoderConfig:
     norm_eps: float
     norm_offset: float = 0.0  # that is added to a norm's stored weights
     embedding_scale: float = 1.0
-    softcap: float = 0.0  # of the logits; 0 for none
+    softcap: float | None = None  # of the logits
     side_width: int = 0  # of what each layer may get beside the residual stream. See `Decoder`.
     side_embedding: object = None  # the config of what computes that from the tokens
 

@@ -46,8 +46,9 @@ def swiglu(x: Float[Array, "*batch 2*I"]) -> Float[Array, "*batch I"]:
 swiglu.on("cpp")(lambda x: calls.transform(x, Transform(gated=True)))
 
 
-def softcapped(logits: Float[Array, "*batch V"], cap: float) -> Float[Array, "*batch V"]:
-    return cap * jnp.tanh(logits / cap) if cap else logits
+def softcapped(logits: Float[Array, "*batch V"], cap: float | None) -> Float[Array, "*batch V"]:
+    """`cap` may be traced."""
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
 @Op

@@ -187,7 +187,7 @@ def train(
         lm_head = Dense(verifier.lm_head.rows(ids).astype(learning_type(verifier.dtype)))
         usual = feature_sizes(store.read(min(training), "features"), config)
         borrowed = Borrowed(verifier.embedding, verifier.norm, lm_head, ids, usual)
-        borrowed = borrowed._replace(softcap=verifier.config.softcap or None)
+        borrowed = borrowed._replace(softcap=verifier.config.softcap)
         del verifier
         rows = batches.pack(training, recipe.max_length)
         if config.block and not resuming:

@@ -12,6 +12,7 @@ from jspec.drafters.eagle import Head
 from jspec.drafters.head import HeadDrafter
 from jspec.layers.linear import RMSNorm
 from jspec.ops.matrices import Matrix
+from jspec.ops.rows import softcapped
 
 
 class Examples(NamedTuple):
@@ -42,8 +43,7 @@ class Borrowed(NamedTuple):
 
     def taught(self, final: Float[Array, "T H"]) -> Float[Array, "T W"]:
         """Return the model's logits for its normed final state."""
-        logits = (self.teacher or self.lm_head).project(final)
-        return logits if self.softcap is None else self.softcap * jnp.tanh(logits / self.softcap)
+        return softcapped((self.teacher or self.lm_head).project(final), self.softcap)
 
     def embedding_size(self) -> Float[Array, ""]:
         """Return the usual RMS of an embedding. Unused rows may hold NaN."""

@@ -108,9 +108,9 @@ def test_quantizing_gives_transformers_logits_for_the_rounded_weights(tmp_path, 
     for name, array in functional.get_arrays(llm).items():
         error = np.linalg.norm(array - weights[name].numpy()) / np.linalg.norm(array)
         assert error < ERRORS[kind]
-        rounded += error > 1e-4
+        rounded += (error > 1e-4) * (2 if "gate_up" in name else 1)  # Experts fuse those two.
         weights[name].copy_(torch.tensor(np.asarray(array)))
-    assert rounded >= 6 * tiny.LAYERS
+    assert rounded >= 7 * tiny.LAYERS
     ids = np.random.default_rng(0).integers(256, size=(2, 24))
     ours = model_logits(engine_of(llm).models.verifier, ids)
     np.testing.assert_allclose(ours, reference(torch.tensor(ids)).logits, atol=2e-4)

@@ -162,6 +162,19 @@ def test_a_call_parses_as_it_does_in_transformers(name, model_type):
     assert split(text, form_of(FORMATS[name]))[2] == [call["function"]["arguments"]]
 
 
+def test_calls_that_a_template_drops_are_written_into_their_turn():
+    """Like SmolLM3's, this one describes the format, and shows only the text of a turn."""
+    template = '<tool_call>\n{"name": NAME, "arguments": OBJECT}\n</tool_call>'
+    template += "{% for message in messages %}|{{ message.content }}{% endfor %}"
+    dialect = dialect_of(template)
+    call = {"type": "function", "function": {"name": "run", "arguments": json.dumps(ARGUMENTS)}}
+    answer = {"role": "assistant", "content": "SAID", "tool_calls": [call, call]}
+    messages = dialect.fitted([{"role": "user", "content": "Hi"}, answer])
+    turn = Rendering(template, messages, TOOLS, False, {}).text().split("|")[2]
+    assert dialect.calls is FORMATS["Hermes"]
+    assert split(turn, form_of(dialect.calls)) == ("", "SAID", [ARGUMENTS] * 2)
+
+
 @pytest.fixture(scope="module")
 def makers_templates(tmp_path_factory):
     """llama.cpp keeps copies of them, and the source of this package holds llama.cpp."""
@@ -192,6 +205,8 @@ def test_the_makers_templates_are_told_apart_and_their_calls_are_read(makers_tem
     }
     for name in ("GLM-4.6", "GLM-4.7-Flash", "deepseek-ai-DeepSeek-V3.1", "moonshotai-Kimi-K2"):
         assert dialect_of(makers_templates[name]).calls is None, name
+    # This copy is an edit with no section on tools.
+    assert dialect_of(makers_templates["HuggingFaceTB-SmolLM3-3B"]).calls is None
     call = {"id": "abcdefghi", "type": "function"}
     call["function"] = {"name": "run", "arguments": ARGUMENTS}
     for name, expected in formats.items():
